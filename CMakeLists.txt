@@ -1,0 +1,45 @@
+cmake_minimum_required(VERSION 3.26)
+project(cute_attn LANGUAGES CXX)
+
+set(CUTE_ATTN_VARIANTS "" CACHE STRING "Build only the variants whose name matches this regex")
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter)
+find_package(CUDAToolkit 12.8 REQUIRED)
+find_program(CCACHE ccache)
+if(CCACHE)
+  # Relative paths let one checkout reuse what another compiled.
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}
+                                  ${CCACHE})
+endif()
+
+include(third_party/packages.cmake)
+include(cmake/architectures.cmake)
+include(cmake/jobs.cmake)
+include(cmake/kernels.cmake)
+
+add_library(
+  cute_attn MODULE
+  csrc/api/attention.cpp
+  csrc/api/checks.cpp
+  csrc/api/introspection.cpp
+  csrc/api/tensors.cpp
+  csrc/dispatch/launch.cpp
+  csrc/dispatch/runtime.cpp
+  ${IMAGES_SOURCE})
+target_compile_features(cute_attn PRIVATE cxx_std_20)
+target_compile_options(cute_attn PRIVATE -Wall)
+target_compile_definitions(cute_attn PRIVATE TORCH_TARGET_VERSION=0x020a000000000000
+                                             CUTE_ATTN_CUTLASS_VERSION="${CUTLASS_VERSION}")
+target_include_directories(cute_attn PRIVATE csrc)
+target_include_directories(cute_attn SYSTEM PRIVATE ${TORCH_DIR}/include)
+target_link_libraries(cute_attn PRIVATE ${TORCH_DIR}/lib/libtorch_cpu.so CUDA::cudart_static)
+# The private CUDA runtime must not stand in for torch's.
+target_link_options(cute_attn PRIVATE LINKER:--exclude-libs,ALL)
+set_target_properties(cute_attn PROPERTIES CXX_VISIBILITY_PRESET hidden SKIP_BUILD_RPATH ON
+                                           JOB_POOL_COMPILE compilers)
+
+install(TARGETS cute_attn DESTINATION cute_attn)
+install(FILES ${CUTLASS_LICENSE} DESTINATION cute_attn/licenses RENAME CUTLASS.txt)

@@ -1,0 +1,39 @@
+// The order in which blocks take tiles.
+#pragma once
+
+#include "primitives/integer.h"
+
+namespace cute_attn {
+
+struct Work {
+  int batch, head, tile;
+};
+
+// Heads run one after another, so that the blocks in flight share a few heads' operands in L2, and
+// each head starts with its longest tile. The last `tail_heads` run interleaved instead: the launch
+// then ends on short tiles only, and the SMs finish together.
+struct Schedule {
+  int batch;
+  Divisor heads, tiles, tail_heads;
+  bool last_tile_first;
+
+  static constexpr Schedule make(int batch, int heads, int tiles, bool uneven, bool last_tile_first,
+                                 int resident_blocks) {
+    // Enough short tiles to level a longest tile's head start.
+    constexpr int kTailWaves = 3;
+    const int tail = uneven ? tiles_in(kTailWaves * resident_blocks, tiles) : 1;
+    return {batch, heads, tiles, lesser(tail, batch * heads), last_tile_first};
+  }
+
+  CUTE_ATTN_HOST_DEVICE constexpr int size() const { return batch * heads * tiles; }
+
+  CUTE_ATTN_HOST_DEVICE constexpr Work operator[](int index) const {
+    const int leading_heads = batch * heads - tail_heads;
+    const int in_tail = index - leading_heads * tiles;
+    const int head = in_tail < 0 ? tiles.quotient(index) : leading_heads + tail_heads.remainder(in_tail);
+    const int rank = in_tail < 0 ? tiles.remainder(index) : tail_heads.quotient(in_tail);
+    return {heads.quotient(head), heads.remainder(head), last_tile_first ? tiles - 1 - rank : rank};
+  }
+};
+
+}  // namespace cute_attn

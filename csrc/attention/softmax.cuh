@@ -1,0 +1,139 @@
+// The softmax: online in the forward, recomputed from the log-sum-exp in the backward.
+//
+// A weight is exp2(score * gain - offset), one fused multiply-add and one MUFU. Far from 0 the
+// rounding of `offset` alone could overflow it, so such rows first subtract a shift exactly.
+#pragma once
+
+#include "attention/params.h"
+#include "primitives/fragment.cuh"
+
+namespace cute_attn {
+
+// Not fused: the row's maximum was rounded the same way, and must come out as exactly 0.
+CUTE_DEVICE float shifted(float score, float scale, float shift) {
+  return __fmul_rn(score, scale) - shift;
+}
+
+// The running softmax of the kRows rows that a thread holds.
+template <int kRows>
+class OnlineSoftmax {
+ public:
+  using Factors = float[kRows];
+
+  CUTE_DEVICE explicit OnlineSoftmax(float scale) : scale_(scale) {
+    CUTE_UNROLL
+    for (int r = 0; r < kRows; ++r) reference_[r] = -kInfinity, sum_[r] = 0;
+  }
+
+  // Replaces a tile of scores by unnormalised weights. If earlier weights no longer match them, the
+  // whole warp calls rescale(factors) with what those must be multiplied by.
+  template <class Scores, class Rescale>
+  CUTE_DEVICE void update(const Scores& scores, Rescale rescale) {
+    float peak[kRows], offset[kRows];
+    bool unsettled = false;
+    CUTE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      peak[r] = scores(r, 0);
+      CUTE_UNROLL
+      for (int c = 1; c < Scores::kColumns; ++c) peak[r] = fmaxf(peak[r], scores(r, c));
+      unsettled |= peak[r] * scale_ - reference_[r] > kHeadroom || is_far(reference_[r]);
+      offset[r] = reference_[r] * kLog2e;
+    }
+
+    float gain = scale_ * kLog2e;
+    if (any_lane(unsettled)) {
+      Factors factors;
+      bool far = false;
+      CUTE_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const float old = reference_[r];
+        reference_[r] = fmaxf(old, __fmul_rn(lanes_max<kQuad>(peak[r]), scale_));
+        factors[r] = reference_[r] == old ? 1.f : fast_exp2((old - reference_[r]) * kLog2e);
+        sum_[r] *= factors[r];
+        offset[r] = unshifted(r) * kLog2e;
+        far |= shift(r) != 0;
+      }
+      rescale(factors);
+      if (any_lane(far)) {
+        scores.for_each(
+            [&](int r, int c) { scores(r, c) = shifted(scores(r, c), scale_, shift(r)); });
+        gain = kLog2e;
+      }
+    }
+
+    scores.for_each([&](int r, int c) {
+      scores(r, c) = fast_exp2(scores(r, c) * gain - offset[r]);
+      sum_[r] += scores(r, c);
+    });
+  }
+
+  // Divides the output by the row sums. A row that saw no key stays 0.
+  template <class Output>
+  CUTE_DEVICE void normalize(const Output& output) {
+    Factors factors;
+    CUTE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      sum_[r] = lanes_sum<kQuad>(sum_[r]);
+      factors[r] = sum_[r] == 0 ? 0.f : __fdividef(1.f, sum_[r]);
+    }
+    output.scale_rows(factors);
+  }
+
+  // After normalize. `lse` points at the tile's first row, and `rows` of them exist from there.
+  template <class Output>
+  CUTE_DEVICE void store_lse(SplitLse* lse, const Output& output, int rows) const {
+    CUTE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      if (lane_index() % kQuad == 0 && output.row(r) < rows) {
+        lse[output.row(r)] = {shift(r), unshifted(r) + __logf(sum_[r])};
+      }
+    }
+  }
+
+ private:
+  // The reference trails the row's maximum by up to this much, so most tiles skip the shuffles and
+  // the rescaling. Weights stay below 2^8, well inside fp16.
+  static constexpr float kHeadroom = 5.5f;
+
+  CUTE_DEVICE static bool is_far(float reference) { return fabsf(reference) > 256.f; }
+
+  CUTE_DEVICE float shift(int r) const {
+    return is_far(reference_[r]) && reference_[r] != -kInfinity ? reference_[r] : 0.f;
+  }
+  CUTE_DEVICE float unshifted(int r) const { return is_far(reference_[r]) ? 0.f : reference_[r]; }
+
+  float scale_;
+  float reference_[kRows];  // In scaled units; -inf until the row meets a key.
+  float sum_[kRows];        // Of this thread's columns, until normalize.
+};
+
+// Replaces (query, key) scores by the probabilities that the forward gave them.
+template <class Scores, int kQueries>
+CUTE_DEVICE void recompute_probabilities(const Scores& scores,
+                                         const QueryStats<kQueries>& stats, float scale) {
+  bool far = false;
+  CUTE_UNROLL
+  for (int first = 0; first < kQueries; first += 32) far |= stats.shift[first + lane_index()] != 0;
+
+  float gain = scale * kLog2e;
+  if (any_lane(far)) {
+    scores.for_each([&](int r, int c) {
+      scores(r, c) = shifted(scores(r, c), scale, stats.shift[scores.row(r)]);
+    });
+    gain = kLog2e;
+  }
+  scores.for_each([&](int r, int c) {
+    scores(r, c) = fast_exp2(scores(r, c) * gain - stats.log2_sum[scores.row(r)]);
+  });
+}
+
+// Replaces the (query, key) gradient of the probabilities by that of the scaled scores.
+template <class Grads, class Probabilities, int kQueries>
+CUTE_DEVICE void softmax_gradient(const Grads& grads, const Probabilities& probabilities,
+                                  const QueryStats<kQueries>& stats) {
+  grads.for_each([&](int r, int c) {
+    grads(r, c) = float(probabilities(r, c)) * (grads(r, c) - stats.delta[grads.row(r)]);
+  });
+}
+
+}  // namespace cute_attn

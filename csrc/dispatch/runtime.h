@@ -1,0 +1,41 @@
+// Cards, and loading and launching the embedded kernels.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "dispatch/plan.h"
+
+namespace cute_attn {
+
+// Where a call runs. The device is current.
+struct Queue {
+  int device;
+  cudaStream_t stream;
+};
+
+// Throws if `status` is an error.
+void check_cuda(cudaError_t status, std::string_view action);
+
+// Throws if the build holds no code for this card.
+const Card& card_of(int device);
+
+// The rows of variants.def that this build holds.
+std::span<const Variant* const> compiled_variants();
+
+// A kernel, loaded and ready for one device.
+class Kernel {
+ public:
+  // The entry point cute_attn_<name>_<dtype> of an image. Loads it on first use.
+  static Kernel find(std::string_view image, std::string_view name, Dtype dtype, int shared_bytes,
+                     int device);
+
+  void launch(unsigned blocks, int threads, const void* params, cudaStream_t stream) const;
+
+ private:
+  Kernel(cudaKernel_t handle, int shared_bytes) : handle_(handle), shared_bytes_(shared_bytes) {}
+
+  cudaKernel_t handle_;
+  int shared_bytes_;
+};
+
+}  // namespace cute_attn

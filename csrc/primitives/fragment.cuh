@@ -1,0 +1,96 @@
+// A thread's share of an MMA accumulator, and views of it.
+//
+// mma.sync and wgmma both build accumulators from 16 x 8 atoms, in which a thread holds two
+// neighbouring columns of two rows, and the four lanes of a quad share those rows.
+//
+// Layouts are spelled out here rather than derived by partitioning a TiledMMA or TiledCopy, which
+// takes nvcc several times as long as the rest of a kernel.
+#pragma once
+
+#include "primitives/numeric.cuh"
+
+namespace cute_attn {
+
+constexpr int kQuad = 4;
+
+// ((2, 2), kDown, kAcross) atoms. Those side by side are adjacent, as wgmma needs them.
+template <class Value, int kDown, int kAcross>
+using Fragment = Tensor<ArrayEngine<Value, 4 * kDown * kAcross>,
+                        Layout<Shape<Shape<_2, _2>, Int<kDown>, Int<kAcross>>,
+                               Stride<Stride<_1, _2>, Int<4 * kAcross>, _4>>>;
+
+// A fragment indexed by (row, column), together with where those lie in the tile. A thread's atoms
+// repeat every kRowStep rows and kColumnStep columns from (first_row, first_column).
+template <class Value, int kDown, int kAcross, int kRowStep, int kColumnStep, bool kTransposed>
+struct Matrix {
+  static constexpr int kRows = 2 * (kTransposed ? kAcross : kDown);
+  static constexpr int kColumns = 2 * (kTransposed ? kDown : kAcross);
+
+  Value* values;
+  int first_row, first_column;
+
+  CUTE_DEVICE Value& operator()(int r, int c) const { return kTransposed ? at(c, r) : at(r, c); }
+
+  // Compile-time constants once loops are unrolled.
+  CUTE_DEVICE static int row_offset(int r) { return kTransposed ? across(r) : down(r); }
+  CUTE_DEVICE static int column_offset(int c) { return kTransposed ? down(c) : across(c); }
+
+  CUTE_DEVICE int row(int r) const { return first_row + row_offset(r); }
+  CUTE_DEVICE int column(int c) const { return first_column + column_offset(c); }
+
+  // How many of the thread's columns lie before `limit`, were the tile endless.
+  CUTE_DEVICE int columns_before(int limit) const {
+    static_assert(!kTransposed, "only the columns of an accumulator come in pairs");
+    const unsigned distance = greater(limit - first_column, 0);
+    return distance / kColumnStep * 2 + lesser(distance % kColumnStep, 2);
+  }
+
+  CUTE_DEVICE auto transposed() const {
+    using Result = Matrix<Value, kDown, kAcross, kRowStep, kColumnStep, !kTransposed>;
+    return Result{values, first_column, first_row};
+  }
+
+  // Calls visit(r, c) for each element.
+  template <class Visit>
+  CUTE_DEVICE static void for_each(Visit visit) {
+    CUTE_UNROLL
+    for (int c = 0; c < kColumns; ++c) {
+      CUTE_UNROLL
+      for (int r = 0; r < kRows; ++r) visit(r, c);
+    }
+  }
+
+  CUTE_DEVICE void scale(float factor) const {
+    for_each([&](int r, int c) { (*this)(r, c) *= factor; });
+  }
+
+  CUTE_DEVICE void scale_rows(const float (&factors)[kRows]) const {
+    for_each([&](int r, int c) { (*this)(r, c) *= factors[r]; });
+  }
+
+ private:
+  CUTE_DEVICE static int down(int i) { return i / 2 * kRowStep + i % 2 * 8; }
+  CUTE_DEVICE static int across(int j) { return j / 2 * kColumnStep + j % 2; }
+  CUTE_DEVICE Value& at(int i, int j) const {
+    return values[(i / 2 * kAcross + j / 2) * 4 + i % 2 * 2 + j % 2];
+  }
+};
+
+// `fragment` as a Matrix, for a warp whose first atom is at (atom_row, atom_column) of the tile.
+template <int kRowStep, int kColumnStep, class Tensor>
+CUTE_DEVICE auto as_matrix(Tensor& fragment, int atom_row, int atom_column) {
+  using Atoms = decltype(fragment.shape());
+  using Result = Matrix<typename Tensor::value_type, tuple_element_t<1, Atoms>::value,
+                        tuple_element_t<2, Atoms>::value, kRowStep, kColumnStep, false>;
+  return Result{fragment.data(), int(atom_row + lane_index() / kQuad),
+                int(atom_column + lane_index() % kQuad * 2)};
+}
+
+// The registers of a 16-bit fragment. Two atoms side by side are the four registers of a 16 x 16 A
+// operand, so a rounded accumulator feeds the next MMA as it is.
+template <class Tensor>
+CUTE_DEVICE const uint32_t* registers(const Tensor& fragment) {
+  return reinterpret_cast<const uint32_t*>(fragment.data());
+}
+
+}  // namespace cute_attn

@@ -1,0 +1,67 @@
+// Integer helpers that compile for the host and the device.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define CUTE_ATTN_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define CUTE_ATTN_HOST_DEVICE inline
+#endif
+
+namespace cute_attn {
+
+CUTE_ATTN_HOST_DEVICE constexpr int lesser(int a, int b) { return a < b ? a : b; }
+CUTE_ATTN_HOST_DEVICE constexpr int greater(int a, int b) { return a > b ? a : b; }
+
+// These take no negative numbers.
+CUTE_ATTN_HOST_DEVICE constexpr int tile_of(unsigned index, unsigned tile) { return index / tile; }
+
+CUTE_ATTN_HOST_DEVICE constexpr int tiles_in(int length, int tile) {
+  return tile_of(length + tile - 1, tile);
+}
+
+CUTE_ATTN_HOST_DEVICE constexpr int padded(int length, int tile) {
+  return tiles_in(length, tile) * tile;
+}
+
+// The columns in one panel of a SwizzledTile of this width.
+CUTE_ATTN_HOST_DEVICE constexpr int panel_width(int columns) {
+  return columns % 64 == 0 ? 64 : columns % 32 == 0 ? 32 : 16;
+}
+
+// Divides a non-negative int by a multiplication and a shift. The device has no integer division,
+// and its emulation would move block-uniform values into each thread's registers.
+class Divisor {
+ public:
+  constexpr Divisor(int value = 1) : value_(value) {
+    while (int64_t{1} << (shift_ - 31) < value) ++shift_;
+    multiplier_ = ((uint64_t{1} << shift_) + value - 1) / value;
+  }
+
+  CUTE_ATTN_HOST_DEVICE constexpr operator int() const { return value_; }
+  CUTE_ATTN_HOST_DEVICE constexpr int quotient(int n) const {
+    return uint64_t{unsigned(n)} * multiplier_ >> shift_;
+  }
+  CUTE_ATTN_HOST_DEVICE constexpr int remainder(int n) const { return n - quotient(n) * value_; }
+
+ private:
+  int value_;
+  int shift_ = 31;
+  uint32_t multiplier_ = 0;
+};
+
+// The half-open interval [begin, end).
+struct Range {
+  int begin, end;
+
+  CUTE_ATTN_HOST_DEVICE constexpr int size() const { return greater(end - begin, 0); }
+  CUTE_ATTN_HOST_DEVICE constexpr bool empty() const { return end <= begin; }
+  CUTE_ATTN_HOST_DEVICE constexpr bool contains(int i) const { return begin <= i && i < end; }
+};
+
+CUTE_ATTN_HOST_DEVICE constexpr Range tile_range(int tile, int width) {
+  return {tile * width, (tile + 1) * width};
+}
+
+}  // namespace cute_attn

@@ -1,0 +1,77 @@
+// Scalar math, conversions and reductions.
+#pragma once
+
+#include <cutlass/array.h>
+#include <cutlass/numeric_conversion.h>
+#include <cutlass/numeric_types.h>
+
+#include <cute/tensor.hpp>
+
+#include "primitives/integer.h"
+
+namespace cute_attn {
+
+using namespace cute;
+
+using fp16 = cutlass::half_t;
+using bf16 = cutlass::bfloat16_t;
+
+constexpr float kLog2e = 1.4426950408889634f;
+constexpr float kInfinity = __builtin_huge_valf();
+constexpr unsigned kWholeWarp = 0xffffffff;
+
+// Elements in one 16-byte access.
+template <class Element>
+constexpr int kVector = 16 / sizeof(Element);
+
+// One MUFU instruction: exp2f adds a range check for subnormal results.
+CUTE_DEVICE float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// The lowest `count` bits: none below 0, all above 32.
+CUTE_DEVICE uint32_t low_bits(int count) { return __funnelshift_lc(~0u, 0, greater(count, 0)); }
+
+// The same value, but the compiler cannot hoist what depends on it out of a loop, where it would
+// hold registers all the time.
+CUTE_DEVICE int not_hoisted(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
+CUTE_DEVICE unsigned lane_index() { return threadIdx.x % 32; }
+CUTE_DEVICE unsigned warp_index() { return threadIdx.x / 32; }
+
+CUTE_DEVICE bool any_lane(bool condition) { return __any_sync(kWholeWarp, condition); }
+
+// Reductions over aligned groups of kLanes lanes. Every lane gets the result.
+template <int kLanes>
+CUTE_DEVICE float lanes_max(float x) {
+  CUTE_UNROLL
+  for (int step = 1; step < kLanes; step *= 2) x = fmaxf(x, __shfl_xor_sync(kWholeWarp, x, step));
+  return x;
+}
+
+template <int kLanes>
+CUTE_DEVICE float lanes_sum(float x) {
+  CUTE_UNROLL
+  for (int step = 1; step < kLanes; step *= 2) x += __shfl_xor_sync(kWholeWarp, x, step);
+  return x;
+}
+
+// Rounds a compact fp32 tensor of registers, two values an instruction.
+template <class Element, size_t kSize, class Layout>
+CUTE_DEVICE auto rounded(const Tensor<ArrayEngine<float, kSize>, Layout>& source) {
+  Tensor<ArrayEngine<Element, kSize>, Layout> target;
+  auto* from = reinterpret_cast<const cutlass::Array<float, 2>*>(source.data());
+  auto* to = reinterpret_cast<cutlass::Array<Element, 2>*>(target.data());
+  CUTE_UNROLL
+  for (int i = 0; i < int{kSize} / 2; ++i) {
+    to[i] = cutlass::NumericArrayConverter<Element, float, 2>{}(from[i]);
+  }
+  return target;
+}
+
+}  // namespace cute_attn

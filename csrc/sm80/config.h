@@ -1,0 +1,53 @@
+// The tunable shape of the mma.sync kernels. dispatch/variants.def holds the chosen values.
+#pragma once
+
+#include "attention/params.h"
+
+namespace cute_attn::sm80 {
+
+constexpr int kElementBytes = 2;
+
+struct ForwardConfig {
+  using Params = ForwardParams;
+
+  int dim, dim_v = dim;
+  int queries, keys;
+  int warps;  // Stacked along the queries.
+  bool q_in_registers = false;
+  int blocks_per_sm = 1;  // Caps the registers so that this many fit.
+
+  constexpr Geometry geometry() const {
+    const int elements = queries * dim + keys * (dim + dim_v);
+    return {dim, dim_v, queries, keys, 32 * warps, elements * kElementBytes};
+  }
+};
+
+struct BackwardConfig {
+  using Params = BackwardParams;
+
+  int dim, dim_v = dim;
+  int queries, keys;
+  int warps;
+  // How many warps are stacked along the rows of each product; the rest share its columns.
+  int score_warps;  // S and dP, (keys, queries)
+  int kv_warps;     // dK and dV, (keys, dim)
+  int q_warps;      // dQ, (queries, dim)
+  int stages = 2;   // Of Q and dO.
+  int blocks_per_sm = 1;
+
+  // A warp that owns whole keys throughout feeds P and dS to dV and dK from its registers.
+  constexpr bool warps_own_keys() const { return score_warps == warps && kv_warps == warps; }
+
+  constexpr Geometry geometry() const {
+    const int score_tiles = warps_own_keys() ? 1 : 2;
+    const int elements = (keys + stages * queries) * (dim + dim_v) + score_tiles * keys * queries;
+    const int stats_bytes = stages * queries * kStatsPerQuery * int{sizeof(float)};
+    return {dim, dim_v, queries, keys, 32 * warps, elements * kElementBytes + stats_bytes};
+  }
+};
+
+// By the kernels' names, for variants.def.
+using forward_config = ForwardConfig;
+using backward_config = BackwardConfig;
+
+}  // namespace cute_attn::sm80

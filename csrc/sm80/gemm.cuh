@@ -1,0 +1,127 @@
+// Block-wide products on mma.sync, with operands read by ldmatrix.
+#pragma once
+
+#include "primitives/fragment.cuh"
+#include "primitives/swizzled_tile.cuh"
+
+namespace cute_attn::sm80 {
+
+// kRowWarps of the kWarps are stacked along the rows of the product; the rest share its columns.
+template <class Element, int kWarps, int kRowWarps>
+class BlockMma {
+  static constexpr int kColumnWarps = kWarps / kRowWarps;
+  using Operation = conditional_t<is_same_v<Element, fp16>, SM80_16x8x16_F32F16F16F32_TN,
+                                  SM80_16x8x16_F32BF16BF16F32_TN>;
+  using Tiled = TiledMMA<MMA_Atom<Operation>, Layout<Shape<Int<kRowWarps>, Int<kColumnWarps>, _1>>>;
+
+  // What all the warps cover with one instruction each.
+  static constexpr int kRowStep = 16 * kRowWarps, kColumnStep = 8 * kColumnWarps, kDepthStep = 16;
+
+ public:
+  template <int kRows, int kColumns>
+  CUTE_DEVICE static auto zeros() {
+    static_assert(kRows % kRowStep == 0 && kColumns % (2 * kColumnStep) == 0,
+                  "each warp takes whole 16 x 16 blocks, one ldmatrix.x4 of either operand");
+    Fragment<float, kRows / kRowStep, kColumns / kColumnStep> sum;
+    matrix(sum).for_each([&](int r, int c) { matrix(sum)(r, c) = 0; });
+    return sum;
+  }
+
+  template <class Tensor>
+  CUTE_DEVICE static auto matrix(Tensor& fragment) {
+    return as_matrix<kRowStep, kColumnStep>(fragment, warp_row(), warp_column());
+  }
+
+  // sum (M, N) += A (M, K) B (N, K). B is a TileView; A is one too, or a 16-bit Fragment.
+  template <class Sum, class A, class B>
+  CUTE_DEVICE static void multiply_add(Sum& sum, const A& a, const B& b) {
+    constexpr int kAcross = B::kSize / kColumnStep, kSteps = B::kDepth / kDepthStep;
+    constexpr int kDown = sizeof(Sum) / sizeof(float) / 4 / kAcross;
+    const auto load_a = a_loader<kSteps>(a);
+    const auto load_b = b_loader(b);
+    CUTE_UNROLL
+    for (int k = 0; k < kSteps; ++k) {
+      Tensor tCrA = make_tensor<Element>(Shape<_8, Int<kDown>>{});
+      Tensor tCrB = make_tensor<Element>(Shape<_4, Int<kAcross>>{});
+      CUTE_UNROLL
+      for (int m = 0; m < kDown; ++m) blocks(tCrA)[m] = load_a(m, k);
+      CUTE_UNROLL
+      for (int n = 0; n < kAcross / 2; ++n) blocks(tCrB)[n] = load_b(n, k);
+      gemm(Tiled{}, sum, tCrA, tCrB, sum);
+    }
+  }
+
+  // The whole of an A operand, in registers.
+  template <class A>
+  CUTE_DEVICE static auto load_operand(const A& a) {
+    constexpr int kDown = A::kSize / kRowStep, kSteps = A::kDepth / kDepthStep;
+    const auto load_a = a_loader<kSteps>(a);
+    Fragment<Element, kDown, 2 * kSteps> fragment;
+    CUTE_UNROLL
+    for (int i = 0; i < kDown * kSteps; ++i) blocks(fragment)[i] = load_a(i / kSteps, i % kSteps);
+    return fragment;
+  }
+
+  // Writes a rounded accumulator to its place in a tile.
+  template <class Tensor, class Tile>
+  CUTE_DEVICE static void store(Tensor fragment, Tile& tile) {
+    const Matrix values = matrix(fragment);
+    const auto cursor = tile.cursor(values.row(0), values.column(0));
+    values.for_each([&](int r, int c) {
+      if (c % 2 != 0) return;
+      cursor.template at<uint32_t>(values.row_offset(r), values.column_offset(c)) =
+          reinterpret_cast<const uint32_t&>(values(r, c));
+    });
+  }
+
+ private:
+  // The four registers of a 16 x 16 block of an operand.
+  struct Block {
+    uint32_t quarters[4];
+  };
+
+  CUTE_DEVICE static unsigned warp_row() { return warp_index() % kRowWarps * 16; }
+  CUTE_DEVICE static unsigned warp_column() { return warp_index() / kRowWarps % kColumnWarps * 8; }
+
+  template <class Tensor>
+  CUTE_DEVICE static Block* blocks(Tensor& fragment) {
+    return reinterpret_cast<Block*>(fragment.data());
+  }
+
+  // Returns load(i, k) for blocks that lie kStep apart in M or N. Each eight lanes name the 8 x 8
+  // quarter of the first block that is at (index, depth).
+  template <int kStep, class View>
+  CUTE_DEVICE static auto loader(const View& view, int index, int depth) {
+    auto cursor = View::kTransposed ? view.tile.cursor(depth + lane_index() % 8, index)
+                                    : view.tile.cursor(index + lane_index() % 8, depth);
+    cursor.offset = not_hoisted(cursor.offset);  // Or each of its swizzles holds a register.
+    return [cursor](int i, int k) {
+      Block block;
+      auto& [r0, r1, r2, r3] = block.quarters;
+      if constexpr (View::kTransposed) {
+        SM75_U16x8_LDSM_T::copy(cursor.at(k * kDepthStep, i * kStep), r0, r1, r2, r3);
+      } else {
+        SM75_U32x4_LDSM_N::copy(cursor.at(i * kStep, k * kDepthStep), r0, r1, r2, r3);
+      }
+      return block;
+    };
+  }
+
+  template <int kSteps, class A>
+  CUTE_DEVICE static auto a_loader(const A& a) {
+    if constexpr (is_tensor<A>::value) {
+      return [&a](int m, int k) { return reinterpret_cast<const Block*>(a.data())[m * kSteps + k]; };
+    } else {
+      const unsigned quarter = lane_index() / 8;
+      return loader<kRowStep>(a, warp_row() + quarter % 2 * 8, quarter / 2 * 8);
+    }
+  }
+
+  template <class B>
+  CUTE_DEVICE static auto b_loader(const B& b) {
+    const unsigned quarter = lane_index() / 8;
+    return loader<2 * kColumnStep>(b, warp_column() + quarter / 2 * kColumnStep, quarter % 2 * 8);
+  }
+};
+
+}  // namespace cute_attn::sm80

@@ -1,0 +1,60 @@
+"""Time workloads beside each of torch's back ends."""
+
+import argparse
+import importlib.util
+import json
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+
+from cute_attn.cli import contestants, info, report, workloads
+from cute_attn.cli.console import CommandError, require_gpu
+from cute_attn.cli.contestants import OURS, PEERS
+from cute_attn.cli.measure import measure
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    workloads.add_arguments(parser)
+    parser.add_argument(
+        "--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: all of them"
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf")
+
+
+def _check_destinations(options: argparse.Namespace) -> None:
+    """Before the run, so that no measurement is lost."""
+    for path in (options.json, options.plot):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            raise CommandError(f"cannot write {path}: name a file in a folder that exists")
+    if options.plot and options.plot.suffix not in (".png", ".svg", ".pdf"):
+        raise CommandError(f"--plot {options.plot}: the name must end in .png, .svg or .pdf")
+    if options.plot and not importlib.util.find_spec("matplotlib"):
+        raise CommandError("--plot needs matplotlib: pip install matplotlib")
+
+
+def run(options: argparse.Namespace) -> int:
+    chosen = workloads.selected(options, None)
+    _check_destinations(options)
+    require_gpu("bench")
+    lineup = contestants.lineup(options.peers)
+    results: report.Results = {}
+    with Progress(console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task("", total=len(chosen))
+        for workload in chosen:
+            progress.update(task, description=f"{workload.name:20}")
+            results[workload] = measure(workload, lineup, "cuda")
+            torch.cuda.empty_cache()
+            progress.advance(task)
+
+    card = torch.cuda.get_device_name()
+    report.print_tables(results, card)
+    if options.json:
+        document = {"environment": info.environment(), "results": report.records(results)}
+        options.json.write_text(json.dumps(document, indent=1) + "\n")
+    if options.plot:
+        report.plot(results, card, options.plot)
+    ours = [outcomes[OURS] for outcomes in results.values()]
+    return int(any(one.wrong for one in ours) or all(one.refusal for one in ours))

@@ -1,0 +1,106 @@
+"""A benchmark's results as tables, records and a plot."""
+
+import math
+import statistics
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from cute_attn.cli.console import show, table
+from cute_attn.cli.contestants import OURS
+from cute_attn.cli.measure import Outcome
+from cute_attn.cli.workloads import Workload
+
+Results = dict[Workload, dict[str, Outcome]]
+
+_DIRECTIONS = ("forward", "backward")
+
+
+def _tflops(workload: Workload, outcome: Outcome, direction: str) -> float | None:
+    time = outcome.microseconds.get(direction)
+    return workload.flop(direction) / time / 1e6 if time else None
+
+
+def _ratio(outcomes: dict[str, Outcome], peer: str, direction: str) -> float | None:
+    ours, theirs = (outcomes[name].microseconds.get(direction) for name in (OURS, peer))
+    return theirs / ours if ours and theirs else None
+
+
+def _rows(results: Results, direction: str) -> Results:
+    return {w: row for w, row in results.items() if w.backward or direction == "forward"}
+
+
+def _contestants(results: Results) -> list[str]:
+    return list(next(iter(results.values())))
+
+
+def _cell(workload: Workload, outcomes: dict[str, Outcome], name: str, direction: str) -> str:
+    rate = _tflops(workload, outcomes[name], direction)
+    if rate is None:
+        return "WRONG" if outcomes[name].wrong else "-"
+    ratio = None if name == OURS else _ratio(outcomes, name, direction)
+    return f"{rate:.{0 if rate >= 10 else 2}f}" + (f" {ratio:5.2f}x" if ratio else "")
+
+
+def _summary(rows: list[dict[str, Outcome]], peer: str, direction: str) -> str:
+    ratios = [ratio for row in rows if (ratio := _ratio(row, peer, direction))]
+    return f"({min(ratios):.2f}) {statistics.geometric_mean(ratios):5.2f}x" if ratios else "-"
+
+
+def print_tables(results: Results, card: str) -> None:
+    names = _contestants(results)
+    for direction in _DIRECTIONS:
+        rows = _rows(results, direction)
+        title = f"{direction} on {card}: TFLOP/s, and peer's time / ours"
+        figures = table("workload", "us", *names, title=title)
+        for group in dict.fromkeys(workload.group for workload in rows):
+            members = {w: row for w, row in rows.items() if w.group == group}
+            for workload, outcomes in members.items():
+                time = outcomes[OURS].microseconds.get(direction)
+                cells = (_cell(workload, outcomes, name, direction) for name in names)
+                figures.add_row(workload.name, f"{time:.1f}" if time else "-", *cells)
+            if len(members) > 1:
+                means = (_summary(list(members.values()), peer, direction) for peer in names[1:])
+                figures.add_row(f"{group}: (min) mean", "", "", *means, style="bold")
+        if rows:
+            show(figures)
+    for workload, outcomes in results.items():
+        if outcomes[OURS].refusal:
+            show(f"{workload.name} did not run: {outcomes[OURS].refusal}")
+
+
+def records(results: Results) -> list[dict[str, Any]]:
+    def record(workload: Workload, outcomes: dict[str, Outcome], name: str) -> dict[str, Any]:
+        outcome = outcomes[name]
+        times = {
+            direction: {
+                "us": time,
+                "tflops": _tflops(workload, outcome, direction),
+                "ratio": _ratio(outcomes, name, direction),
+            }
+            for direction, time in outcome.microseconds.items()
+        }
+        errors = {e.name: e.measured if math.isfinite(e.measured) else None for e in outcome.errors}
+        return {"refusal": outcome.refusal, "wrong": outcome.wrong, "errors": errors} | times
+
+    return [
+        asdict(workload) | {"contestants": {name: record(workload, row, name) for name in row}}
+        for workload, row in results.items()
+    ]
+
+
+def plot(results: Results, card: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    names = _contestants(results)
+    figure = Figure(figsize=(max(7, 0.55 * len(results) + 2), 8), layout="constrained")
+    width = 0.8 / len(names)
+    for axes, direction in zip(figure.subplots(2, sharex=True), _DIRECTIONS, strict=True):
+        for index, name in enumerate(names):
+            rates = [_tflops(w, row[name], direction) or 0 for w, row in results.items()]
+            places = [place - 0.4 + (index + 0.5) * width for place in range(len(results))]
+            axes.bar(places, rates, width, label=name)
+        axes.set(ylabel="TFLOP/s", title=f"{direction} on {card}")
+        axes.set_xticks(range(len(results)), [w.name for w in results], rotation=45, ha="right")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=len(names))
+    figure.savefig(path, dpi=120)

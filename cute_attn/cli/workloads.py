@@ -1,0 +1,149 @@
+"""The problems that the commands run: the rows of workloads.csv, or a shape of the user's."""
+
+import argparse
+import csv
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cute_attn.cli.console import CommandError
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    grad_out: Tensor
+    options: dict[str, Any]  # The keywords of torch's function.
+
+    @property
+    def leaves(self) -> list[Tensor]:
+        return [self.query, self.key, self.value]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    group: str
+    batch: int
+    heads: int
+    kv_heads: int
+    seq_q: int
+    seq_k: int
+    dim: int
+    dim_v: int
+    dtype: str = "bf16"
+    causal: bool = False
+    mask: str = ""
+    dropout: float = 0.0
+    deterministic: bool = False
+    backward: bool = True
+
+    def __str__(self) -> str:
+        def pair(first: int, second: int) -> str:
+            return str(first) if first == second else f"{first}/{second}"
+
+        return (
+            f"B {self.batch}, H {pair(self.heads, self.kv_heads)}, "
+            f"S {pair(self.seq_q, self.seq_k)}, D {pair(self.dim, self.dim_v)}, {self.dtype}"
+            + (", causal" if self.causal else "")
+        )
+
+    def inputs(self, device: str) -> Inputs:
+        if self.mask or self.deterministic:
+            raise NotImplementedError("masks and determinism are not supported")
+        generator = torch.Generator(device).manual_seed(0)
+
+        def normal(*shape: int) -> Tensor:
+            dtype = DTYPES[self.dtype]
+            return torch.randn(self.batch, *shape, dtype=dtype, device=device, generator=generator)
+
+        options: dict[str, Any] = {"is_causal": self.causal}
+        if self.heads != self.kv_heads:
+            options["enable_gqa"] = True
+        if self.dropout:
+            options["dropout_p"] = self.dropout
+        return Inputs(
+            normal(self.heads, self.seq_q, self.dim).requires_grad_(self.backward),
+            normal(self.kv_heads, self.seq_k, self.dim).requires_grad_(self.backward),
+            normal(self.kv_heads, self.seq_k, self.dim_v).requires_grad_(self.backward),
+            normal(self.heads, self.seq_q, self.dim_v),
+            options,
+        )
+
+    def flop(self, direction: str) -> float:
+        """Of the unmasked scores alone. The backward has five products to the forward's two."""
+        scores = float(self.seq_q * self.seq_k)
+        if self.causal:
+            side = min(self.seq_q, self.seq_k)
+            scores = side * side / 2 + (self.seq_q - side) * self.seq_k
+        forward = 2 * self.batch * self.heads * scores * (self.dim + self.dim_v)
+        return forward if direction == "forward" else 2.5 * forward
+
+
+def listed() -> list[Workload]:
+    def parse(kind: Any, text: str) -> Any:
+        return text == "1" if kind is bool else kind(text)
+
+    with Path(__file__).with_name("workloads.csv").open() as file:
+        return [
+            Workload(
+                **{field.name: parse(field.type, row[field.name]) for field in fields(Workload)}
+            )
+            for row in csv.DictReader(file)
+        ]
+
+
+def _positive(text: str) -> int:
+    if not text.strip().isdigit() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a positive integer")
+    return int(text)
+
+
+def _shape(text: str) -> list[int]:
+    sizes = [_positive(part) for part in text.split(",")]
+    if len(sizes) != 4:
+        raise argparse.ArgumentTypeError(f"'{text}' is not four sizes, as in 4,16,4096,128")
+    return sizes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", nargs="*", help="listed workloads or groups, or 'all'")
+    own = parser.add_argument_group("a shape of your own")
+    own.add_argument("--shape", type=_shape, metavar="B,H,S,D")
+    own.add_argument("--kv-heads", type=_positive, help="default: H")
+    own.add_argument("--seq-k", type=_positive, help="default: S")
+    own.add_argument("--dim-v", type=_positive, help="default: D")
+    own.add_argument("--dtype", choices=DTYPES, help="default: bf16")
+    own.add_argument("--causal", action="store_true")
+
+
+def selected(options: argparse.Namespace, default_shape: list[int] | None) -> list[Workload]:
+    """What the options name; failing that the default shape, or else the dense group."""
+    shape = options.shape or (None if options.names else default_shape)
+    details = (options.kv_heads, options.seq_k, options.dim_v, options.dtype, options.causal)
+    if shape is None and any(details):
+        raise CommandError("--kv-heads, --seq-k, --dim-v, --dtype and --causal go with --shape")
+
+    rows, chosen = listed(), []
+    for name in options.names or ([] if shape else ["dense"]):
+        matches = [row for row in rows if name in (row.name, row.group, "all")]
+        if not matches:
+            groups = ", ".join(dict.fromkeys(row.group for row in rows))
+            names = ", ".join(row.name for row in rows)
+            raise CommandError(f"no workload '{name}'. Groups: {groups}. Workloads: {names}")
+        chosen += [row for row in matches if row not in chosen]
+    if shape:
+        batch, heads, length, dim = shape
+        kv_heads = options.kv_heads or heads
+        if heads % kv_heads:
+            raise CommandError(f"--kv-heads {kv_heads} does not divide the {heads} heads")
+        sizes = (batch, heads, kv_heads, length, options.seq_k or length, dim, options.dim_v or dim)
+        chosen.append(Workload("custom", "custom", *sizes, options.dtype or "bf16", options.causal))
+    return chosen

@@ -1,0 +1,41 @@
+"""Loads the compiled library, and tells what it holds."""
+
+import json
+import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+def _find() -> Path:
+    # Inside a checkout the sources shadow the installed package, which has the library.
+    for folder in pkgutil.extend_path([str(Path(__file__).parent)], "cute_attn"):
+        if (path := Path(folder, "libcute_attn.so")).exists():
+            return path
+    raise ImportError("cute_attn is not built: run `pip install .` in its checkout")
+
+
+PATH = _find()
+torch.ops.load_library(str(PATH))
+
+
+def build_info() -> dict[str, Any]:
+    """The CUDA and CUTLASS versions, the targets and the variants of this build."""
+    return dict(json.loads(torch.ops.cute_attn.build_info()))
+
+
+@contextmanager
+def restricted(variants: str = "", shared_kib: int = 0) -> Iterator[None]:
+    """Plans use only variants that match a regex and fit a size of shared memory.
+
+    For tests and tuning: `shared_kib=99` runs the tiles of an sm86 on any card. It acts on the
+    whole process, and does not nest.
+    """
+    torch.ops.cute_attn.restrict_variants(variants, shared_kib * 1024)
+    try:
+        yield
+    finally:
+        torch.ops.cute_attn.restrict_variants("", 0)

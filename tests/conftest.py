@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+from cute_attn import library
+
+pytest.register_assert_rewrite("support")
+
+# The shared memory that a block may use decides a card's tiles.
+KERNEL_SETS = {
+    "sm80": {"variants": "^sm80"},
+    "sm80-163k": {"variants": "^sm80", "shared_kib": 163},
+    "sm80-99k": {"variants": "^sm80", "shared_kib": 99},
+}
+FAMILIES = ["sm80"]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def _on_gpu(names):
+    return [pytest.param(name, marks=pytest.mark.gpu) for name in names]
+
+
+def _use(name):
+    if name == "cpu":
+        yield "cpu"
+        return
+    with library.restricted(**KERNEL_SETS[name]):
+        yield "cuda"
+
+
+@pytest.fixture(params=["cpu", *_on_gpu(FAMILIES)])
+def device(request):
+    """The CPU, then the GPU with each family of kernels."""
+    yield from _use(request.param)
+
+
+@pytest.fixture(params=_on_gpu(FAMILIES))
+def gpu(request):
+    """The GPU with each family of kernels."""
+    yield from _use(request.param)
+
+
+@pytest.fixture(params=_on_gpu(KERNEL_SETS))
+def any_card(request):
+    """The GPU with the tiles of each kind of card."""
+    yield from _use(request.param)

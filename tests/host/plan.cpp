@@ -1,0 +1,82 @@
+// Every problem gets a plan that fits every kind of card, and every variant is in some plan.
+#include "dispatch/plan.h"
+
+#include <set>
+#include <vector>
+
+#include "expect.h"
+
+using namespace cute_attn;
+
+constexpr Card kCards[] = {
+    {80, 108, 163 << 10}, {86, 84, 99 << 10},    {89, 128, 99 << 10},
+    {90, 132, 227 << 10}, {100, 148, 227 << 10}, {120, 170, 99 << 10},
+};
+
+template <class Call>
+bool throws(std::string_view part, Call call) {
+  try {
+    call();
+  } catch (const std::runtime_error& error) {
+    return std::string_view(error.what()).find(part) != std::string_view::npos;
+  }
+  return false;
+}
+
+void check(const Plan& plan, Pass pass, const Problem& problem, const Card& card) {
+  const Geometry& geometry = plan.variant->geometry;
+  EXPECT(plan.variant->pass == pass && geometry.shared_bytes <= card.shared_bytes);
+  EXPECT(geometry.dim >= problem.dim && geometry.dim_v >= problem.dim_v);
+  EXPECT(geometry.dim <= 2 * greater(greater(problem.dim, problem.dim_v), 32));
+  if (pass == Pass::forward) {
+    EXPECT(plan.schedule.size() ==
+           problem.batch * problem.heads * tiles_in(problem.queries, geometry.queries));
+  } else {
+    EXPECT(plan.schedule.size() ==
+           problem.batch * problem.kv_heads() * tiles_in(problem.keys, geometry.keys));
+    EXPECT(geometry.queries % passes::kQueriesPerBlock == 0);
+    EXPECT(plan.workspace.queries >= problem.queries && plan.workspace.dim >= problem.dim);
+    EXPECT(plan.workspace.queries % geometry.queries == 0);
+  }
+}
+
+void check_targets() {
+  constexpr int kSass[] = {80, 90};
+  EXPECT(Targets{kSass, 0}.cover(86) && Targets{kSass, 0}.cover(90));
+  EXPECT(!Targets{kSass, 0}.cover(120) && Targets{kSass, 80}.cover(120));
+  EXPECT(throws("TORCH_CUDA_ARCH_LIST=12.0", [&] { require_covered({kSass, 0}, 120); }));
+  EXPECT(throws("need 8.0 or later", [&] { require_covered({kSass, 80}, 75); }));
+  constexpr int kAda[] = {89};
+  EXPECT(!Targets{kAda, 0}.cover(86));
+}
+
+int main() {
+  std::vector<const Variant*> all;
+  for (const Variant& variant : kVariants) all.push_back(&variant);
+
+  std::set<const Variant*> picked;
+  for (const Card& card : kCards) {
+    for (int dim = 8; dim <= 256; dim += 8) {
+      for (int dim_v = 8; dim_v <= 256; dim_v += 8) {
+        for (int length : {1, 77, 256, 1024, 20000}) {
+          for (Window window : {Window{}, Window{.right = 0}}) {
+            const Problem problem{Dtype::bf16, 8, 16, 4, length, length + 3, dim, dim_v, 1, window};
+            for (Pass pass : {Pass::forward, Pass::backward}) {
+              const Plan plan = make_plan(pass, problem, card, all);
+              check(plan, pass, problem, card);
+              picked.insert(plan.variant);
+            }
+          }
+        }
+      }
+    }
+  }
+  for (const Variant* variant : all) {
+    if (!picked.contains(variant)) std::fprintf(stderr, "never picked: %s\n", variant->name.data());
+  }
+  EXPECT(picked.size() == all.size());
+
+  const Problem problem{Dtype::bf16, 1, 1, 1, 1, 1, 64, 64, 1, {}};
+  EXPECT(throws("no forward kernel", [&] { make_plan(Pass::forward, problem, kCards[0], {}); }));
+  check_targets();
+}

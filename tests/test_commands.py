@@ -1,0 +1,115 @@
+"""`python -m cute_attn`, and the example."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from support import run_python
+
+from cute_attn.cli import contestants, main, profile, report, workloads
+from cute_attn.cli.console import CommandError
+from cute_attn.cli.measure import measure
+
+SMALL = workloads.Workload("small", "mine", 2, 4, 2, 48, 64, 16, 8, causal=True)
+
+
+def test_check_is_the_default():
+    done = run_python("-m", "cute_attn")
+    assert done.returncode == 0, done.stderr
+    assert "PASSED" in done.stdout and "dV" in done.stdout and "backward" in done.stdout
+    assert ("No CUDA GPU" in done.stdout) != torch.cuda.is_available()
+
+
+def test_check_fails_on_a_wrong_result(monkeypatch, capsys):
+    right = contestants.cute_attn.sdpa
+    monkeypatch.setattr(contestants.cute_attn, "sdpa", lambda *x, **k: 1.1 * right(*x, **k))
+    assert main(["--shape", "1,2,64,32"]) == 1
+    assert "WRONG" in capsys.readouterr().out
+
+
+def test_info(capsys):
+    assert main(["info"]) == 0
+    out = capsys.readouterr().out
+    assert torch.__version__ in out and "CUTLASS 4." in out and "sm80_backward_d128" in out
+
+
+def test_example():
+    done = run_python("-m", "examples.model_new")
+    assert "ModelNew matches Model" in done.stdout, done.stderr
+
+
+def test_listed_workloads():
+    rows = {row.name: row for row in workloads.listed()}
+    assert len(rows) == 46
+    assert rows["d128-s4k"].flop("forward") == 4 * 4 * 16 * 4096**2 * 128
+    assert rows["d128-s4k-causal"].flop("backward") == 1.25 * rows["d128-s4k"].flop("forward")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench", "nonsense"], "no workload 'nonsense'. Groups: dense"),
+        (["bench", "--causal"], "go with --shape"),
+        (["bench", "--json", "no/such/folder.json"], "cannot write"),
+        (["bench", "--plot", "chart.doc"], "must end in"),
+        (["check", "--shape", "1,4,8,8", "--kv-heads", "3"], "does not divide"),
+        (["profile", "dense"], "takes one workload"),
+    ],
+)
+def test_mistakes(capsys, arguments, message):
+    assert main(arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_only_right_results_are_timed(capsys, tmp_path):
+    def refusing(*tensors, **options):
+        raise RuntimeError("no kernel")
+
+    lineup = contestants.lineup(["default"])
+    lineup |= {"wrong": lambda *x, **k: lineup["default"](*x, **k) + 0.5, "refusing": refusing}
+    results = {SMALL: measure(SMALL, lineup, "cpu")}
+    found = json.loads(json.dumps(report.records(results)))[0]["contestants"]
+    ours, default = found["cute_attn"]["backward"], found["default"]["backward"]
+    assert default["ratio"] == pytest.approx(default["us"] / ours["us"])
+    assert found["wrong"]["wrong"] and "forward" not in found["wrong"]
+    assert found["refusing"]["refusal"] == "no kernel"
+
+    report.print_tables(results, "CPU")
+    assert "WRONG" in capsys.readouterr().out
+    report.plot(results, "CPU", tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.gpu
+def test_bench(capsys, tmp_path):
+    path = tmp_path / "out.json"
+    assert main(["bench", "--shape", "2,4,512,64", "--causal", "--json", str(path)]) == 0
+    assert "TFLOP/s" in capsys.readouterr().out
+    found = json.loads(path.read_text())["results"][0]["contestants"]
+    assert found["cute_attn"]["backward"]["tflops"] > 1 and found["fa2"]["forward"]["ratio"] > 0
+
+
+def test_profile_without_ncu(monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    assert main(["profile"]) == 2
+    assert "Install Nsight Compute" in capsys.readouterr().err
+
+
+def test_profile_without_permission():
+    with pytest.raises(CommandError, match="NVreg_RestrictProfilingToAdminUsers=0"):
+        profile.run_ncu("sh", "-c", "echo '==ERROR== ERR_NVGPUCTRPERM'; exit 1")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("ncu"), reason="needs ncu")
+def test_profile(capsys, tmp_path):
+    path = tmp_path / "kept.ncu-rep"
+    status = main(["profile", "--shape", "1,4,512,64", "--pass", "backward", "--output", str(path)])
+    out, error = capsys.readouterr()
+    if "may not read" in error:
+        pytest.skip("needs permission to read the GPU's counters")
+    assert status == 0 and path.stat().st_size > 0
+    assert "prepare" in out and "finalize" in out and "top stalls" in out
+    assert " - " not in out, "a metric is missing"

@@ -1,0 +1,61 @@
+"""The machine code in the built library."""
+
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+
+from cute_attn import library
+
+BUILD = library.build_info()
+KERNELS = [
+    f"cute_attn_{variant['name']}_{dtype}"
+    for variant in BUILD["variants"]
+    for dtype in ("fp16", "bf16")
+]
+
+
+def cuobjdump(*arguments):
+    packaged = Path(sysconfig.get_path("purelib"), "nvidia").glob("*/bin")
+    path = os.pathsep.join([*map(str, packaged), os.environ["PATH"]])
+    program = shutil.which("cuobjdump", path=path)
+    assert program, "cuobjdump is missing: pip install '.[test]'"
+    command = [program, *arguments, library.PATH]
+    environment = os.environ | {"PATH": path}
+    return subprocess.run(
+        command, capture_output=True, text=True, check=True, env=environment
+    ).stdout
+
+
+@pytest.fixture(scope="module")
+def listings():
+    """Each kernel's SASS, once per architecture."""
+    found = defaultdict(list)
+    for function in cuobjdump("-sass").split("Function : ")[1:]:
+        name, _, code = function.partition("\n")
+        found[name.strip()].append(code)
+    return found
+
+
+def of_family(family):
+    return [kernel for kernel in KERNELS if kernel.startswith(f"cute_attn_{family}")]
+
+
+@pytest.mark.parametrize("kernel", of_family("sm80"))
+def test_sm80_instructions(listings, kernel):
+    assert len(listings[kernel]) == len(BUILD["sass"])
+    mma = "HMMA.16816.F32.BF16 " if kernel.endswith("bf16") else "HMMA.16816.F32 "
+    for code in listings[kernel]:
+        assert mma in code and "LDSM" in code and "LDGSTS.E.BYPASS.LTC128B.128" in code
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_no_spills(listings, kernel):
+    assert listings[kernel]
+    for code in listings[kernel]:
+        assert not re.findall(r"\b(?:STL|LDL)\b", code)
