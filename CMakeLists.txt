@@ -28,6 +28,7 @@ add_library(
   csrc/api/tensors.cpp
   csrc/dispatch/launch.cpp
   csrc/dispatch/runtime.cpp
+  csrc/dispatch/tensor_map.cpp
   ${IMAGES_SOURCE})
 target_compile_features(cute_attn PRIVATE cxx_std_20)
 target_compile_options(cute_attn PRIVATE -Wall)

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from cute_attn import ops, shapes
 
+_FAMILIES = {"auto": 0, "sm80": 80, "sm90": 90}
+
 
 def sdpa(
     query: Tensor,
@@ -18,6 +20,7 @@ def sdpa(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    kernel: str = "auto",
 ) -> Tensor:
     """softmax(scale * query @ key^T) @ value, with the arguments of torch's function.
 
@@ -30,6 +33,7 @@ def sdpa(
         is_causal: query i sees the keys up to i.
         scale: defaults to 1 / sqrt(dim).
         enable_gqa: key and value may have fewer heads, each shared by consecutive query heads.
+        kernel: "sm80" (mma.sync) or "sm90" (wgmma) forces a family of kernels.
 
     Returns:
         (..., heads, queries, dim_v), laid out in memory like `query`.
@@ -44,5 +48,5 @@ def sdpa(
     query, key, value, leading = shapes.as_batches_of_heads(query, key, value, enable_gqa)
     if scale is None:
         scale = 1 / math.sqrt(query.shape[-1])
-    out: Tensor = ops.forward(query, key, value, scale, is_causal)[0]
+    out = ops.attend(query, key, value, scale, is_causal, _FAMILIES[kernel])
     return out if leading is None else torch.reshape(out, (*leading, *out.shape[-2:]))

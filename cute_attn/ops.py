@@ -4,7 +4,7 @@
 the logarithm of the sum beside a huge maximum.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,7 +13,16 @@ import cute_attn.library  # noqa: F401  (defines the ops)
 from cute_attn import reference
 
 forward = torch.ops.cute_attn.forward.default
+infer = torch.ops.cute_attn.infer.default
 backward = torch.ops.cute_attn.backward.default
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
+    """`forward`'s output; by way of `infer`, at half the host time, if nothing is recording."""
+    tracked = query.requires_grad or key.requires_grad or value.requires_grad
+    if (tracked and torch.is_grad_enabled()) or not query.is_cuda or torch.compiler.is_compiling():
+        return cast(Tensor, forward(query, key, value, *options)[0])
+    return cast(Tensor, infer(query, key, value, *options))
 
 
 def _empty_in_order_of(like: Tensor, dim: int) -> Tensor:
@@ -38,7 +47,7 @@ def _on_cpu(plain: Any, fake: Any) -> Any:
     """A CPU kernel whose results have the dtypes and strides that the fake kernel promises."""
 
     def kernel(*arguments: Any) -> tuple[Tensor, ...]:
-        pairs = zip(fake(*arguments), plain(*arguments), strict=True)
+        pairs = zip(fake(*arguments), plain(*arguments[:-1]), strict=True)
         return tuple(empty.copy_(result) for empty, result in pairs)
 
     return kernel
@@ -63,6 +72,7 @@ def _refuse_second_order(ctx: Any, *grads: Tensor) -> None:
 
 
 torch.library.register_fake(forward, _fake_forward)
+torch.library.register_fake(infer, lambda *arguments: _fake_forward(*arguments)[0])
 torch.library.register_fake(backward, _fake_backward)
 torch.library.register_kernel(forward, "cpu", _on_cpu(reference.forward, _fake_forward))
 torch.library.register_kernel(backward, "cpu", _on_cpu(reference.backward, _fake_backward))

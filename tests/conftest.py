@@ -7,11 +7,12 @@ pytest.register_assert_rewrite("support")
 
 # The shared memory that a block may use decides a card's tiles.
 KERNEL_SETS = {
+    "sm90": {"variants": "^sm90"},
     "sm80": {"variants": "^sm80"},
     "sm80-163k": {"variants": "^sm80", "shared_kib": 163},
     "sm80-99k": {"variants": "^sm80", "shared_kib": 99},
 }
-FAMILIES = ["sm80"]
+FAMILIES = ["sm80", "sm90"]
 
 
 def pytest_runtest_setup(item):
@@ -32,6 +33,8 @@ def _use(name):
     if name == "cpu":
         yield "cpu"
         return
+    if name == "sm90" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
     with library.restricted(**KERNEL_SETS[name]):
         yield "cuda"
 

@@ -65,12 +65,12 @@ def test_limits_of_the_kernels(keywords, message):
 def test_the_op_checks_its_own_arguments():
     query, key, value = operands("cuda", 2, 2, 16, 64)
     with pytest.raises(RuntimeError, match="value's shape"):
-        ops.forward(query, key, value[:, :, :8], 1.0, False)
+        ops.forward(query, key, value[:, :, :8], 1.0, False, 0)
     with pytest.raises(RuntimeError, match="key is not on"):
-        ops.forward(query, key.cpu(), value, 1.0, False)
-    out, lse = ops.forward(query, key, value, 1.0, False)
+        ops.forward(query, key.cpu(), value, 1.0, False, 0)
+    out, lse = ops.forward(query, key, value, 1.0, False, 0)
     with pytest.raises(RuntimeError, match="lse's shape"):
-        ops.backward(out, query, key, value, out, lse[:1], 1.0, False)
+        ops.backward(out, query, key, value, out, lse[:1], 1.0, False, 0)
 
 
 @pytest.mark.gpu

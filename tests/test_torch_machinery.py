@@ -12,7 +12,7 @@ from cute_attn import accuracy, ops
 def test_opcheck(device, dim):
     inputs = operands(device, 2, 4, 33, dim, 47, 16, 2)
     inputs = [x.transpose(1, 2).contiguous().transpose(1, 2).requires_grad_() for x in inputs]
-    torch.library.opcheck(ops.forward, (*inputs, 0.2, True), atol=1e-5, rtol=2**-7)
+    torch.library.opcheck(ops.forward, (*inputs, 0.2, True, 0), atol=1e-5, rtol=2**-7)
 
 
 def test_gradcheck():

@@ -29,18 +29,26 @@ int checked_length(const char* name, const Tensor& tensor) {
   require(length < kMaxLength, name, " has ", length, " rows; the limit is ", kMaxLength - 1);
   // Tiles are counted in an int, and none has fewer than 32 rows.
   const int64_t strips = tensor.size(0) * tensor.size(1) * (tiles_in(length, 32) + 8);
-  require(strips < INT32_MAX / 2, name, " has too many heads and rows for one call: ",
-          tensor.size(0), " x ", tensor.size(1), " x ", length, "; split the batch");
+  require(strips < INT32_MAX / 2, name,
+          " has too many heads and rows for one call: ", tensor.size(0), " x ", tensor.size(1),
+          " x ", length, "; split the batch");
   return length;
 }
 
 }  // namespace
 
+std::optional<Family> checked_family(int64_t family) {
+  if (family == 0) return std::nullopt;
+  require(family == 80 || family == 90, "family is ", family, "; 0, 80 and 90 are accepted");
+  return Family(family);
+}
+
 void require_tensor(const char* name, const Tensor& tensor, const Tensor& like, ScalarType dtype,
                     std::initializer_list<int64_t> sizes) {
   require(tensor.is_cuda() && tensor.get_device_index() == like.get_device_index(), name,
           " is not on query's CUDA device");
-  require(tensor.scalar_type() == dtype, name, " has dtype ", tensor.scalar_type(), ", not ", dtype);
+  require(tensor.scalar_type() == dtype, name, " has dtype ", tensor.scalar_type(), ", not ",
+          dtype);
   require(std::ranges::equal(tensor.sizes(), sizes), name, "'s shape does not match the others'");
 }
 

@@ -16,6 +16,9 @@ struct Schedule {
   int batch;
   Divisor heads, tiles, tail_heads;
   bool last_tile_first;
+  // Blocks that outlive a tile draw further ones from this counter, which starts at 0 and belongs
+  // to one launch. Without it they take every gridDim-th.
+  int* tickets = nullptr;
 
   static constexpr Schedule make(int batch, int heads, int tiles, bool uneven, bool last_tile_first,
                                  int resident_blocks) {
@@ -30,7 +33,8 @@ struct Schedule {
   CUTE_ATTN_HOST_DEVICE constexpr Work operator[](int index) const {
     const int leading_heads = batch * heads - tail_heads;
     const int in_tail = index - leading_heads * tiles;
-    const int head = in_tail < 0 ? tiles.quotient(index) : leading_heads + tail_heads.remainder(in_tail);
+    const int head =
+        in_tail < 0 ? tiles.quotient(index) : leading_heads + tail_heads.remainder(in_tail);
     const int rank = in_tail < 0 ? tiles.remainder(index) : tail_heads.quotient(in_tail);
     return {heads.quotient(head), heads.remainder(head), last_tile_first ? tiles - 1 - rank : rank};
   }

@@ -6,8 +6,8 @@
 
 namespace cute_attn {
 
-// Sets to -inf those of a row's next 32 columns whose bit is clear. Bits turn into predicates several
-// at a time, which makes this half the price of comparing indices.
+// Sets to -inf those of a row's next 32 columns whose bit is clear. Bits turn into predicates
+// several at a time, which makes this half the price of comparing indices.
 template <class Scores>
 CUTE_DEVICE void hide_columns(const Scores& scores, int r, int first, uint32_t visible) {
   CUTE_UNROLL
@@ -18,7 +18,8 @@ CUTE_DEVICE void hide_columns(const Scores& scores, int r, int first, uint32_t v
 
 // Sets the scores outside the band to -inf. The tile starts at (first_row, first_column).
 template <class Scores>
-CUTE_DEVICE void mask_band(const Scores& scores, const Band& band, int first_row, int first_column) {
+CUTE_DEVICE void mask_band(const Scores& scores, const Band& band, int first_row,
+                           int first_column) {
   CUTE_UNROLL
   for (int r = 0; r < Scores::kRows; ++r) {
     const int row = first_row + scores.row(r);
@@ -36,10 +37,12 @@ CUTE_DEVICE void mask_band(const Scores& scores, const Band& band, int first_row
 // which costs it nothing; only a scale that would reorder them has to be applied here.
 class ScoreRule {
  public:
-  CUTE_DEVICE ScoreRule(const Problem& problem, const Band& band, Range rows, int tile_width)
+  // The scores' coordinates count from `first_row`; `rows` are those whose results matter.
+  CUTE_DEVICE ScoreRule(const Problem& problem, const Band& band, int first_row, Range rows,
+                        int tile_width)
       : scale_(problem.scale),
         band_(band),
-        first_row_(rows.begin),
+        first_row_(first_row),
         tile_width_(tile_width),
         untouched_(scale_ > 0 ? band.tiles_covered_by(rows, tile_width) : Range{0, 0}) {}
 

@@ -109,8 +109,8 @@ class OnlineSoftmax {
 
 // Replaces (query, key) scores by the probabilities that the forward gave them.
 template <class Scores, int kQueries>
-CUTE_DEVICE void recompute_probabilities(const Scores& scores,
-                                         const QueryStats<kQueries>& stats, float scale) {
+CUTE_DEVICE void recompute_probabilities(const Scores& scores, const QueryStats<kQueries>& stats,
+                                         float scale) {
   bool far = false;
   CUTE_UNROLL
   for (int first = 0; first < kQueries; first += 32) far |= stats.shift[first + lane_index()] != 0;

@@ -9,7 +9,7 @@ namespace cute_attn {
 // need at most `shared_bytes`. An empty pattern and 0 lift the limits. Not for concurrent use.
 void restrict_plans(const std::string& pattern, int shared_bytes);
 
-Plan plan_for(Pass pass, const Problem& problem, int device);
+Plan plan_for(Pass pass, const Problem& problem, int device, std::optional<Family> forced);
 
 void run_forward(const Plan& plan, const ForwardParams& params, Queue queue);
 void run_backward(const Plan& plan, const BackwardParams& params, Queue queue);

@@ -24,10 +24,10 @@ Card query_card(int device) {
     check_cuda(cudaDeviceGetAttribute(&value, which, device), "querying the device");
     return value;
   };
-  const Card card{
-      attribute(cudaDevAttrComputeCapabilityMajor) * 10 +
-          attribute(cudaDevAttrComputeCapabilityMinor),
-      attribute(cudaDevAttrMultiProcessorCount), attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+  const Card card{attribute(cudaDevAttrComputeCapabilityMajor) * 10 +
+                      attribute(cudaDevAttrComputeCapabilityMinor),
+                  attribute(cudaDevAttrMultiProcessorCount),
+                  attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
   require_covered(kTargets, card.capability);
   return card;
 }
@@ -36,8 +36,8 @@ cudaLibrary_t load_library(std::string_view image) {
   static std::map<std::string_view, cudaLibrary_t> libraries;
   cudaLibrary_t& library = libraries[image];
   if (!library) {
-    check_cuda(cudaLibraryLoadData(&library, find_image(image)->fatbin, nullptr, nullptr, 0, nullptr,
-                                   nullptr, 0),
+    check_cuda(cudaLibraryLoadData(&library, find_image(image)->fatbin, nullptr, nullptr, 0,
+                                   nullptr, nullptr, 0),
                "loading device code");
   }
   return library;
@@ -91,8 +91,9 @@ Kernel Kernel::find(std::string_view image, std::string_view name, Dtype dtype, 
 
 void Kernel::launch(unsigned blocks, int threads, const void* params, cudaStream_t stream) const {
   void* arguments[] = {const_cast<void*>(params)};
-  check_cuda(cudaLaunchKernel(handle_, dim3(blocks), dim3(threads), arguments, shared_bytes_, stream),
-             "launching a kernel");
+  check_cuda(
+      cudaLaunchKernel(handle_, dim3(blocks), dim3(threads), arguments, shared_bytes_, stream),
+      "launching a kernel");
 }
 
 }  // namespace cute_attn

@@ -5,10 +5,11 @@
 #include <type_traits>
 
 #include "sm80/config.h"
+#include "sm90/config.h"
 
 namespace cute_attn {
 
-enum class Family { sm80 };
+enum class Family { sm80 = 80, sm90 = 90 };
 enum class Pass { forward, backward };
 
 struct Variant {

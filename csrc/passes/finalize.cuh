@@ -8,7 +8,8 @@ namespace cute_attn::passes {
 
 // A thread takes what one quad added to one atom: eight columns of two rows.
 template <class Element, int kRun>
-CUTE_DEVICE void finalize_quad(const float* atom, int quad, float scale, Element* const (&rows)[2]) {
+CUTE_DEVICE void finalize_quad(const float* atom, int quad, float scale,
+                               Element* const (&rows)[2]) {
   float4 loaded[4];
   CUTE_UNROLL
   for (int i = 0; i < 4; ++i) {
@@ -26,7 +27,8 @@ CUTE_DEVICE void finalize_quad(const float* atom, int quad, float scale, Element
       values.data()[column] = reinterpret_cast<const float*>(loaded)[index] * scale;
     }
     Tensor result = rounded<Element>(values);
-    if (rows[half]) *reinterpret_cast<uint4*>(rows[half]) = *reinterpret_cast<uint4*>(result.data());
+    if (rows[half])
+      *reinterpret_cast<uint4*>(rows[half]) = *reinterpret_cast<uint4*>(result.data());
   }
 }
 

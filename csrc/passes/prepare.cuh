@@ -20,6 +20,8 @@ CUTE_DEVICE void prepare(const BackwardParams& params) {
   const int query = first + threadIdx.x / kLanesPerQuery;
   const int lane = threadIdx.x % kLanesPerQuery;
 
+  if (params.schedule.tickets && blockIdx.x == 0 && threadIdx.x == 0) *params.schedule.tickets = 0;
+
   float delta = 0;
   SplitLse lse{0, -kInfinity};
   if (query < sequence.band.rows) {

@@ -26,9 +26,7 @@ CUTE_ATTN_HOST_DEVICE constexpr int padded(int length, int tile) {
 }
 
 // The columns in one panel of a SwizzledTile of this width.
-CUTE_ATTN_HOST_DEVICE constexpr int panel_width(int columns) {
-  return columns % 64 == 0 ? 64 : columns % 32 == 0 ? 32 : 16;
-}
+CUTE_ATTN_HOST_DEVICE constexpr int panel_width(int columns) { return columns % 64 == 0 ? 64 : 32; }
 
 // Divides a non-negative int by a multiplication and a shift. The device has no integer division,
 // and its emulation would move block-uniform values into each thread's registers.

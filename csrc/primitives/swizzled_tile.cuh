@@ -16,7 +16,7 @@ struct TileView {
   Tile& tile;
 };
 
-// Stored as panels of whole height, side by side. Each panel has the 128, 64 or 32-byte swizzle that
+// Stored as panels of whole height, side by side. Each panel has the 128 or 64-byte swizzle that
 // TMA and wgmma know, which also suits cp.async, ldmatrix and stmatrix.
 template <class Element_, int kRows_, int kColumns_>
 struct SwizzledTile {
@@ -27,7 +27,7 @@ struct SwizzledTile {
   static_assert(sizeof(Element) == 2 && kRows % 8 == 0 && kColumns % kPanel == 0,
                 "a tile holds whole swizzle atoms of 16-bit elements");
 
-  using Swizzled = Swizzle<kPanel == 64 ? 3 : kPanel == 32 ? 2 : 1, 3, 3>;
+  using Swizzled = Swizzle<kPanel == 64 ? 3 : 2, 3, 3>;
 
   alignas(128) Element data[kRows * kColumns];
 

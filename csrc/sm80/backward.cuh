@@ -79,7 +79,7 @@ CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
   using ScoreMma = BlockMma<Element, kConfig.warps, kConfig.score_warps>;
   using KeyMma = BlockMma<Element, kConfig.warps, kConfig.kv_warps>;
   using QueryMma = BlockMma<Element, kConfig.warps, kConfig.q_warps>;
-  const ScoreRule score_rule(problem, band, keys, kQueries);
+  const ScoreRule score_rule(problem, band, keys.begin, keys, kQueries);
   Tensor tKrdK = KeyMma::template zeros<kKeys, kDim>();           // ((2, 2), keys, dim)
   Tensor tVrdV = KeyMma::template zeros<kKeys, kConfig.dim_v>();  // ((2, 2), keys, dim_v)
 
@@ -99,7 +99,8 @@ CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
 
     Tensor tSrdS = ScoreMma::template zeros<kKeys, kQueries>();
     ScoreMma::multiply_add(tSrdS, shared.v.view(), sdO.view());
-    softmax_gradient(ScoreMma::matrix(tSrdS).transposed(), scores.transposed(), shared.stats[stage]);
+    softmax_gradient(ScoreMma::matrix(tSrdS).transposed(), scores.transposed(),
+                     shared.stats[stage]);
 
     const Tensor p = rounded<Element>(tSrP);
     const Tensor ds = rounded<Element>(tSrdS);

@@ -38,7 +38,8 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
   const Range key_tiles = band.tiles_seen_by(queries, kKeys);
 
   const auto gQ = head_rows<Element>(params.q, batch, head, first_query, band.rows, problem.dim);
-  const auto gK = head_rows<Element>(params.k, batch, kv_head, first_key, band.columns, problem.dim);
+  const auto gK =
+      head_rows<Element>(params.k, batch, kv_head, first_key, band.columns, problem.dim);
   const auto gV =
       head_rows<Element>(params.v, batch, kv_head, first_key, band.columns, problem.dim_v);
 
@@ -46,7 +47,7 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
   load_async<kThreads>(shared.k, gK.from(key_tiles.begin * kKeys));
 
   using Mma = BlockMma<Element, kConfig.warps, kConfig.warps>;
-  const ScoreRule score_rule(problem, band, band.clipped(queries), kKeys);
+  const ScoreRule score_rule(problem, band, queries.begin, band.clipped(queries), kKeys);
   Tensor tOrO = Mma::template zeros<kQueries, kConfig.dim_v>();  // ((2, 2), queries, dim_v)
   const Matrix output = Mma::matrix(tOrO);
   OnlineSoftmax<decltype(output)::kRows> softmax(ScoreRule::softmax_scale(problem));
@@ -64,10 +65,10 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
     load_async<kThreads>(shared.v, gV.from(tile * kKeys));
     Tensor tSrS = Mma::template zeros<kQueries, kKeys>();  // ((2, 2), queries, keys)
     Mma::multiply_add(tSrS, q, shared.k.view());
+    score_rule.apply(Mma::matrix(tSrS), tile);
     await_loads();
 
     if (tile + 1 < key_tiles.end) load_async<kThreads>(shared.k, gK.from((tile + 1) * kKeys));
-    score_rule.apply(Mma::matrix(tSrS), tile);
     softmax.update(Mma::matrix(tSrS), [&](const auto& factors) { output.scale_rows(factors); });
     Mma::multiply_add(tOrO, rounded<Element>(tSrS), shared.v.transposed());
     await_loads();
@@ -80,7 +81,8 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
   }
   Mma::store(rounded<Element>(tOrO), shared.out);
   __syncthreads();
-  const auto gO = head_rows<Element>(params.out, batch, head, first_query, band.rows, problem.dim_v);
+  const auto gO =
+      head_rows<Element>(params.out, batch, head, first_query, band.rows, problem.dim_v);
   store_tile<kThreads>(shared.out, gO.from(queries.begin));
 }
 

@@ -110,7 +110,8 @@ class BlockMma {
   template <int kSteps, class A>
   CUTE_DEVICE static auto a_loader(const A& a) {
     if constexpr (is_tensor<A>::value) {
-      return [&a](int m, int k) { return reinterpret_cast<const Block*>(a.data())[m * kSteps + k]; };
+      return
+          [&a](int m, int k) { return reinterpret_cast<const Block*>(a.data())[m * kSteps + k]; };
     } else {
       const unsigned quarter = lane_index() / 8;
       return loader<kRowStep>(a, warp_row() + quarter % 2 * 8, quarter / 2 * 8);

@@ -1,0 +1,108 @@
+// What the two backward kernels share: their operands' buffers, and the producer that fills them.
+#pragma once
+
+#include "attention/walk.h"
+#include "sm90/copy.cuh"
+
+namespace cute_attn::sm90 {
+
+constexpr int kBackwardConsumerWarps = 8;
+
+// A tile of keys, and the tiles of queries that it meets.
+template <auto kConfig>
+struct KeyTile {
+  Work work;
+  Sequence sequence;
+  Range keys;
+  QueryWalk walk;
+
+  CUTE_DEVICE KeyTile(const Problem& problem, Work work)
+      : work(work),
+        sequence(problem.sequence(work.batch)),
+        keys(tile_range(work.tile, kConfig.keys)),
+        walk(problem, work.head, sequence.band.transposed().tiles_seen_by(keys, kConfig.queries)) {}
+
+  CUTE_DEVICE Origin key_origin(int row = 0) const {
+    return {work.batch, work.head, sequence.first_key + keys.begin + row};
+  }
+  CUTE_DEVICE Origin query_origin(QueryWalk::Step step) const {
+    return {work.batch, step.head, sequence.first_query + step.tile * kConfig.queries};
+  }
+};
+
+template <class Element, auto kConfig>
+struct BackwardTiles {
+  SwizzledTile<Element, kConfig.keys, kConfig.dim> k[kConfig.kv_stages];
+  SwizzledTile<Element, kConfig.keys, kConfig.dim_v> v[kConfig.kv_stages];
+  SwizzledTile<Element, kConfig.queries, kConfig.dim> q[kConfig.stages];
+  SwizzledTile<Element, kConfig.queries, kConfig.dim_v> grad_out[kConfig.grad_out_stages()];
+};
+
+// Tiles of keys count the items of the first two rings, and steps those of the others.
+template <auto kConfig>
+struct BackwardRings {
+  QueryStats<kConfig.queries> stats[kConfig.stages];  // They travel with Q.
+  Ring<kConfig.kv_stages> k, v;
+  Ring<kConfig.stages> q;
+  Ring<kConfig.grad_out_stages()> grad_out;
+  WorkQueue queue;
+
+  CUTE_DEVICE void init() {
+    k.init(1, kBackwardConsumerWarps);
+    v.init(1, kBackwardConsumerWarps);
+    q.init(1, kBackwardConsumerWarps);
+    grad_out.init(1, kBackwardConsumerWarps);
+    queue.init(kBackwardConsumerWarps + 1);
+  }
+};
+
+// One thread: draws the work, and loads Q, dO and the statistics of each step.
+template <class Element, auto kConfig>
+CUTE_DEVICE void produce_queries(const BackwardParams& params,
+                                 BackwardTiles<Element, kConfig>& tiles,
+                                 BackwardRings<kConfig>& rings) {
+  unsigned count = 0;
+  for (int item = 0, index = blockIdx.x;; ++item, index = WorkQueue::draw(params.schedule, index)) {
+    const Work work = rings.queue.push(item, params.schedule, index);
+    if (WorkQueue::is_end(work)) return;
+    const KeyTile<kConfig> tile(params.problem, work);
+    CUTE_NO_UNROLL
+    for (auto step = tile.walk.first(); tile.walk.has(step);
+         step = tile.walk.after(step), ++count) {
+      auto& sQ = tiles.q[rings.q.stage(count)];
+      auto& stats = rings.stats[rings.q.stage(count)];
+      uint64_t* barrier = rings.q.acquire(count).arrive_expecting(sizeof(sQ) + sizeof(stats));
+      load_async(sQ, params.q_map, tile.query_origin(step), barrier);
+      const int64_t flat_head = params.problem.flat_head(work.batch, step.head);
+      SM90_BULK_COPY_G2S::copy(params.workspace.tile_stats(flat_head, step.tile), barrier, &stats,
+                               sizeof(stats));
+      load_item(tiles.grad_out, rings.grad_out, count, params.grad_out_map,
+                tile.query_origin(step));
+    }
+  }
+}
+
+// One warp: loads K and V. It learns of a tile steps before their buffers are free.
+template <class Element, auto kConfig>
+CUTE_DEVICE void produce_keys(const BackwardParams& params, BackwardTiles<Element, kConfig>& tiles,
+                              BackwardRings<kConfig>& rings) {
+  for (int item = 0;; ++item) {
+    const Work work = rings.queue.pop(item);
+    if (WorkQueue::is_end(work)) return;
+    const Origin origin = KeyTile<kConfig>(params.problem, work).key_origin();
+    if (elect_one_sync()) {
+      if (kConfig.kv_stages == 1 && item > 0) prefetch_to_l2(tiles.k[0], params.k_map, origin);
+      if (kConfig.kv_stages == 1 && item > 0) prefetch_to_l2(tiles.v[0], params.v_map, origin);
+      load_item(tiles.v, rings.v, item, params.v_map, origin);
+      load_item(tiles.k, rings.k, item, params.k_map, origin);
+    }
+  }
+}
+
+template <class Shared>
+CUTE_DEVICE void produce_backward(const BackwardParams& params, Shared& shared, unsigned warp) {
+  if (warp == 0 && elect_one_sync()) produce_queries(params, shared.tiles, shared.rings);
+  if (warp == 1) produce_keys(params, shared.tiles, shared.rings);
+}
+
+}  // namespace cute_attn::sm90

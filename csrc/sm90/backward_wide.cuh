@@ -1,0 +1,188 @@
+// Backward on wgmma, for head dims over 128, where one warpgroup cannot hold both dK and dV.
+//
+// The value warpgroup computes S and P, and owns dV. The key warpgroup computes dP and dS, and owns
+// dK. P and dS pass through shared memory, and both warpgroups take columns of dQ. dV and dK are
+// held transposed, (dim, keys), so that the keys are wgmma's N and need not be a multiple of 64:
+// every further key makes dQ's additions, which bound this kernel, rarer.
+#pragma once
+
+#include "attention/score.cuh"
+#include "attention/softmax.cuh"
+#include "sm90/backward_loads.cuh"
+#include "sm90/gemm.cuh"
+
+namespace cute_attn::sm90 {
+
+template <class Element, WideBackwardConfig kConfig>
+struct WideBackwardShared {
+  BackwardTiles<Element, kConfig> tiles;  // K and V end as dK and dV.
+  SwizzledTile<Element, kConfig.keys, kConfig.queries> probabilities, grad_scores;
+  [[no_unique_address]] array<Atom, kConfig.staged_dq ? 4 * kConfig.dim / 8 : 0> staging;
+  BackwardRings<kConfig> rings;
+  Ring<1> probabilities_ring, grad_scores_ring;
+
+  CUTE_DEVICE void init() {
+    rings.init();
+    probabilities_ring.init(4, kBackwardConsumerWarps);
+    grad_scores_ring.init(4, kBackwardConsumerWarps);
+  }
+};
+
+// dK or dV of a tile of keys, as blocks of (64 dims, keys).
+template <int kDim, int kKeys>
+struct TransposedGradient {
+  static constexpr int kBlocks = kDim / kWarpgroupRows;
+  Accumulator<kKeys> blocks[kBlocks];
+
+  template <class Visit>
+  CUTE_DEVICE void for_each(Visit visit) {
+    CUTE_UNROLL
+    for (int i = 0; i < kBlocks; ++i) visit(blocks[i], i * kWarpgroupRows);
+  }
+
+  // += rows^T weights, for rows (queries, dim) and weights (keys, queries).
+  template <class Rows, class Weights>
+  CUTE_DEVICE void add(Rows& rows, Weights& weights) {
+    for_each([&](auto& block, int first) {
+      start_multiply_add(block, operand(rows.transposed(), first), operand(weights.view()));
+    });
+    warpgroup_wait<0>();
+    for_each([](auto& block, int) { pin(block); });
+  }
+
+  // Leaves through a tile that the whole warpgroup may overwrite.
+  template <class Tile>
+  CUTE_DEVICE void send(float scale, Tile& tile, const TensorMap& map, Origin at, unsigned warp) {
+    for_each([&](auto& block, int first) {
+      matrix(block, 0).scale(scale);
+      store_rows(rounded<typename Tile::Element>(block), tile.transposed(),
+                 first + warp % 4 * kWarpRows);
+    });
+    publish_to_async();
+    named_sync(2 + warp / 4, kWarpgroupThreads);
+    if (warp % 4 == 0 && elect_one_sync()) store_async(tile, map, at);
+    await_stores();
+  }
+};
+
+// Computes some columns of dQ, and adds a warp's rows of them to their strip of the workspace.
+template <Range kColumns, class Element, WideBackwardConfig kConfig>
+CUTE_DEVICE void add_grad_q(WideBackwardShared<Element, kConfig>& shared, int first_row,
+                            float* strip) {
+  constexpr int kWidth = 64;
+  if constexpr (kConfig.staged_dq) await_stores();
+  CUTE_NO_UNROLL
+  for (int first = kColumns.begin; first < kColumns.end; first += kWidth) {
+    Accumulator<kWidth> tQrdQ;
+    start_multiply(tQrdQ, operand(shared.grad_scores.transposed()),
+                   operand(shared.tiles.k[0].transposed(), first));
+    finish<0>(tQrdQ);
+    float* target = strip + Workspace::atom_offset(0, first, kConfig.dim);
+    if constexpr (kConfig.staged_dq) {
+      const int atom = Workspace::atom_offset(first_row, first, kConfig.dim) / Workspace::kAtomSize;
+      send_addition(tQrdQ, &shared.staging[atom], target);
+    } else {
+      add_directly(tQrdQ, target);
+    }
+  }
+}
+
+template <bool kOwnsValues, class Element, WideBackwardConfig kConfig>
+CUTE_DEVICE void consume(const BackwardParams& params, WideBackwardShared<Element, kConfig>& shared,
+                         unsigned warp) {
+  constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys;
+  const Problem& problem = params.problem;
+  const int first_row = warp % 4 * kWarpRows;
+  auto& [tiles, sP, sdS, staging, rings, p_ring, ds_ring] = shared;
+  auto hand_over = [&](const auto& values, auto& tile, Ring<1>& ring, unsigned count) {
+    Barrier& full = ring.acquire(count);
+    store_rows(rounded<Element>(values), tile.transposed(), first_row);
+    publish_to_async();
+    full.arrive_as_warp();
+    ring.wait(count);
+  };
+
+  unsigned count = 0;  // Of steps, over all tiles.
+  for (unsigned item = 0;; ++item) {
+    const Work work = rings.queue.pop(item);
+    if (WorkQueue::is_end(work)) break;
+    const KeyTile<kConfig> tile(problem, work);
+    TransposedGradient<kOwnsValues ? kConfig.dim_v : kConfig.dim, kKeys> gradient;
+    gradient.for_each([](auto& block, int) { set_zero(block); });
+    rings.v.wait(item);
+    rings.k.wait(item);
+
+    CUTE_NO_UNROLL
+    for (auto step = tile.walk.first(); tile.walk.has(step);
+         step = tile.walk.after(step), ++count) {
+      auto& sQ = tiles.q[rings.q.stage(count)];
+      auto& sdO = tiles.grad_out[rings.grad_out.stage(count)];
+      const auto& stats = rings.stats[rings.q.stage(count)];
+      Accumulator<kKeys> tSrS;  // ((2, 2), 1, keys): S and then P, or dP and then dS.
+      const Matrix scores = matrix(tSrS, warp % 4);
+      rings.q.wait(count);
+
+      if constexpr (kOwnsValues) {
+        start_multiply(tSrS, operand(sQ.view()), operand(tiles.k[0].view()));
+        const Range queries = tile_range(step.tile, kQueries);
+        const ScoreRule rule(problem, tile.sequence.band, queries.begin, queries, kKeys);
+        finish<0>(tSrS);
+        rule.apply(scores, work.tile);
+        recompute_probabilities(scores, stats, ScoreRule::softmax_scale(problem));
+        rings.q.release(count);
+        hand_over(tSrS, sP, p_ring, count);
+        rings.grad_out.wait(count);
+        gradient.add(sdO, sP);
+        rings.grad_out.release(count);
+        p_ring.release(count);
+        ds_ring.wait(count);
+      } else {
+        rings.grad_out.wait(count);
+        start_multiply(tSrS, operand(sdO.view()), operand(tiles.v[0].view()));
+        finish<0>(tSrS);
+        rings.grad_out.release(count);
+        p_ring.wait(count);
+        Tensor tSrP = load_rows(sP.transposed(), first_row);
+        softmax_gradient(scores, matrix(tSrP, warp % 4), stats);
+        p_ring.release(count);
+        hand_over(tSrS, sdS, ds_ring, count);
+        gradient.add(sQ, sdS);
+        rings.q.release(count);
+      }
+
+      float* strip = params.workspace.grad_q_strip(problem.flat_head(work.batch, step.head),
+                                                   step.tile * kQueries + first_row);
+      constexpr Range kOwnColumns =
+          kOwnsValues ? Range{0, kConfig.dq_split} : Range{kConfig.dq_split, kConfig.dim};
+      add_grad_q<kOwnColumns>(shared, first_row, strip);
+      ds_ring.release(count);
+    }
+
+    named_sync(1, 2 * kWarpgroupThreads);  // Nobody reads K or V any more.
+    if constexpr (kOwnsValues) {
+      gradient.send(1.f, tiles.v[0], params.grad_v_map, tile.key_origin(), warp);
+    } else {
+      gradient.send(problem.scale, tiles.k[0], params.grad_k_map, tile.key_origin(), warp);
+    }
+    rings.v.release(item);
+    rings.k.release(item);
+  }
+}
+
+template <class Element, WideBackwardConfig kConfig>
+CUTE_DEVICE void backward_wide(const BackwardParams& params, char* shared_memory) {
+  using Shared = WideBackwardShared<Element, kConfig>;
+  static_assert(sizeof(Shared) <= kConfig.geometry().shared_bytes, "config.h counts fewer bytes");
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
+  specialize<2>([&] { shared.init(); },
+                [&](unsigned warp) { produce_backward(params, shared, warp); },
+                [&](unsigned warp) {
+                  if (warp < 4) {
+                    consume<true>(params, shared, warp);
+                  } else {
+                    consume<false>(params, shared, warp);
+                  }
+                });
+}
+
+}  // namespace cute_attn::sm90

@@ -1,0 +1,114 @@
+// The tunable shape of the wgmma kernels. dispatch/variants.def holds the chosen values.
+#pragma once
+
+#include "attention/params.h"
+
+namespace cute_attn::sm90 {
+
+constexpr int kWarpgroupThreads = 128;
+constexpr int kWarpgroupRows = 64;  // The M of every wgmma.
+constexpr int kWarpRows = 16;       // A warp's share of those, and the height of a TMA store.
+constexpr int kElementBytes = 2;
+constexpr int kBarrierBytes = 512;  // All the barriers, and the work queue.
+
+// A CUtensorMap over (dim, row, head, batch), whose box is one panel of a SwizzledTile.
+struct alignas(64) TensorMap {
+  char opaque[128];
+};
+
+struct ForwardParams : cute_attn::ForwardParams {
+  TensorMap q_map, k_map, v_map, out_map;
+};
+
+struct BackwardParams : cute_attn::BackwardParams {
+  TensorMap q_map, k_map, v_map, grad_out_map, grad_k_map, grad_v_map;
+};
+
+struct ForwardConfig {
+  using Params = ForwardParams;
+  static constexpr int blocks_per_sm = 1;
+
+  int dim, dim_v = dim;
+  int queries, keys;  // Each 64 queries have a consumer warpgroup.
+  int stages = 2;     // Of K and of V.
+  bool q_in_registers = false;
+  // The last P V of one tile of queries runs under the first softmax of the next. This takes a
+  // buffer for the output and a second one for Q; without it the output leaves through V's.
+  bool bridge = true;
+
+  constexpr int consumers() const { return queries / kWarpgroupRows; }
+  constexpr int q_stages() const { return bridge && !q_in_registers ? 2 : 1; }
+
+  constexpr Geometry geometry() const {
+    const int elements =
+        queries * (q_stages() * dim + (bridge ? dim_v : 0)) + stages * keys * (dim + dim_v);
+    return {dim,
+            dim_v,
+            queries,
+            keys,
+            (consumers() + 1) * kWarpgroupThreads,
+            elements * kElementBytes + kBarrierBytes};
+  }
+};
+
+// Each of two consumer warpgroups owns 64 keys.
+struct BackwardConfig {
+  using Params = BackwardParams;
+  static constexpr int blocks_per_sm = 1;
+  static constexpr int keys = 2 * kWarpgroupRows;
+
+  int dim, dim_v = dim;
+  int queries;
+  int stages = 2;     // Of Q and of dO.
+  int kv_stages = 1;  // With two, the next tile of keys arrives while this one is in use.
+  bool kv_in_registers = false;
+
+  constexpr int grad_out_stages() const { return stages; }
+
+  constexpr Geometry geometry() const {
+    const int elements = (kv_stages * keys + stages * queries) * (dim + dim_v) + 2 * keys * queries;
+    const int floats = keys * dim + stages * queries * kStatsPerQuery;
+    return {dim,
+            dim_v,
+            queries,
+            keys,
+            3 * kWarpgroupThreads,
+            elements * kElementBytes + floats * int{sizeof(float)} + kBarrierBytes};
+  }
+};
+
+// One consumer warpgroup owns dV, the other dK.
+struct WideBackwardConfig {
+  using Params = BackwardParams;
+  static constexpr int blocks_per_sm = 1;
+  static constexpr int queries = kWarpgroupRows;
+  static constexpr int stages = 2;  // Of Q.
+  static constexpr int kv_stages = 1;
+
+  int dim, dim_v = dim;
+  int keys;
+  int do_stages = 2;
+  int dq_split;    // The owner of dV computes the columns of dQ before this one.
+  bool staged_dq;  // dQ leaves through shared memory and TMA, or else straight from registers.
+
+  constexpr int grad_out_stages() const { return do_stages; }
+
+  constexpr Geometry geometry() const {
+    const int elements =
+        keys * (dim + dim_v + 2 * queries) + queries * (stages * dim + do_stages * dim_v);
+    const int floats = queries * (stages * kStatsPerQuery + (staged_dq ? dim : 0));
+    return {dim,
+            dim_v,
+            queries,
+            keys,
+            3 * kWarpgroupThreads,
+            elements * kElementBytes + floats * int{sizeof(float)} + kBarrierBytes};
+  }
+};
+
+// By the kernels' names, for variants.def.
+using forward_config = ForwardConfig;
+using backward_config = BackwardConfig;
+using backward_wide_config = WideBackwardConfig;
+
+}  // namespace cute_attn::sm90

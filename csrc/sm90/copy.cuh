@@ -1,0 +1,143 @@
+// TMA between global memory and tiles, and ldmatrix and stmatrix between tiles and registers.
+#pragma once
+
+#include <cute/arch/copy_sm90.hpp>
+
+#include "primitives/fragment.cuh"
+#include "primitives/swizzled_tile.cuh"
+#include "sm90/pipeline.cuh"
+
+namespace cute_attn::sm90 {
+
+// Where a tile starts in a tensor. TMA reads 0 past the tensor's edges, and does not write there.
+struct Origin {
+  int batch, head, row;
+};
+
+// The TMA functions are for one thread to call.
+
+template <class Tile>
+CUTE_DEVICE void load_async(Tile& tile, const TensorMap& map, Origin at, uint64_t* barrier) {
+  CUTE_UNROLL
+  for (int column = 0; column < Tile::kColumns; column += Tile::kPanel) {
+    SM90_TMA_LOAD_4D::copy(&map, barrier, uint64_t(TMA::CacheHintSm90::EVICT_NORMAL),
+                           tile.data + column * Tile::kRows, column, at.row, at.head, at.batch);
+  }
+}
+
+// Loads a ring's next item, once its buffer is free.
+template <class Tile, int kStages>
+CUTE_DEVICE void load_item(Tile (&buffers)[kStages], Ring<kStages>& ring, unsigned item,
+                           const TensorMap& map, Origin at) {
+  load_async(buffers[ring.stage(item)], map, at, ring.acquire(item).arrive_expecting(sizeof(Tile)));
+}
+
+template <class Tile>
+CUTE_DEVICE void prefetch_to_l2(const Tile&, const TensorMap& map, Origin at) {
+  CUTE_UNROLL
+  for (int column = 0; column < Tile::kColumns; column += Tile::kPanel) {
+    SM90_TMA_LOAD_4D::PREFETCH::copy(&map, column, at.row, at.head, at.batch);
+  }
+}
+
+template <class Tile>
+CUTE_DEVICE void store_async(const Tile& tile, const TensorMap& map, Origin at) {
+  CUTE_UNROLL
+  for (int row = 0; row < Tile::kRows; row += kWarpRows) {
+    CUTE_UNROLL
+    for (int column = 0; column < Tile::kColumns; column += Tile::kPanel) {
+      SM90_TMA_STORE_4D::copy(&map, tile.data + column * Tile::kRows + row * Tile::kPanel, column,
+                              at.row + row, at.head, at.batch);
+    }
+  }
+  tma_store_arrive();
+}
+
+// The rest are for a whole warp.
+
+// Waits until the stores and additions of this warp's elected lane have read their source.
+CUTE_DEVICE void await_stores() {
+  tma_store_wait<0>();
+  __syncwarp();
+}
+
+// Calls move(registers, address) for each 16 x 16 block of a warp's 16-bit fragment, whose first
+// row lies at `first` in a view of a tile.
+template <class Registers, class View, class Move>
+CUTE_DEVICE void for_each_block(Registers* registers, const View& view, int first, Move move) {
+  const unsigned lane = lane_index() % 8, down = lane_index() / 8 % 2 * 8,
+                 across = lane_index() / 16 * 8;
+  const auto cursor = View::kTransposed ? view.tile.cursor(across + lane, first + down)
+                                        : view.tile.cursor(first + down + lane, across);
+  CUTE_UNROLL
+  for (int k = 0; k < View::kDepth; k += 16) {
+    move(registers + k / 4, View::kTransposed ? cursor.at(k, 0) : cursor.at(0, k));
+  }
+}
+
+template <class Tensor, class View>
+CUTE_DEVICE void store_rows(const Tensor& fragment, const View& view, int first) {
+  using Store = conditional_t<View::kTransposed, SM90_U16x8_STSM_T, SM90_U32x4_STSM_N>;
+  compiler_fence();
+  for_each_block(registers(fragment), view, first, [](const uint32_t* r, uint128_t& address) {
+    Store::copy(r[0], r[1], r[2], r[3], address);
+  });
+}
+
+template <class View>
+CUTE_DEVICE auto load_rows(const View& view, int first) {
+  using Load = conditional_t<View::kTransposed, SM75_U16x8_LDSM_T, SM75_U32x4_LDSM_N>;
+  Fragment<typename View::Tile::Element, 1, View::kDepth / 8> fragment;
+  for_each_block(
+      reinterpret_cast<uint32_t*>(fragment.data()), view, first,
+      [](uint32_t* r, uint128_t& address) { Load::copy(address, r[0], r[1], r[2], r[3]); });
+  return fragment;
+}
+
+// Rounds a warp's rows of an accumulator, and sends them off through a tile of its own.
+template <class Tensor, class Tile>
+CUTE_DEVICE void send_rows(const Tensor& accumulator, Tile& staging, const TensorMap& map,
+                           Origin at) {
+  store_rows(rounded<typename Tile::Element>(accumulator), staging.view(), 0);
+  publish_to_async();
+  if (elect_one_sync()) store_async(staging, map, at);
+}
+
+// 16 x 8 values of an accumulator, as the workspace orders them.
+struct Atom {
+  float4 lanes[32];
+};
+
+template <class Tensor>
+CUTE_DEVICE float4 share_of_atom(const Tensor& accumulator, int atom) {
+  const float* values = accumulator.data() + 4 * atom;
+  return {values[0], values[1], values[2], values[3]};
+}
+
+// Adds a warp's rows of an accumulator to consecutive atoms in global memory, through `staging`.
+template <class Tensor>
+CUTE_DEVICE void send_addition(const Tensor& accumulator, Atom* staging, float* global) {
+  constexpr int kAtoms = sizeof(Tensor) / sizeof(float4);
+  CUTE_UNROLL
+  for (int i = 0; i < kAtoms; ++i) staging[i].lanes[lane_index()] = share_of_atom(accumulator, i);
+  publish_to_async();
+  if (elect_one_sync()) {
+    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+                 :
+                 : "l"(global), "r"(cast_smem_ptr_to_uint(staging)), "n"(kAtoms * sizeof(Atom))
+                 : "memory");
+    tma_store_arrive();
+  }
+}
+
+// The same from registers, which holds the warp up until the memory system has taken them.
+template <class Tensor>
+CUTE_DEVICE void add_directly(const Tensor& accumulator, float* global) {
+  CUTE_UNROLL
+  for (int i = 0; i < int{sizeof(Tensor) / sizeof(float4)}; ++i) {
+    atomicAdd(&reinterpret_cast<Atom*>(global)[i].lanes[lane_index()],
+              share_of_atom(accumulator, i));
+  }
+}
+
+}  // namespace cute_attn::sm90

@@ -1,0 +1,145 @@
+// Asynchronous 64-row products of one warpgroup, on wgmma.
+#pragma once
+
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <cute/arch/mma_sm90_gmma_ext.hpp>
+
+#include "primitives/fragment.cuh"
+#include "primitives/swizzled_tile.cuh"
+#include "sm90/config.h"
+
+namespace cute_attn::sm90 {
+
+// CUTLASS's instruction for a width. Its own selector and traits for the less common widths would
+// triple the time to compile a kernel.
+template <class Element, int kWidth, GMMA::Major kA, GMMA::Major kB>
+struct Wgmma;
+
+#define CUTE_ATTN_WGMMA(N)                                                                 \
+  template <class Element, GMMA::Major kA, GMMA::Major kB>                                 \
+  struct Wgmma<Element, N, kA, kB> {                                                       \
+    static constexpr bool kFp16 = is_same_v<Element, fp16>;                                \
+    using FromShared = conditional_t<kFp16, GMMA::MMA_64x##N##x16_F32F16F16_SS<kA, kB>,    \
+                                     GMMA::MMA_64x##N##x16_F32BF16BF16_SS<kA, kB>>;        \
+    using FromRegisters = conditional_t<kFp16, GMMA::MMA_64x##N##x16_F32F16F16_RS<kA, kB>, \
+                                        GMMA::MMA_64x##N##x16_F32BF16BF16_RS<kA, kB>>;     \
+  };
+CUTE_ATTN_WGMMA(32)
+CUTE_ATTN_WGMMA(64)
+CUTE_ATTN_WGMMA(80)
+CUTE_ATTN_WGMMA(96)
+CUTE_ATTN_WGMMA(112)
+CUTE_ATTN_WGMMA(128)
+CUTE_ATTN_WGMMA(144)
+CUTE_ATTN_WGMMA(160)
+CUTE_ATTN_WGMMA(176)
+CUTE_ATTN_WGMMA(192)
+CUTE_ATTN_WGMMA(256)
+#undef CUTE_ATTN_WGMMA
+
+// The fp32 accumulator of a 64 x kColumns product.
+template <int kColumns>
+using Accumulator = Fragment<float, 1, kColumns / 8>;
+
+template <class Tensor>
+constexpr int kValues = sizeof(Tensor) / sizeof(typename Tensor::value_type);
+
+// An accumulator's rows count from the first of the warpgroup `warp / 4`.
+template <class Tensor>
+CUTE_DEVICE auto matrix(Tensor& fragment, unsigned warp) {
+  return as_matrix<kWarpgroupRows, 8>(fragment, warp * kWarpRows, 0);
+}
+
+template <class Tensor>
+CUTE_DEVICE void set_zero(Tensor& accumulator) {
+  CUTE_UNROLL
+  for (int i = 0; i < kValues<Tensor>; ++i) accumulator.data()[i] = 0;
+}
+
+// Keeps the compiler from moving uses of an accumulator across this point.
+template <class Tensor>
+CUTE_DEVICE void pin(Tensor& accumulator) {
+  CUTE_UNROLL
+  for (int i = 0; i < kValues<Tensor>; ++i) warpgroup_fence_operand(accumulator.data()[i]);
+}
+
+// A view of a tile, from row or column `first` of its M or N on, as wgmma addresses it.
+template <class View>
+class SharedOperand {
+  using Tile = typename View::Tile;
+
+ public:
+  using Element = typename Tile::Element;
+  static constexpr int kDepth = View::kDepth;
+  static constexpr auto kMajor = View::kTransposed ? GMMA::Major::MN : GMMA::Major::K;
+
+  CUTE_DEVICE SharedOperand(const View& view, unsigned first)
+      : start_(cast_smem_ptr_to_uint(view.tile.data) / 16 + units(first, 0)) {}
+
+  CUTE_DEVICE uint64_t descriptor(int depth) const {
+    // The low word holds the address and the stride between panels; the high word the stride
+    // between groups of eight rows, and the swizzle. All count 16 bytes.
+    constexpr uint64_t kSwizzle = Tile::kPanel == 64 ? 1 : 2;
+    constexpr uint32_t kPanelStride = Tile::kPanelSize / kVector<Element>;
+    constexpr uint64_t kGroupStride = 8 * Tile::kPanel / kVector<Element>;
+    return kSwizzle << 62 | kGroupStride << 32 |
+           (start_ + (units(0, depth) + (kPanelStride << 16)));
+  }
+
+ private:
+  CUTE_DEVICE static uint32_t units(unsigned index, unsigned depth) {
+    const unsigned row = View::kTransposed ? depth : index,
+                   column = View::kTransposed ? index : depth;
+    return column / Tile::kPanel * (Tile::kPanelSize / kVector<Element>)+row *
+           (Tile::kPanel / kVector<Element>)+column % Tile::kPanel / kVector<Element>;
+  }
+
+  uint32_t start_;
+};
+
+template <class View>
+CUTE_DEVICE auto operand(const View& view, unsigned first = 0) {
+  return SharedOperand<View>(view, first);
+}
+
+template <class A, class B, size_t... kIndices>
+CUTE_DEVICE void issue(float* sum, const A& a, const B& b, bool accumulate,
+                       std::index_sequence<kIndices...>) {
+  constexpr int kWidth = 2 * sizeof...(kIndices);
+  CUTE_UNROLL
+  for (int k = 0; k < B::kDepth; k += 16) {
+    const auto keep = accumulate || k > 0 ? GMMA::ScaleOut::One : GMMA::ScaleOut::Zero;
+    if constexpr (is_tensor<A>::value) {
+      const uint32_t* r = registers(a) + k / 4;
+      Wgmma<typename B::Element, kWidth, GMMA::Major::K, B::kMajor>::FromRegisters::fma(
+          r[0], r[1], r[2], r[3], b.descriptor(k), sum[kIndices]..., keep);
+    } else {
+      Wgmma<typename B::Element, kWidth, A::kMajor, B::kMajor>::FromShared::fma(
+          a.descriptor(k), b.descriptor(k), sum[kIndices]..., keep);
+    }
+  }
+}
+
+// Starts sum (64, N) += A (64, K) B (N, K). B is an operand(); A is one too, or a 16-bit Fragment.
+// The sum and A's registers are out of bounds until `finish`.
+template <bool kAccumulate = true, class Sum, class A, class B>
+CUTE_DEVICE void start_multiply_add(Sum& sum, const A& a, const B& b) {
+  if constexpr (kAccumulate) pin(sum);
+  warpgroup_arrive();
+  issue(sum.data(), a, b, kAccumulate, std::make_index_sequence<kValues<Sum>>{});
+  warpgroup_commit_batch();
+}
+
+template <class Sum, class A, class B>
+CUTE_DEVICE void start_multiply(Sum& product, const A& a, const B& b) {
+  start_multiply_add<false>(product, a, b);
+}
+
+// Waits for all but the last kPending products that were started. `sums` are among the finished.
+template <int kPending, class... Sums>
+CUTE_DEVICE void finish(Sums&... sums) {
+  warpgroup_wait<kPending>();
+  (pin(sums), ...);
+}
+
+}  // namespace cute_attn::sm90

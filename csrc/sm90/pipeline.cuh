@@ -1,0 +1,148 @@
+// How the warps of a block divide into roles, and hand buffers and work to each other.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <cute/arch/cluster_sm90.hpp>
+
+#include "primitives/numeric.cuh"
+#include "sm90/config.h"
+
+namespace cute_attn::sm90 {
+
+// CUTLASS's barriers do not stop the compiler from moving memory accesses across them.
+CUTE_DEVICE void compiler_fence() { asm volatile("" ::: "memory"); }
+
+// Shows the compiler that all lanes hold the same value. Loop bounds and wgmma's descriptors then
+// live in uniform registers.
+CUTE_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+// Makes this warp's writes to shared memory visible to wgmma and TMA.
+CUTE_DEVICE void publish_to_async() {
+  compiler_fence();
+  cutlass::arch::fence_view_async_shared();
+  __syncwarp();
+}
+
+// The hardware's numbered barriers; __syncthreads has number 0.
+CUTE_DEVICE void named_sync(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+CUTE_DEVICE void named_arrive(int number, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+class Barrier {
+  using Hardware = cutlass::arch::ClusterTransactionBarrier;
+
+ public:
+  CUTE_DEVICE void init(int arrivals) { Hardware::init(&state_, arrivals); }
+
+  CUTE_DEVICE void arrive() {
+    compiler_fence();
+    cutlass::arch::ClusterBarrier::arrive(&state_);
+  }
+
+  // One arrival for all that the warp's lanes have done.
+  CUTE_DEVICE void arrive_as_warp() {
+    __syncwarp();
+    if (elect_one_sync()) arrive();
+  }
+
+  // The phase then also waits for copies of this many bytes, which name the returned address.
+  CUTE_DEVICE uint64_t* arrive_expecting(int bytes) {
+    Hardware::arrive_and_expect_tx(&state_, bytes);
+    return &state_;
+  }
+
+  // Until phase number `phase` is over. It must be the current one or the one before.
+  CUTE_DEVICE void wait(unsigned phase) {
+    Hardware::wait(&state_, phase & 1);
+    compiler_fence();
+  }
+
+ private:
+  uint64_t state_;
+};
+
+// Guards kStages buffers that are filled and used in rotation. Each side counts the items it has
+// passed: item n lives in buffer n % kStages.
+template <int kStages>
+class Ring {
+ public:
+  CUTE_DEVICE void init(int writers, int readers) {
+    for (int i = 0; i < kStages; ++i) full_[i].init(writers), empty_[i].init(readers);
+  }
+
+  CUTE_DEVICE static unsigned stage(unsigned item) { return item % kStages; }
+
+  // The writer's side. Waits until the buffer is free; an arrival on the result hands it over.
+  CUTE_DEVICE Barrier& acquire(unsigned item) {
+    empty_[stage(item)].wait(item / kStages - 1);
+    return full_[stage(item)];
+  }
+
+  // The readers' side, a warp at a time.
+  CUTE_DEVICE void wait(unsigned item) { full_[stage(item)].wait(item / kStages); }
+  CUTE_DEVICE void release(unsigned item) { empty_[stage(item)].arrive_as_warp(); }
+
+ private:
+  Barrier full_[kStages], empty_[kStages];
+};
+
+// A block lives for the whole launch. One thread draws its tiles, and tells the other warps.
+class WorkQueue {
+ public:
+  static constexpr Work kEnd{-1, 0, 0};
+
+  CUTE_DEVICE static bool is_end(Work work) { return work.batch < 0; }
+
+  // The index in the schedule that follows `index` for this block.
+  CUTE_DEVICE static int draw(const Schedule& schedule, int index) {
+    return gridDim.x + (schedule.tickets ? atomicAdd(schedule.tickets, 1) : index);
+  }
+
+  CUTE_DEVICE void init(int reader_warps) { ring_.init(1, reader_warps); }
+
+  CUTE_DEVICE Work push(unsigned item, const Schedule& schedule, int index) {
+    const Work work = index < schedule.size() ? schedule[index] : kEnd;
+    Barrier& full = ring_.acquire(item);
+    slots_[ring_.stage(item)] = work;
+    full.arrive();
+    return work;
+  }
+
+  CUTE_DEVICE Work pop(unsigned item) {
+    ring_.wait(item);
+    const Work work = slots_[ring_.stage(item)];
+    ring_.release(item);
+    return {uniform(work.batch), uniform(work.head), uniform(work.tile)};
+  }
+
+ private:
+  Ring<2> ring_;
+  Work slots_[2];
+};
+
+// Runs produce(warp) on warpgroup 0 and consume(warp) on the others, each counting its warps from
+// 0, after the producer has given up the registers that it does not need.
+template <int kConsumers, class Init, class Produce, class Consume>
+CUTE_DEVICE void specialize(Init init_barriers, Produce produce, Consume consume) {
+  static_assert(kConsumers == 2 || kConsumers == 3, "the register split is set for these");
+  if (threadIdx.x == 0) {
+    init_barriers();
+    cutlass::arch::fence_barrier_init();
+  }
+  __syncthreads();
+  const unsigned warp = uniform(warp_index());
+  if (warp < 4) {
+    cutlass::arch::warpgroup_reg_dealloc<kConsumers == 2 ? 24 : 32>();
+    produce(warp);
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<kConsumers == 2 ? 240 : 160>();
+    consume(warp - 4);
+  }
+}
+
+}  // namespace cute_attn::sm90
