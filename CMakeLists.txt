@@ -23,8 +23,9 @@ include(cmake/kernels.cmake)
 add_library(
   cute_attn MODULE
   csrc/api/attention.cpp
-  csrc/api/checks.cpp
+  csrc/api/call.cpp
   csrc/api/introspection.cpp
+  csrc/api/merge.cpp
   csrc/api/tensors.cpp
   csrc/dispatch/launch.cpp
   csrc/dispatch/runtime.cpp

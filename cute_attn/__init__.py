@@ -1,5 +1,7 @@
 """Exact attention for PyTorch, forward and backward, in CUDA C++ on CUTLASS/CuTe."""
 
 from cute_attn.attention import sdpa
+from cute_attn.merging import merge
+from cute_attn.plans import explain
 
-__all__ = ["sdpa"]
+__all__ = ["explain", "merge", "sdpa"]

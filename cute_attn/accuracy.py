@@ -12,53 +12,105 @@ from typing import Any
 import torch
 from torch import Tensor
 
-NAMES = ("out", "dQ", "dK", "dV")
-
 # Keeps the floor above 0 where the exact result vanishes by cancellation. Inputs are of order 1.
 _LEAST_MAGNITUDE = 1 / 16
+
+
+def _scores(
+    query: Tensor,
+    key: Tensor,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    causal_align: str = "top_left",
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+) -> Tensor:
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
+    i, j = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
+    i = i[:, None] + (len(j) - len(i) if causal_align == "bottom_right" else 0)
+    if alibi_slopes is not None:
+        scores = scores - (alibi_slopes.double()[..., None, None] * (i - j).abs()).to(scores.dtype)
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        scores = scores.where(attn_mask, -math.inf)
+    elif attn_mask is not None:
+        scores = scores + attn_mask
+    left, right = window or (None, None)
+    if is_causal or right is not None:
+        scores = scores.where(j <= i + (0 if is_causal else right or 0), -math.inf)
+    return scores if left is None else scores.where(j >= i - left, -math.inf)
 
 
 def unfused(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
-    is_causal: bool = False,
-    scale: float | None = None,
+    *,
     enable_gqa: bool = False,
-) -> Tensor:
-    """Attention as two matmuls and a softmax, each rounded to the inputs' dtype."""
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    dropout_gains: Tensor | None = None,
+    **options: Any,
+) -> Any:
+    """`sdpa` as two matmuls and a softmax, each rounded to the inputs' dtype.
+
+    In place of random dropout it takes what to multiply the weights by.
+    """
     if enable_gqa:
         key, value = (
             tensor.repeat_interleave(query.shape[-3] // tensor.shape[-3], dim=-3)
             for tensor in (key, value)
         )
-    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        scores = torch.where(attn_mask, scores, -math.inf)
-    elif attn_mask is not None:
-        scores = scores + attn_mask
-    if is_causal:
-        visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-        scores = torch.where(visible, scores, -math.inf)
-    no_key = (scores == -math.inf).all(-1, keepdim=True)
-    weights = scores.masked_fill(no_key, 0).softmax(-1).masked_fill(no_key, 0)
-    return weights.to(value.dtype) @ value
+    logits = _scores(query, key, **options)
+    if sinks is not None:
+        logits = torch.cat([logits, sinks[:, None, None].expand(*logits.shape[:-1], 1)], dim=-1)
+    no_key = (logits == -math.inf).all(-1, keepdim=True)
+    logits = logits.masked_fill(no_key, 0)
+    weights = logits.softmax(-1).masked_fill(no_key, 0)[..., : key.shape[-2]]
+    out = (weights if dropout_gains is None else weights * dropout_gains).to(value.dtype) @ value
+    return (out, logits.logsumexp(-1).masked_fill(no_key[..., 0], -math.inf)) if return_lse else out
+
+
+def learned(options: dict[str, Any]) -> list[str]:
+    """The options that need a gradient."""
+    return [name for name, x in options.items() if isinstance(x, Tensor) and x.requires_grad]
 
 
 def results(
-    attention: Callable[..., Tensor],
+    attention: Callable[..., Any],
     inputs: Sequence[Tensor],
     grad_out: Tensor | None,
     dtype: torch.dtype | None = None,
+    grad_lse: Tensor | None = None,
     **options: Any,
-) -> list[Tensor]:
-    """The output, followed by the inputs' gradients if there is a `grad_out`."""
-    leaves = [x.detach().to(dtype or x.dtype).requires_grad_(grad_out is not None) for x in inputs]
-    out = attention(*leaves, **options)
-    if grad_out is None:
-        return [out]
-    return [out.detach(), *torch.autograd.grad(out, leaves, grad_out.to(out.dtype))]
+) -> dict[str, Tensor]:
+    """The output; with `grad_out` all gradients too, and with `grad_lse` the LSE.
+
+    A `dtype` other than the inputs' applies to the learned options as well.
+    """
+    widen = dtype is not None and dtype != inputs[0].dtype
+    given = dict(zip("QKV", inputs, strict=True)) | {
+        name: options[name] for name in learned(options)
+    }
+    leaves = {
+        name: x.detach().to(dtype if widen else x.dtype).requires_grad_(grad_out is not None)
+        for name, x in given.items()
+    }
+    options |= {name: leaves[name] for name in learned(options)}
+    if grad_lse is None:
+        found = {"out": attention(leaves["Q"], leaves["K"], leaves["V"], **options)}
+    else:
+        pair = attention(leaves["Q"], leaves["K"], leaves["V"], return_lse=True, **options)
+        found = dict(zip(("out", "lse"), pair, strict=True))
+    if grad_out is not None:
+        seeds = [grad_out] if grad_lse is None else [grad_out, grad_lse]
+        seeds = [seed.to(result.dtype) for seed, result in zip(seeds, found.values(), strict=True)]
+        grads = torch.autograd.grad(list(found.values()), list(leaves.values()), seeds)
+        found |= {f"d{name}": grad for name, grad in zip(leaves, grads, strict=True)}
+    return {name: result.detach() for name, result in found.items()}
 
 
 @dataclass(frozen=True)
@@ -72,22 +124,21 @@ class Error:
         return self.measured <= self.allowed  # False for NaN.
 
 
-def _largest(tensor: Tensor) -> float:
-    return tensor.abs().max().item() if tensor.numel() else 0.0
+def _distance(result: Tensor, truth: Tensor) -> float:
+    difference = (result - truth).where(result != truth, 0)  # An LSE may be -inf in both.
+    return difference.abs().max().item() if difference.numel() else 0.0
 
 
 def errors(
-    found: Sequence[Tensor],
-    exact: Sequence[Tensor],
-    baseline: Sequence[Tensor],
-    names: Sequence[str] = NAMES,
+    found: dict[str, Tensor], exact: dict[str, Tensor], baseline: dict[str, Tensor]
 ) -> list[Error]:
     """Judges results against float64 ones, given unfused PyTorch's as the `baseline`."""
+    epsilon = torch.finfo(found["out"].dtype).eps
     judged = []
-    for index, (result, truth, rough) in enumerate(zip(found, exact, baseline, strict=True)):
-        if result.shape != truth.shape:
-            raise ValueError(f"{names[index]} has shape {result.shape}, not {truth.shape}")
-        floor = torch.finfo(result.dtype).eps * max(_largest(truth), _LEAST_MAGNITUDE)
-        allowed = 2 * _largest(rough - truth) + floor
-        judged.append(Error(names[index], _largest(result - truth), allowed))
+    for name, truth in exact.items():
+        if found[name].shape != truth.shape:
+            raise ValueError(f"{name} has shape {found[name].shape}, not {truth.shape}")
+        magnitude = _distance(truth.nan_to_num(neginf=0), truth.new_zeros(()))
+        allowed = 2 * _distance(baseline[name], truth) + epsilon * max(magnitude, _LEAST_MAGNITUDE)
+        judged.append(Error(name, _distance(found[name], truth), allowed))
     return judged

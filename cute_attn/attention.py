@@ -1,13 +1,12 @@
 """`sdpa`, the replacement for torch's `scaled_dot_product_attention`."""
 
 import math
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from cute_attn import ops, shapes
-
-_FAMILIES = {"auto": 0, "sm80": 80, "sm90": 90}
+from cute_attn import ops, options, shapes
+from cute_attn.call import Call
 
 
 def sdpa(
@@ -20,33 +19,86 @@ def sdpa(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    causal_align: str = "top_left",
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    deterministic: bool | None = None,
     kernel: str = "auto",
-) -> Tensor:
-    """softmax(scale * query @ key^T) @ value, with the arguments of torch's function.
+) -> Any:
+    """softmax(scale * query @ key^T + attn_mask) @ value, with the arguments of torch's function.
 
     Args:
         query: (..., heads, queries, dim).
         key: (..., heads, keys, dim). Leading dims broadcast as in `matmul`.
         value: (..., heads, keys, dim_v).
-        attn_mask: must be None.
-        dropout_p: must be 0.
-        is_causal: query i sees the keys up to i.
+        attn_mask: bool (True attends), additive, or a `CausalBias`. Broadcasts to the scores.
+        dropout_p: the share of weights to drop, whenever it is above 0.
+        is_causal: a query sees no key past its diagonal.
         scale: defaults to 1 / sqrt(dim).
         enable_gqa: key and value may have fewer heads, each shared by consecutive query heads.
+        causal_align: the diagonal starts at the "top_left", or ends at the "bottom_right".
+        window: how many keys a query sees (left, right) of its diagonal; None leaves a side open.
+        softcap: scores become softcap * tanh(score / softcap), before any mask.
+        alibi_slopes: (heads,) or (batch, heads); scores fall by slope * distance from the diagonal.
+        sinks: (heads,) logits that join each softmax and carry no value.
+        return_lse: also return each query's log-sum-exp, in float32.
+        deterministic: a bit-reproducible backward. None follows torch's setting.
         kernel: "sm80" (mma.sync) or "sm90" (wgmma) forces a family of kernels.
 
     Returns:
-        (..., heads, queries, dim_v), laid out in memory like `query`.
+        (..., heads, queries, dim_v), laid out in memory like `query`; or that and the LSE.
 
     CUDA tensors run this project's kernels. CPU tensors run a plain PyTorch version.
     """
-    if attn_mask is not None:
-        raise NotImplementedError("cute_attn: attn_mask is not supported; only None is accepted")
-    if dropout_p != 0:
-        raise NotImplementedError(f"cute_attn: dropout_p is {dropout_p}; only 0 is accepted")
-    shapes.check_operands(query, key, value)
-    query, key, value, leading = shapes.as_batches_of_heads(query, key, value, enable_gqa)
-    if scale is None:
-        scale = 1 / math.sqrt(query.shape[-1])
-    out = ops.attend(query, key, value, scale, is_causal, _FAMILIES[kernel])
-    return out if leading is None else torch.reshape(out, (*leading, *out.shape[-2:]))
+    call, folding = bind(
+        *(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, causal_align),
+        *(window, softcap, alibi_slopes, sinks, deterministic, kernel),
+    )
+    if not return_lse:
+        out = ops.output(call)
+        return folding.unfold(out) if folding else out
+    out, lse = ops.output_and_lse(call)
+    return (folding.unfold(out), folding.unfold(lse)) if folding else (out, lse)
+
+
+def bind(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    causal_align: str,
+    window: tuple[int | None, int | None] | None,
+    softcap: float | None,
+    alibi_slopes: Tensor | None,
+    sinks: Tensor | None,
+    deterministic: bool | None,
+    kernel: str,
+) -> tuple[Call, shapes.Folding | None]:
+    """Checks `sdpa`'s arguments, and turns them into the ops'."""
+    if attn_mask is not None and (align := options.causal_bias(attn_mask, is_causal, causal_align)):
+        attn_mask, is_causal, causal_align = None, True, align
+    query, key, value, attn_mask = options.checked_operands(query, key, value, attn_mask)
+    query, key, value, attn_mask, folding = shapes.fold(query, key, value, attn_mask, enable_gqa)
+    call = Call(
+        query,
+        key,
+        value,
+        attn_mask,
+        None if alibi_slopes is None else options.slopes(alibi_slopes, query, folding),
+        None if sinks is None else options.sinks(sinks, query),
+        None if dropout_p == 0 else options.seed(dropout_p, query),
+        1 / math.sqrt(query.shape[3]) if scale is None else scale,
+        0.0 if softcap is None else options.softcap(softcap),
+        dropout_p,
+        *options.band(is_causal, window, causal_align),
+        deterministic,
+        options.family(kernel, query),
+    )
+    return call, folding

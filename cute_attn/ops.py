@@ -1,28 +1,44 @@
-"""Completes the ops that csrc/api defines with their CPU, fake and autograd kernels.
+"""The attention ops that csrc/api defines, completed with what torch's machinery needs of them.
 
-`lse` is (batch, heads, queries, 2): two parts whose sum is the log-sum-exp. One float would lose
-the logarithm of the sum beside a huge maximum.
+Their `lse` is (batch, heads, queries, 2): two parts whose sum is the log-sum-exp. One float would
+lose the logarithm of the sum beside a huge maximum.
 """
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-import cute_attn.library  # noqa: F401  (defines the ops)
-from cute_attn import reference
+from cute_attn import batching, reference
+from cute_attn.call import TENSOR_COUNT, Call, working_dtype
+from cute_attn.registration import complete, is_transformed
 
-forward = torch.ops.cute_attn.forward.default
-infer = torch.ops.cute_attn.infer.default
-backward = torch.ops.cute_attn.backward.default
+FORWARD = torch.ops.cute_attn.forward.default
+BACKWARD = torch.ops.cute_attn.backward.default
+_INFER = torch.ops.cute_attn.infer.default
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
-    """`forward`'s output; by way of `infer`, at half the host time, if nothing is recording."""
-    tracked = query.requires_grad or key.requires_grad or value.requires_grad
-    if (tracked and torch.is_grad_enabled()) or not query.is_cuda or torch.compiler.is_compiling():
-        return cast(Tensor, forward(query, key, value, *options)[0])
-    return cast(Tensor, infer(query, key, value, *options))
+def output(call: Call) -> Tensor:
+    """Skips the LSE and autograd's Python layer, half the host time, if nothing is recording."""
+    query, key, value, mask, _, sinks = call[:6]
+    tracked = torch.is_grad_enabled() and (
+        query.requires_grad
+        or key.requires_grad
+        or value.requires_grad
+        or (mask is not None and mask.requires_grad)
+        or (sinks is not None and sinks.requires_grad)
+    )
+    if tracked or not query.is_cuda or torch.compiler.is_compiling() or is_transformed():
+        return _forward(*call)[0]
+    out: Tensor = _INFER(*call)
+    return out
+
+
+def output_and_lse(call: Call) -> tuple[Tensor, Tensor]:
+    out, lse = _forward(*call)
+    if call.sinks is not None and call.key.shape[2] == 0:  # No kernel has run.
+        return out, call.sinks[:, None].expand(out.shape[:3]).clone()
+    return out, lse.sum(-1)
 
 
 def _empty_in_order_of(like: Tensor, dim: int) -> Tensor:
@@ -34,47 +50,51 @@ def _empty_in_order_of(like: Tensor, dim: int) -> Tensor:
     )
 
 
-def _fake_forward(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> tuple[Tensor, ...]:
-    lse = query.new_empty((*query.shape[:3], 2), dtype=reference.working_dtype(query))
+def _fake_forward(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    lse = query.new_empty((*query.shape[:3], 2), dtype=working_dtype(query))
     return _empty_in_order_of(query, value.shape[3]), lse
 
 
-def _fake_backward(grad_out: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(_empty_in_order_of(tensor, tensor.shape[3]) for tensor in arguments[:3])
-
-
-def _on_cpu(plain: Any, fake: Any) -> Any:
-    """A CPU kernel whose results have the dtypes and strides that the fake kernel promises."""
-
-    def kernel(*arguments: Any) -> tuple[Tensor, ...]:
-        pairs = zip(fake(*arguments), plain(*arguments[:-1]), strict=True)
-        return tuple(empty.copy_(result) for empty, result in pairs)
-
-    return kernel
+def _fake_backward(
+    grad_out: Tensor, grad_lse: Any, out: Tensor, lse: Tensor, mask_needs_grad: bool, *rest: Any
+) -> tuple[Tensor, ...]:
+    call = Call(*rest)
+    has_grad_mask = mask_needs_grad and call.mask is not None
+    return (
+        *(_empty_in_order_of(x, x.shape[3]) for x in (call.query, call.key, call.value)),
+        call.mask.new_empty(call.mask.shape)  # type: ignore[union-attr]
+        if has_grad_mask
+        else out.new_empty((0, 0, 0, 0)),
+        lse.new_empty((*lse.shape[:2], 0 if call.sinks is None else lse.shape[2])),
+    )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:3], *output)
-    ctx.options = inputs[3:]
-    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(*output, *inputs[:TENSOR_COUNT])
+    ctx.options = inputs[TENSOR_COUNT:]
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    no_grads = (None,) * len(ctx.options)
-    if grad_out is None:
-        return None, None, None, *no_grads
-    return *backward(grad_out, *ctx.saved_tensors, *ctx.options), *no_grads
+def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
+    out, lse, *tensors = ctx.saved_tensors
+    call, needs_grad = Call(*tensors, *ctx.options), Call(*ctx.needs_input_grad)
+    if call.deterministic is None:
+        call = call._replace(deterministic=torch.are_deterministic_algorithms_enabled())
+    *grads, grad_mask, sink_terms = _backward(
+        torch.zeros_like(out) if grad_out is None else grad_out,
+        None if grad_lse is None else grad_lse[..., 1],  # The other part counts as a constant.
+        *(out, lse, needs_grad.mask, *call),
+    )
+    grad_sinks = sink_terms.sum((0, 2)) if needs_grad.sinks else None
+    others = (None,) * (1 + len(ctx.options))
+    return *grads, grad_mask if needs_grad.mask else None, None, grad_sinks, *others
 
 
-def _refuse_second_order(ctx: Any, *grads: Tensor) -> None:
-    raise NotImplementedError("cute_attn: double backward is not supported")
+_forward = complete(FORWARD, _fake_forward, reference.forward, _save, _differentiate)
+_backward = complete(BACKWARD, _fake_backward, reference.backward)
+batching.register(FORWARD)
+batching.register(BACKWARD)
 
-
-torch.library.register_fake(forward, _fake_forward)
-torch.library.register_fake(infer, lambda *arguments: _fake_forward(*arguments)[0])
-torch.library.register_fake(backward, _fake_backward)
-torch.library.register_kernel(forward, "cpu", _on_cpu(reference.forward, _fake_forward))
-torch.library.register_kernel(backward, "cpu", _on_cpu(reference.backward, _fake_backward))
-torch.library.register_autograd(forward, _differentiate, setup_context=_save)
-torch.library.register_autograd(backward, _refuse_second_order)
+torch.library.register_fake(_INFER, lambda *arguments: _fake_forward(*arguments)[0])
+_LIBRARY = torch.library.Library("cute_attn", "IMPL")
+_LIBRARY.impl("infer", torch.library.fallthrough_kernel, "Autograd")

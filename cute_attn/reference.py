@@ -1,64 +1,121 @@
 """The ops in plain PyTorch, for CPU tensors. They hold the whole score matrix, and are not fast."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-
-def working_dtype(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
+from cute_attn.call import OPEN, Call, working_dtype
 
 
-def _widened(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _widened(call: Call) -> Call:
     """In the working dtype, with a K/V head for each query head."""
-    dtype, group = working_dtype(query), query.shape[1] // max(key.shape[1], 1)
-    key, value = (tensor.to(dtype).repeat_interleave(group, dim=1) for tensor in (key, value))
-    return query.to(dtype), key, value
+    dtype, group = working_dtype(call.query), call.query.shape[1] // max(call.key.shape[1], 1)
+    key, value = (x.to(dtype).repeat_interleave(group, dim=1) for x in (call.key, call.value))
+    return call._replace(query=call.query.to(dtype), key=key, value=value)
 
 
-def _scores(query: Tensor, key: Tensor, scale: float, is_causal: bool) -> Tensor:
-    scores = query @ key.mT * scale
-    if is_causal:
-        hidden = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
-        scores = scores.masked_fill(hidden, -math.inf)
-    return scores
+def _scores(call: Call) -> tuple[Tensor, Tensor | float]:
+    """The scores, and the softcap's derivative."""
+    scores = call.query @ call.key.mT * call.scale
+    derivative: Tensor | float = 1.0
+    if call.softcap:
+        squashed = (scores / call.softcap).tanh()
+        scores, derivative = squashed * call.softcap, 1 - squashed.square()
+    batch, _, queries, keys = scores.shape
+    diagonal = torch.arange(queries) + (keys - queries if call.bottom_right else 0)
+    lead = torch.arange(keys) - diagonal[:, None]
+    if call.slopes is not None:
+        scores = scores - call.slopes[..., None, None] * lead.abs()
+    if call.mask is not None:
+        mask = call.mask.repeat_interleave(batch // max(len(call.mask), 1), dim=0)
+        scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    if call.left != OPEN:
+        scores = scores.where(-lead <= call.left, -math.inf)
+    if call.right != OPEN:
+        scores = scores.where(lead <= call.right, -math.inf)
+    return scores, derivative
 
 
-def _probabilities(scores: Tensor, lse: Tensor) -> Tensor:
-    shift, rest = lse.split(1, dim=-1)
-    return torch.where(rest == -math.inf, 0, (scores - shift - rest).exp())
+def _dropout_gains(call: Call, like: Tensor) -> Tensor | float:
+    if call.seed is None:
+        return 1.0
+    draws = torch.rand(like.shape, generator=torch.Generator().manual_seed(int(call.seed)))
+    gain = 1 / (1 - call.dropout_p) if call.dropout_p < 1 else 0.0
+    return (draws >= call.dropout_p).to(like.dtype) * gain
 
 
-def forward(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, is_causal: bool
-) -> tuple[Tensor, Tensor]:
-    query, key, value = _widened(query, key, value)
-    scores = _scores(query, key, scale, is_causal)
-    peak = torch.nn.functional.pad(scores, (0, 1), value=-math.inf).amax(-1, keepdim=True)
+def _split_lse(logits: Tensor) -> Tensor:
+    peak = torch.nn.functional.pad(logits, (0, 1), value=-math.inf).amax(-1, keepdim=True)
     shift = torch.where(peak == -math.inf, 0, peak)
-    lse = torch.cat([shift, (scores - shift).logsumexp(-1, keepdim=True)], dim=-1)
-    return _probabilities(scores, lse) @ value, lse
+    return torch.cat([shift, (logits - shift).logsumexp(-1, keepdim=True)], dim=-1)
+
+
+def _probabilities(logits: Tensor, lse: Tensor) -> Tensor:
+    shift, rest = lse.split(1, dim=-1)
+    return torch.where(rest == -math.inf, 0, (logits - shift - rest).exp())
+
+
+def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    call = _widened(Call(*arguments))
+    logits = scores = _scores(call)[0]
+    if call.sinks is not None:
+        logits = torch.cat([scores, call.sinks[:, None, None].expand(*scores.shape[:3], 1)], dim=-1)
+    lse = _split_lse(logits)
+    return _probabilities(scores, lse) * _dropout_gains(call, scores) @ call.value, lse
 
 
 def backward(
     grad_out: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    grad_lse: Tensor | None,
     out: Tensor,
     lse: Tensor,
-    scale: float,
-    is_causal: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    groups = (key.shape[1], query.shape[1] // max(key.shape[1], 1))
-    query, key, value = _widened(query, key, value)
-    grad_out = grad_out.to(query.dtype)
-    probabilities = _probabilities(_scores(query, key, scale, is_causal), lse)
-    delta = (grad_out * out).sum(-1, keepdim=True)
-    grad_products = probabilities * (grad_out @ value.mT - delta) * scale
+    mask_needs_grad: bool,
+    *arguments: Any,
+) -> tuple[Tensor, ...]:
+    call = Call(*arguments)
+    groups = (call.key.shape[1], call.query.shape[1] // max(call.key.shape[1], 1))
+    call = _widened(call)
+    grad_out = grad_out.to(call.query.dtype)
+    scores, derivative = _scores(call)
+    probabilities, gains = _probabilities(scores, lse), _dropout_gains(call, scores)
+    delta = (grad_out * out).sum(-1) - (0 if grad_lse is None else grad_lse)
+    delta = delta.where(lse[..., 1] != -math.inf, 0)[..., None]
+    grad_scores = probabilities * (grad_out @ call.value.mT * gains - delta)
+    grad_products = grad_scores * derivative * call.scale
+
+    grad_mask = sink_terms = torch.zeros(())
+    if mask_needs_grad and call.mask is not None:
+        entries = len(call.mask)
+        by_entry = grad_scores.unflatten(0, (entries, len(scores) // max(entries, 1))).sum(1)
+        grad_mask = by_entry.sum_to_size(call.mask.shape)
+    if call.sinks is not None:
+        sink_terms = -(_probabilities(call.sinks[:, None, None], lse) * delta)[..., 0]
     return (
-        grad_products @ key,
-        (grad_products.mT @ query).unflatten(1, groups).sum(2),
-        (probabilities.mT @ grad_out).unflatten(1, groups).sum(2),
+        grad_products @ call.key,
+        (grad_products.mT @ call.query).unflatten(1, groups).sum(2),
+        ((probabilities * gains).mT @ grad_out).unflatten(1, groups).sum(2),
+        grad_mask,
+        sink_terms,
     )
+
+
+def _shares(lses: Tensor) -> tuple[Tensor, Tensor]:
+    """Each part's share of each row, (parts, rows, 1), and the rows' LSE."""
+    lse = _split_lse(lses.T)
+    return _probabilities(lses.T, lse).T[..., None], lse.sum(-1)
+
+
+def merge(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    shares, lse = _shares(lses)
+    return (shares * outs.where(shares != 0, 0)).sum(0), lse
+
+
+def merge_backward(
+    grad_out: Tensor, grad_lse: Tensor, outs: Tensor, lses: Tensor
+) -> tuple[Tensor, Tensor]:
+    shares = _shares(lses)[0]
+    dots = (outs.where(shares != 0, 0).to(lses.dtype) * grad_out).sum(-1, keepdim=True)
+    grad_lses = shares * (dots - (shares * dots).sum(0) + grad_lse[:, None])
+    return shares * grad_out, grad_lses.where(shares != 0, 0)[..., 0]

@@ -1,94 +1,72 @@
-"""Checks a call's tensors, and brings them to the (batch, heads, rows, dim) that the ops take."""
+"""Checks a call's shapes, and brings its tensors to the (batch, heads, rows, dim) of the ops."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+@dataclass(frozen=True)
+class Folding:
+    """Merges the dims before the heads into one batch dim, and restores them."""
+
+    batch: tuple[int, ...]
+    order: tuple[int, ...]  # In which the batch dims are merged, outermost first.
+    has_heads: bool = True
+
+    @staticmethod
+    def of_batch(query: Tensor) -> "Folding":
+        return Folding((query.shape[0],), (0,))
+
+    def fold(self, tensor: Tensor, broadcast: bool = True) -> Tensor:
+        shape = _with_rank(tensor.shape, len(self.batch) + 3)
+        batch, inner = self.batch if broadcast else shape[:-3], shape[-3:]
+        ordered = tensor.expand(*batch, *inner).permute(*self.order, -3, -2, -1)
+        return ordered.reshape(math.prod(batch), *inner)
+
+    def unfold(self, tensor: Tensor) -> Tensor:
+        if not self.has_heads:
+            return tensor[0, 0]
+        ordered = tensor.reshape(*[self.batch[i] for i in self.order], *tensor.shape[1:])
+        return ordered.movedim(tuple(range(len(self.order))), self.order)
 
 
-def _each(attribute: str, *tensors: Tensor) -> str:
-    def show(value: object) -> object:
-        return tuple(value) if isinstance(value, torch.Size) else value
-
-    pairs = zip(("query", "key", "value"), tensors, strict=True)
-    return ", ".join(f"{name} {show(getattr(tensor, attribute))}" for name, tensor in pairs)
+def _with_rank(shape: Sequence[int], rank: int) -> tuple[int, ...]:
+    return (1,) * (rank - len(shape)) + tuple(shape)
 
 
-def check_operands(query: Tensor, key: Tensor, value: Tensor) -> None:
-    """Raises unless the three have one floating dtype and one device."""
-    if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
-        kinds = ", ".join(type(operand).__name__ for operand in (query, key, value))
-        raise TypeError(f"cute_attn: query, key and value must be tensors, but are {kinds}")
-    dtype = query.dtype
-    if dtype not in _DTYPES or key.dtype != dtype or value.dtype != dtype:
-        found = _each("dtype", query, key, value)
-        raise TypeError(f"cute_attn: the dtypes must be the same floating type, but are: {found}")
-    device = query.device
-    if key.device != device or value.device != device:
-        found = _each("device", query, key, value)
-        raise ValueError(f"cute_attn: the devices must be the same, but are: {found}")
-    if not (query.is_cuda or query.is_cpu or query.is_meta):
-        raise ValueError(f"cute_attn: query is on {device}; CUDA and CPU tensors are accepted")
-    if query.is_nested or key.is_nested or value.is_nested:
-        raise NotImplementedError("cute_attn: nested tensors are not supported; pad them")
+def broadcasts_to(shape: Sequence[int], whole: Sequence[int]) -> bool:
+    pairs = zip(_with_rank(shape, len(whole)), whole, strict=False)
+    return len(shape) <= len(whole) and all(size == 1 or size == full for size, full in pairs)
 
 
-def as_batches_of_heads(
-    query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
-) -> tuple[Tensor, Tensor, Tensor, tuple[int, ...] | None]:
-    """The three as 4-d tensors of one batch size, with one count of K/V heads that divides query's.
+def _check_mask(mask: Tensor, scores: Sequence[int]) -> None:
+    if not broadcasts_to(mask.shape, scores):
+        raise ValueError(
+            f"cute_attn: attn_mask has shape {tuple(mask.shape)}, "
+            f"which does not broadcast to the scores' {tuple(scores)}"
+        )
 
-    Also returns the leading dims of the result, or None if the tensors had that form already.
-    """
-    q, k, v = query.shape, key.shape, value.shape
 
-    def refuse(reason: str) -> ValueError:
-        return ValueError(f"cute_attn: {reason}; shapes: {_each('shape', query, key, value)}")
+def _refusal(reason: str, *shapes: Sequence[int]) -> ValueError:
+    q, k, v = map(tuple, shapes)
+    return ValueError(f"cute_attn: {reason}; shapes: query {q}, key {k}, value {v}")
 
-    if len(q) < 2 or len(k) < 2 or len(v) < 2:
-        raise refuse("each tensor needs at least 2 dims")
-    if q[-1] != k[-1] or q[-1] == 0:
-        raise refuse("query and key need the same head dim, of at least 1")
-    if k[-2] != v[-2]:
-        raise refuse("key and value need the same length")
-    if (
-        len(q) == len(k) == len(v) == 4
-        and q[0] == k[0] == v[0]
-        and k[1] == v[1]
-        and (q[1] == k[1] or (enable_gqa and k[1] > 0 and q[1] % k[1] == 0))
-    ):
-        return query, key, value, None
 
-    heads, key_heads, value_heads = (shape[-3] if len(shape) > 2 else 1 for shape in (q, k, v))
+def _head_counts(shapes: Sequence[Sequence[int]], enable_gqa: bool) -> tuple[int, int]:
+    """Of the queries, and of keys and values once they have the same."""
+    heads, of_key, of_value = (shape[-3] if len(shape) > 2 else 1 for shape in shapes)
     if enable_gqa:
-        if any(count == 0 or heads % count for count in (key_heads, value_heads)):
-            raise refuse("the head counts of key and value must divide query's")
+        if any(count == 0 or heads % count for count in (of_key, of_value)):
+            raise _refusal("the head counts of key and value must divide query's", *shapes)
     else:
         if heads == 1:
-            heads = value_heads if key_heads == 1 else key_heads
-        if any(count != 1 and count != heads for count in (key_heads, value_heads)):
-            raise refuse("the head counts must be equal or 1, unless enable_gqa=True")
-    try:
-        batch = tuple(torch.broadcast_shapes(q[:-3], k[:-3], v[:-3]))
-    except RuntimeError:
-        raise refuse("the batch dims do not broadcast") from None
-
-    kv_heads = key_heads if key_heads == value_heads else math.lcm(key_heads, value_heads)
-    leading = (*batch, heads) if max(len(q), len(k), len(v)) > 2 else ()
-    return (
-        _with_heads(fold_batch(query, batch), heads),
-        _with_heads(fold_batch(key, batch), kv_heads),
-        _with_heads(fold_batch(value, batch), kv_heads),
-        leading,
-    )
-
-
-def fold_batch(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
-    """Broadcasts the dims before the last three to `batch`, and merges them into one."""
-    inner = (1, 1, 1, *tensor.shape)[-3:]
-    return tensor.expand(*batch, *inner).reshape(math.prod(batch), *inner)
+            heads = of_value if of_key == 1 else of_key
+        if any(count != 1 and count != heads for count in (of_key, of_value)):
+            raise _refusal("the head counts must be equal or 1, unless enable_gqa=True", *shapes)
+    return heads, of_key if of_key == of_value else math.lcm(of_key, of_value)
 
 
 def _with_heads(tensor: Tensor, heads: int) -> Tensor:
@@ -97,3 +75,55 @@ def _with_heads(tensor: Tensor, heads: int) -> Tensor:
     if tensor.shape[1] == 1:
         return tensor.expand(-1, heads, -1, -1)
     return tensor.repeat_interleave(heads // tensor.shape[1], dim=1)
+
+
+def _unexpanded(mask: Tensor) -> Tensor:
+    """Undoes `expand` on the batch dims, which merging them would copy."""
+    if mask.requires_grad:
+        return mask
+    return mask[tuple(slice(1 if stride == 0 else None) for stride in mask.stride()[:-3])]
+
+
+def fold(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Folding | None]:
+    """The four as the ops take them, and how to unfold the results, if they need it."""
+    q, k, v = shapes = query.shape, key.shape, value.shape
+    if len(q) < 2 or len(k) < 2 or len(v) < 2:
+        raise _refusal("each tensor needs at least 2 dims", *shapes)
+    if q[-1] != k[-1] or q[-1] == 0 or v[-1] == 0:
+        raise _refusal("query and key need the same head dim, and all three at least 1", *shapes)
+    if k[-2] != v[-2]:
+        raise _refusal("key and value need the same length", *shapes)
+    if (
+        len(q) == len(k) == len(v) == 4
+        and q[0] == k[0] == v[0]
+        and k[1] == v[1]
+        and (q[1] == k[1] or (enable_gqa and k[1] > 0 and q[1] % k[1] == 0))
+    ):
+        if mask is not None:
+            _check_mask(mask, (q[0], q[1], q[2], k[2]))
+            mask = mask if mask.dim() == 4 else mask.view(_with_rank(mask.shape, 4))
+        return query, key, value, mask, None
+
+    heads, kv_heads = _head_counts(shapes, enable_gqa)
+    try:
+        batch = tuple(torch.broadcast_shapes(q[:-3], k[:-3], v[:-3]))
+    except RuntimeError:
+        raise _refusal("the batch dims do not broadcast", *shapes) from None
+    has_heads = max(len(q), len(k), len(v)) > 2
+    order = list(range(len(batch)))
+    if mask is not None:
+        _check_mask(mask, (*batch, heads, q[-2], k[-2])[0 if has_heads else 1 :])
+        mask = _unexpanded(mask)
+        # With the mask's own dims outermost, consecutive batch entries share one of its entries.
+        own = _with_rank(mask.shape, len(batch) + 3)
+        order = [i for i in order if own[i] != 1] + [i for i in order if own[i] == 1]
+    folding = Folding(batch, tuple(order), has_heads)
+    return (
+        _with_heads(folding.fold(query), heads),
+        _with_heads(folding.fold(key), kv_heads),
+        _with_heads(folding.fold(value), kv_heads),
+        None if mask is None else folding.fold(mask, broadcast=False),
+        folding,
+    )

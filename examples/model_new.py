@@ -14,7 +14,8 @@ class Model(nn.Module):
 
 class ModelNew(nn.Module):
     def forward(self, Q: Tensor, K: Tensor, V: Tensor) -> Tensor:
-        return cute_attn.sdpa(Q, K, V)
+        out: Tensor = cute_attn.sdpa(Q, K, V)
+        return out
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ pytest.register_assert_rewrite("support")
 
 # The shared memory that a block may use decides a card's tiles.
 KERNEL_SETS = {
-    "sm90": {"variants": "^sm90"},
+    "sm90": {"variants": "^sm90|mask_gradient"},
     "sm80": {"variants": "^sm80"},
     "sm80-163k": {"variants": "^sm80", "shared_kib": 163},
     "sm80-99k": {"variants": "^sm80", "shared_kib": 99},

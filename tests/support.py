@@ -33,22 +33,77 @@ def new_memory_is_nan():
         torch.use_deterministic_algorithms(False)
 
 
-def ours(inputs, grad_out, **options):
+def named_results(inputs, grad_out, deterministic=False, **options):
     with new_memory_is_nan():
-        return accuracy.results(cute_attn.sdpa, inputs, grad_out, **options)
+        return accuracy.results(
+            cute_attn.sdpa, inputs, grad_out, deterministic=deterministic, **options
+        )
 
 
-def assert_accurate(inputs, grad_out=None, **options):
+def ours(inputs, grad_out, **options):
+    return list(named_results(inputs, grad_out, **options).values())
+
+
+def dropout_gains(shape, device, p, seed, dim_v=256):
+    """What dropout multiplies (batch, heads, queries, keys) weights by: V = identity shows it."""
+    query, key = (torch.zeros(*shape[:2], rows, 8, device=device).half() for rows in shape[2:])
+    kept = []
+    for columns in torch.eye(shape[3], device=device).half().split(dim_v, dim=1):
+        torch.manual_seed(seed)
+        kept.append(cute_attn.sdpa(query, key, columns.expand(*shape[:2], -1, -1), dropout_p=p) > 0)
+    return torch.cat(kept, dim=-1).double() / (1 - p)
+
+
+def assert_accurate(
+    inputs, grad_out=None, with_lse=False, dropout_p=0.0, deterministic=False, **options
+):
     """Checks the output and the gradients, and returns them."""
-    if grad_out is None:
-        grad_out = torch.randn_like(accuracy.unfused(*inputs, **options))
-    found = ours(inputs, grad_out, **options)
+    shaped = accuracy.unfused(*inputs, **options).detach()
+    grad_out = torch.randn_like(shaped) if grad_out is None else grad_out
+    # With a mean of 0, its sum over a broadcast mask's rows would cancel to noise.
+    options["grad_lse"] = 1 + torch.randn_like(shaped[..., 0]) if with_lse else None
+    gains = None
+    if dropout_p:
+        seed = int(torch.randint(1 << 30, ()))
+        gains = dropout_gains(
+            (*shaped.shape[:3], inputs[1].shape[2]), shaped.device, dropout_p, seed, max(shaped.shape[3], 16)
+        )
+        torch.manual_seed(seed)
+    found = named_results(inputs, grad_out, deterministic, dropout_p=dropout_p, **options)
+    options["dropout_gains"] = gains
     exact = accuracy.results(accuracy.unfused, inputs, grad_out, torch.float64, **options)
     baseline = accuracy.results(accuracy.unfused, inputs, grad_out, **options)
-    assert [result.dtype for result in found] == [result.dtype for result in baseline]
+    assert all(found[name].dtype == baseline[name].dtype for name in found.keys() - {"lse"})
     wrong = [error for error in accuracy.errors(found, exact, baseline) if not error.ok]
     assert not wrong, f"{wrong} at {[tuple(x.shape) for x in inputs]}"
-    return found
+    return list(found.values())
+
+
+def assert_same(found, expected):
+    """Up to the order in which dQ was summed."""
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=2**-7)
+
+
+def patchy_mask(shape, device):
+    """A bool mask with empty, full and mixed tiles of every size."""
+    coarse = torch.randint(
+        3, (*shape[:-2], shape[-2] // 200 + 1, shape[-1] // 270 + 1), device=device
+    )
+    kinds = coarse.repeat_interleave(200, -2).repeat_interleave(270, -1)[
+        ..., : shape[-2], : shape[-1]
+    ]
+    return torch.rand(shape, device=device) < kinds / 2
+
+
+def additive(mask, dtype):
+    return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, -torch.inf)
+
+
+def peak_bytes(call):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def run_python(*arguments, prefix=(), **keywords):

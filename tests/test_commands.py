@@ -66,8 +66,13 @@ def test_only_right_results_are_timed(capsys, tmp_path):
     def refusing(*tensors, **options):
         raise RuntimeError("no kernel")
 
-    lineup = contestants.lineup(["default"])
-    lineup |= {"wrong": lambda *x, **k: lineup["default"](*x, **k) + 0.5, "refusing": refusing}
+    def wrong(*tensors, **options):
+        return contestants.cute_attn.sdpa(*tensors, **options) + 0.5
+
+    lineup = contestants.lineup(["default"]) | {
+        "wrong": lambda _: wrong,
+        "refusing": lambda _: refusing,
+    }
     results = {SMALL: measure(SMALL, lineup, "cpu")}
     found = json.loads(json.dumps(report.records(results)))[0]["contestants"]
     ours, default = found["cute_attn"]["backward"], found["default"]["backward"]
@@ -79,6 +84,13 @@ def test_only_right_results_are_timed(capsys, tmp_path):
     assert "WRONG" in capsys.readouterr().out
     report.plot(results, "CPU", tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("mask", ["padding", "causal_padding", "documents", "window", "bias"])
+def test_masked_workloads_are_checked(mask):
+    workload = workloads.Workload("masked", "mine", 3, 2, 2, 160, 160, 16, 16, mask=mask)
+    outcome = measure(workload, contestants.lineup([]), "cpu")["cute_attn"]
+    assert len(outcome.errors) == 4 + (mask == "bias") and "backward" in outcome.microseconds
 
 
 @pytest.mark.gpu

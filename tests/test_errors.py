@@ -6,6 +6,7 @@ from support import assert_accurate, operands
 
 import cute_attn
 from cute_attn import library, ops
+from cute_attn.call import OPEN, Call
 
 
 @pytest.mark.parametrize(
@@ -31,18 +32,36 @@ def test_dtypes_and_devices():
         cute_attn.sdpa(query, key.float(), value)
     with pytest.raises(TypeError, match=r"query torch\.int32"):
         cute_attn.sdpa(query.int(), key.int(), value.int())
-    with pytest.raises(TypeError, match="must be tensors"):
+    with pytest.raises(TypeError, match="key must be a tensor"):
         cute_attn.sdpa(query, None, value)
-    with pytest.raises(ValueError, match="value meta"):
+    with pytest.raises(ValueError, match="value is on meta"):
         cute_attn.sdpa(query, key, value.to("meta"))
 
 
-def test_what_is_not_supported():
-    inputs = operands("cpu", 1, 1, 4, 8)
-    with pytest.raises(NotImplementedError, match="attn_mask"):
-        cute_attn.sdpa(*inputs, attn_mask=torch.ones(4, 4, dtype=torch.bool))
-    with pytest.raises(NotImplementedError, match=r"dropout_p is 0\.1"):
-        cute_attn.sdpa(*inputs, dropout_p=0.1)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"attn_mask": torch.ones(3, 4, 4)}, r"attn_mask has shape \(3, 4, 4\).*\(1, 2, 4, 4\)"),
+        ({"attn_mask": torch.ones(1, 1, 1, 4, 4)}, "does not broadcast"),
+        ({"attn_mask": torch.ones(4, 4, dtype=torch.int64)}, r"attn_mask is torch\.int64"),
+        ({"attn_mask": torch.ones(4, 4, dtype=torch.float16)}, r"attn_mask is torch\.float16"),
+        ({"attn_mask": [[True]]}, "attn_mask must be a tensor"),
+        ({"dropout_p": 1.5}, r"dropout_p is 1\.5"),
+        ({"dropout_p": -0.1}, r"dropout_p is -0\.1"),
+        ({"causal_align": "left"}, "causal_align is 'left'"),
+        ({"window": (-1, 0)}, r"window is \(-1, 0\)"),
+        ({"window": 5}, "window is 5"),
+        ({"softcap": 0.0}, r"softcap is 0\.0"),
+        ({"alibi_slopes": torch.ones(3)}, r"alibi_slopes has shape \(3,\)"),
+        ({"alibi_slopes": torch.ones(2, requires_grad=True)}, "gets no gradient"),
+        ({"sinks": torch.ones(1, 2)}, r"sinks has shape \(1, 2\)"),
+        ({"kernel": "sm70"}, "kernel is 'sm70'"),
+        ({"kernel": "sm90"}, "needs CUDA tensors"),
+    ],
+)
+def test_options(options, message):
+    with pytest.raises((ValueError, TypeError, NotImplementedError), match=message):
+        cute_attn.sdpa(*operands("cpu", 1, 2, 4, 8), **options)
 
 
 @pytest.mark.gpu
@@ -64,16 +83,24 @@ def test_limits_of_the_kernels(keywords, message):
 @pytest.mark.gpu
 def test_the_op_checks_its_own_arguments():
     query, key, value = operands("cuda", 2, 2, 16, 64)
-    with pytest.raises(RuntimeError, match="value's shape"):
-        ops.forward(query, key, value[:, :, :8], 1.0, False, 0)
+    call = Call(query, key, value, *[None] * 4, 1.0, 0.0, 0.0, OPEN, OPEN, False, None, 0)
+    for name, wrong in {
+        "value": value[:, :, :8],
+        "mask": key,
+        "sinks": torch.ones(3).cuda(),
+    }.items():
+        with pytest.raises(RuntimeError, match=f"{name}'s shape"):
+            ops.FORWARD(*call._replace(**{name: wrong}))
     with pytest.raises(RuntimeError, match="key is not on"):
-        ops.forward(query, key.cpu(), value, 1.0, False, 0)
-    out, lse = ops.forward(query, key, value, 1.0, False, 0)
+        ops.FORWARD(*call._replace(key=key.cpu()))
+    out, lse = ops.FORWARD(*call)
     with pytest.raises(RuntimeError, match="lse's shape"):
-        ops.backward(out, query, key, value, out, lse[:1], 1.0, False, 0)
+        ops.BACKWARD(out, None, out, lse[:1], False, *call)
 
 
 @pytest.mark.gpu
 def test_a_variant_is_missing():
     with library.restricted("d64"), pytest.raises(RuntimeError, match="no forward kernel"):
         cute_attn.sdpa(*operands("cuda", 1, 1, 16, 128))
+    with library.restricted("^sm80"), pytest.raises(RuntimeError, match="sm90"):
+        cute_attn.sdpa(*operands("cuda", 1, 1, 16, 128), kernel="sm90")

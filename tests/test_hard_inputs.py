@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_accurate, operands, ours
+from support import additive, assert_accurate, assert_same, operands, ours
 
 import cute_attn
 from cute_attn import accuracy
@@ -12,7 +12,9 @@ def assert_near_float64(inputs, grad_out=None, **options):
     """For inputs on which unfused 16-bit attention is too wrong to set a bound."""
     grad_out = torch.randn_like(inputs[0]) if grad_out is None else grad_out
     found = ours(inputs, grad_out, **options)
-    exact = accuracy.results(accuracy.unfused, inputs, grad_out, torch.float64, **options)
+    exact = [
+        *accuracy.results(accuracy.unfused, inputs, grad_out, torch.float64, **options).values()
+    ]
     # dQ's first column multiplies the rounding of dS by the huge keys: it can only be finite.
     assert found[1].isfinite().all()
     found[1], exact[1] = found[1][..., 1:], exact[1][..., 1:]
@@ -28,6 +30,93 @@ def test_logits_far_from_zero(device, lengths, depth, is_causal):
     query, key, value = operands(device, 1, 2, lengths[0] + is_causal, 64, lengths[1])
     query[..., 0], key[..., 0] = 1, depth
     assert_near_float64([query, key, value], is_causal=is_causal)
+
+
+@pytest.mark.parametrize("lengths", [(704, 704), (1, 128)])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16], ids=str)
+def test_sunk_logits_under_a_mask(device, lengths, dtype):
+    query, key, value = operands(device, 1, 2, lengths[0], 64, lengths[1])
+    query[..., 0], key[..., 0] = 1, -960
+    mask = torch.rand(lengths, device=device) < 0.7
+    assert_near_float64(
+        [query, key, value], attn_mask=mask if dtype == torch.bool else additive(mask, dtype)
+    )
+
+
+def test_sunk_logits_bottom_right(device):
+    query, key, value = operands(device, 1, 14, 88, 64, 448, kv_heads=2)
+    query[..., 0], key[..., 0] = 1, -20000
+    assert_near_float64(
+        [query, key, value], is_causal=True, causal_align="bottom_right", enable_gqa=True
+    )
+
+
+def test_rows_with_no_key(device):
+    mask = torch.rand(2, 4, 200, 200, device=device) < 0.5
+    mask[:, :, 150:] = False
+    out, lse, grad_q, *_ = assert_accurate(
+        operands(device, 2, 4, 200, 64), attn_mask=mask, with_lse=True
+    )
+    assert not out[:, :, 150:].any() and not grad_q[:, :, 150:].any()
+    assert (lse[:, :, 150:] == -torch.inf).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("length", [96, 400])
+def test_rows_of_finfo_min(device, dtype, length):
+    inputs = operands(device, 1, 2, length, 64)
+    mask = torch.zeros(length, length, dtype=dtype, device=device)
+    mask[[0, 7, 40, 41, 95]] = torch.finfo(dtype).min
+    mask[:, 80:90] = torch.finfo(dtype).min
+    out = assert_accurate(inputs, attn_mask=mask.requires_grad_())[0]
+    torch.testing.assert_close(out[:, :, 7], inputs[2].mean(2), atol=1e-3, rtol=2**-7)
+
+
+def test_masked_prefix(device):
+    document = torch.arange(700, device=device) // 300
+    mask = additive(document[:, None] == document, torch.float16)
+    assert_accurate(operands(device, 1, 2, 700, 64, dtype=torch.float16), attn_mask=mask)
+
+
+def test_fp32_mask_is_read_as_fp32(device):
+    # In fp16 these would round to multiples of 1.
+    mask = 2000 + torch.randn(2, 4, 32, 32, device=device)
+    assert_accurate(operands(device, 2, 4, 32, 16, dtype=torch.float16), attn_mask=mask)
+
+
+def test_only_the_mask_needs_a_gradient(device):
+    inputs = operands(device, 2, 2, 64, 16)
+    mask = torch.randn(1, 2, 64, 64, device=device, requires_grad=True)
+    expected = assert_accurate(inputs, inputs[0], attn_mask=mask)[-1]
+    cute_attn.sdpa(*inputs, mask).backward(inputs[0])
+    assert mask.grad.equal(expected)
+
+
+def test_mask_offsets_past_2_32(gpu):
+    needs_gib(12)
+    inputs = operands(gpu, 1, 1, 65600, 64)
+    mask = torch.ones(65600, 65600, dtype=torch.bool, device=gpu).tril_()
+    found, expected = (
+        ours(inputs, inputs[0], attn_mask=mask),
+        ours(inputs, inputs[0], is_causal=True),
+    )
+    del mask
+    torch.cuda.empty_cache()
+    # The two run different tiles, so they round different weights.
+    for result, other in zip(found, expected, strict=True):
+        assert (
+            (result - other).float().norm(dim=-1) <= 2**-6 * other.float().norm(dim=-1) + 2**-10
+        ).all()
+
+
+def test_loss_on_the_lse(device):
+    inputs = [x.requires_grad_() for x in operands(device, 2, 2, 130, 64)]
+    exact = [x.detach().double().requires_grad_() for x in inputs]
+    cute_attn.sdpa(*inputs, return_lse=True)[1].mean().backward()
+    (exact[0] @ exact[1].mT / 8).logsumexp(-1).mean().backward()
+    for found, truth in zip(inputs[:2], exact[:2], strict=True):
+        assert (found.grad - truth.grad).abs().max() < 2**-7 * truth.grad.abs().max()
+    assert not inputs[2].grad.any()
 
 
 def test_logits_below_any_sentinel(device):
@@ -76,13 +165,16 @@ def test_gradient_layouts(device):
     padded_rows = row.new_empty(2, 2, 100, 72)[..., :64].copy_(row)
     offset_by_one = row.new_empty(2, 2, 100, 65)[..., 1:].copy_(row)
     for grad_out in (padded_rows, offset_by_one, expanded):
-        torch.testing.assert_close(ours(inputs, grad_out), expected, atol=1e-5, rtol=2**-7)
+        assert_same(ours(inputs, grad_out), expected)
     assert_accurate(inputs, row[..., :1].expand_as(inputs[0]))
 
 
 def test_expanded_key_and_value(device):
     query, key, value = operands(device, 2, 8, 65, 128)
-    assert_accurate([query, key[:1, :1].expand_as(key), value[:, :1].expand_as(value)])
+    assert_accurate(
+        [query, key[:1, :1].expand_as(key), value[:, :1].expand_as(value)],
+        attn_mask=torch.rand(65, 65, device=device) < 0.5,
+    )
 
 
 @pytest.mark.parametrize("sizes", [(0, 2, 5, 7), (2, 0, 5, 7), (2, 2, 0, 7), (2, 2, 5, 0)], ids=str)
@@ -92,6 +184,9 @@ def test_empty(device, sizes):
     found = ours(inputs, torch.ones_like(inputs[0]))
     assert [result.shape for result in found] == [x.shape for x in (inputs[0], *inputs)]
     assert not any(result.any() for result in found)
+    bias = torch.zeros(queries, keys, device=device, requires_grad=True)
+    sinks = torch.ones(heads, device=device, requires_grad=True)
+    assert_accurate(inputs, attn_mask=bias, sinks=sinks, with_lse=True)
 
 
 @pytest.mark.parametrize("dim", [40, 128, 256])
@@ -145,7 +240,7 @@ def test_busy_side_stream(gpu):
         torch._foreach_copy_(late, inputs)
         found = ours(late, late[0], is_causal=True)
     torch.cuda.synchronize()
-    torch.testing.assert_close(found, expected, atol=1e-5, rtol=2**-7)
+    assert_same(found, expected)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

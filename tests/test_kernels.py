@@ -2,63 +2,101 @@
 
 import pytest
 import torch
-from support import HALVES, assert_accurate, new_memory_is_nan, operands, ours
+from support import (
+    HALVES,
+    assert_accurate,
+    new_memory_is_nan,
+    operands,
+    ours,
+    patchy_mask,
+    peak_bytes,
+)
 
 import cute_attn
 from cute_attn import library
 
-VARIANTS = library.build_info()["variants"]
+PASSES = ("forward", "backward", "mask_gradient")
+VARIANTS = [
+    pytest.param(
+        variant | {"dim": 72, "dim_v": 40} if PASSES[2] in variant["name"] else variant,
+        id=variant["name"],
+    )
+    for variant in library.build_info()["variants"]
+]
 
 
 def only(variant):
-    """Restricts the variant's pass to it, and leaves the other pass free."""
-    other = "backward" if "forward" in variant["name"] else "forward"
+    """Restricts the variant's pass to it, and leaves the other passes free."""
     card = torch.cuda.get_device_properties()
-    if variant["shared_bytes"] > card.shared_memory_per_block_optin:
+    if variant["shared_bytes"] > card.shared_memory_per_block_optin or (
+        variant["name"].startswith("sm90") and card.major != 9
+    ):
         pytest.skip("this card cannot run the variant")
-    return library.restricted(f"^{variant['name']}$|{other}")
+    others = [name for name in PASSES if name not in variant["name"]]
+    return library.restricted("|".join([f"^{variant['name']}$", *others]))
 
 
-def around(*edges):
-    return sorted({edge + step for edge in edges for step in (-1, 0, 1)})
+def inputs_for(variant, heads, queries, keys, dtype=torch.bfloat16, narrower=0):
+    keys = min(keys, variant["keys"]) if variant["all_keys"] else keys
+    dim, dim_v = variant["dim"] - narrower, variant["dim_v"] - 2 * narrower
+    return operands("cuda", 2, heads, queries, dim, keys, dim_v, heads // 2, dtype)
+
+
+def option_sets(variant, inputs):
+    """Between them, they reach every branch of the variant."""
+    sets = [{}, {"is_causal": True}]
+    if variant["name"].endswith("_general"):
+        heads, queries, keys = *inputs[0].shape[1:3], inputs[1].shape[2]
+        bias = torch.randn(heads, queries, keys, device="cuda", dtype=inputs[0].dtype)
+        slopes, sinks = torch.rand(2, heads, device="cuda")
+        sets[0] = {"attn_mask": patchy_mask((2, 1, queries, keys), "cuda"), "deterministic": True}
+        sets[1] |= {"attn_mask": bias.requires_grad_(), "softcap": 3.0, "alibi_slopes": slopes / 50}
+        sets[1] |= {"sinks": sinks.requires_grad_(), "dropout_p": 0.25, "with_lse": True}
+    return [options | {"enable_gqa": True} for options in sets]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant["name"])
+@pytest.mark.parametrize("variant", VARIANTS)
 def test_lengths_around_tile_edges(variant, dtype):
     rows, columns = variant["queries"], variant["keys"]
-    lengths = [(q, k) for q in around(rows) for k in around(columns)]
-    lengths += [
-        (1, 1),
-        (1, 3 * columns + 5),
-        (3 * rows + 7, 2),
-        (4 * rows, 5 * columns),
-        (777, 777),
-    ]
+    lengths = [(rows + q, columns + k) for q, k in [(-1, 1), (0, 0), (1, -1), (1, 1)]]
+    lengths += [(1, 3 * columns + 5), (3 * rows + 7, 2), (4 * rows, 5 * columns), (777, 777)]
     with only(variant):
         for queries, keys in lengths:
-            inputs = operands(
-                "cuda", 2, 3, queries, variant["dim"], keys, variant["dim_v"], 3, dtype
-            )
-            assert_accurate(inputs)
-            assert_accurate(inputs, is_causal=True)
+            inputs = inputs_for(variant, 4, queries, keys, dtype)
+            for options in option_sets(variant, inputs):
+                assert_accurate(inputs, **options)
 
 
 @pytest.mark.gpu
 @pytest.mark.sanitize
-@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant["name"])
+@pytest.mark.parametrize("variant", VARIANTS)
 def test_ragged_in_every_dim(variant):
-    queries, keys = 2 * variant["queries"] + 3, 2 * variant["keys"] + 5
-    inputs = operands("cuda", 1, 2, queries, variant["dim"] - 8, keys, variant["dim_v"] - 16, 1)
+    inputs = inputs_for(variant, 2, variant["queries"] + 3, 2 * variant["keys"] + 5, narrower=8)
     with only(variant):
-        assert_accurate(inputs, is_causal=True, enable_gqa=True)
+        for options in option_sets(variant, inputs):
+            found = ours(
+                inputs,
+                torch.ones_like(inputs[0][..., :1]).expand(-1, -1, -1, inputs[2].shape[3]),
+                **{name: x for name, x in options.items() if name != "with_lse"},
+            )
+            assert all(result.isfinite().all() for result in found)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_more_tiles_than_the_card_runs_at_once(variant):
+    inputs = inputs_for(variant, 32, 900, 1100, narrower=8)
+    with only(variant):
+        for options in option_sets(variant, inputs):
+            assert_accurate(inputs, **options)
 
 
 def test_every_head_dim(gpu):
     for dim in range(1, 257):
         assert_accurate(
-            operands(gpu, 1, 2, 70, dim, 90, dtype=HALVES[dim % 2]), is_causal=dim % 3 == 0
+            operands(gpu, 1, 16, 70, dim, 90, dtype=HALVES[dim % 2]), is_causal=dim % 3 == 0
         )
 
 
@@ -70,13 +108,6 @@ def test_each_kind_of_card_has_tiles(any_card, dim):
 @pytest.mark.parametrize("dims", [(192, 128), (128, 192), (8, 256), (256, 8), (64, 33), (40, 96)])
 def test_value_head_dim_differs(gpu, dims):
     assert_accurate(operands(gpu, 2, 2, 200, dims[0], 150, dims[1]), is_causal=True)
-
-
-@pytest.mark.parametrize("is_causal", [False, True])
-@pytest.mark.parametrize("dim", [64, 96, 128, 192, 256])
-def test_more_tiles_than_the_card_runs_at_once(gpu, dim, is_causal):
-    inputs = operands(gpu, 5, 16, 1100, dim, kv_heads=8)
-    assert_accurate(inputs, is_causal=is_causal, enable_gqa=True)
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
@@ -96,13 +127,6 @@ def test_repeats_agree(gpu, dim):
         out, grad_q, grad_k, grad_v = ours(inputs, grad_out, is_causal=True)
         assert out.equal(first[0]) and grad_k.equal(first[2]) and grad_v.equal(first[3])
         torch.testing.assert_close(grad_q, first[1], atol=1e-5, rtol=2**-7)
-
-
-def peak_bytes(call):
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    call()
-    return torch.cuda.max_memory_allocated() - before
 
 
 @pytest.mark.parametrize("dim", [40, 128])

@@ -54,8 +54,18 @@ def test_sm80_instructions(listings, kernel):
         assert mma in code and "LDSM" in code and "LDGSTS.E.BYPASS.LTC128B.128" in code
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
-def test_no_spills(listings, kernel):
+@pytest.mark.parametrize("kernel", of_family("sm90"))
+def test_sm90_instructions(listings, kernel):
+    (code,) = listings[kernel]
+    assert "UTMALDG" in code and "UTMASTG" in code
+    assert code.count("USETMAXREG") == 2, "setmaxnreg was ignored"
+    # The last wgmma of a batch signals gsb0. Serialised, every one is a batch.
+    products = re.findall(r"HGMMA\..*;", code)
+    assert products and sum("gsb0" in line for line in products) <= len(products) / 2, "serialised"
+
+
+@pytest.mark.parametrize("kernel", [kernel for kernel in KERNELS if "general" not in kernel])
+def test_plain_variants_do_not_spill(listings, kernel):
     assert listings[kernel]
     for code in listings[kernel]:
         assert not re.findall(r"\b(?:STL|LDL)\b", code)

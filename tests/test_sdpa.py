@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import HALVES, assert_accurate, operands, ours
+from support import HALVES, assert_accurate, named_results, operands, ours
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import cute_attn
@@ -23,6 +23,38 @@ def test_float64_equals_torchs_math(attention, options, lengths):
         expected = accuracy.results(F.scaled_dot_product_attention, inputs, grad_out, **options)
     found = accuracy.results(attention, inputs, grad_out, **options)
     torch.testing.assert_close(found, expected, atol=1e-12, rtol=1e-12)
+
+
+@pytest.mark.parametrize("attention", [cute_attn.sdpa, accuracy.unfused], ids=["ours", "oracle"])
+def test_float64_masks_equal_torchs_math(attention):
+    inputs = operands("cpu", 2, 4, 7, 6, 9, dtype=torch.float64)
+    visible = torch.rand(2, 1, 7, 9) < 0.5
+    visible[:, :, 3] = False
+    for mask in (visible, torch.randn(4, 1, 9, dtype=torch.float64, requires_grad=True)):
+        with sdpa_kernel(SDPBackend.MATH):
+            expected = accuracy.results(
+                F.scaled_dot_product_attention, inputs, inputs[0], attn_mask=mask
+            )
+        found = accuracy.results(attention, inputs, inputs[0], attn_mask=mask)
+        torch.testing.assert_close(found, expected, atol=1e-12, rtol=1e-12)
+
+
+def test_autocast(device):
+    inputs = operands(device, 1, 2, 50, 32, dtype=torch.float32)
+    inputs[1] = inputs[1].half()
+    bias = torch.randn(50, 50, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        found = ours(inputs, inputs[0], attn_mask=bias)
+    expected = ours([x.bfloat16() for x in inputs], inputs[0], attn_mask=bias.bfloat16())
+    assert [x.dtype for x in found] == [torch.bfloat16, torch.float32, torch.float16, torch.float32]
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=2**-7, check_dtype=False)
+
+
+def test_autocast_leaves_float64():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert (
+            cute_attn.sdpa(*operands("cpu", 1, 1, 4, 8, dtype=torch.float64)).dtype == torch.float64
+        )
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
@@ -97,7 +129,7 @@ def test_the_accuracy_rule_rejects_wrong_results():
     inputs = operands("cpu", 1, 2, 100, 64)
     exact = accuracy.results(accuracy.unfused, inputs, inputs[0], torch.float64)
     baseline = accuracy.results(accuracy.unfused, inputs, inputs[0])
-    off_by_a_tenth = ours(inputs, inputs[0], scale=1.1 / 8)
+    off_by_a_tenth = named_results(inputs, inputs[0], scale=1.1 / 8)
     assert not any(error.ok for error in accuracy.errors(off_by_a_tenth, exact, baseline))
-    not_a_number = [result * torch.nan for result in baseline]
+    not_a_number = {name: result * torch.nan for name, result in baseline.items()}
     assert not any(error.ok for error in accuracy.errors(not_a_number, exact, baseline))

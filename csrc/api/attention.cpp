@@ -2,106 +2,167 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
-#include "api/checks.h"
+#include "api/call.h"
 #include "dispatch/launch.h"
 
 namespace cute_attn::api {
 namespace {
 
-Window window_of(bool is_causal) { return {.right = is_causal ? 0 : Window::kOpen}; }
+// Gives the plan its scratch memory, which lives as long as the result.
+std::optional<Tensor> allocate_scratch(Plan& plan, const Tensor& like) {
+  const int64_t bytes = plan.place(nullptr);
+  if (bytes == 0) return std::nullopt;
+  Tensor scratch = empty_floats(like, {bytes / int64_t{sizeof(float)}});
+  plan.place(scratch.data_ptr());
+  return scratch;
+}
 
-bool has_no_scores(const Problem& problem) {
-  return problem.batch == 0 || problem.heads == 0 || problem.queries == 0 || problem.keys == 0;
+// Plans first, so that a call that cannot be served launches nothing, not even a copy.
+Plan plan_call(Pass pass, Call& call, Problem problem, int device) {
+  const Plan plan = plan_for(pass, problem, device, call.forced_family());
+  if (!call.must_copy_mask()) return plan;
+  call.make_mask_readable(problem);
+  return {*plan.variant, problem, card_of(device)};
 }
 
 // Fills in `lse` if there is one.
-Tensor attend(const Tensor& query, const Tensor& key, const Tensor& value, const Problem& problem,
-              int64_t family, const Tensor* lse) {
-  const DeviceScope scope(query);
-  Output out(query, value.size(3));
+Tensor attend(Call& call, const Problem& problem, const Tensor* lse) {
+  const DeviceScope scope(call.query);
+  Output out(call.query, call.value.size(3));
   if (has_no_scores(problem)) {
     if (lse) torch::stable::fill_(*lse, -INFINITY);
     return out.zeros();
   }
 
-  Plan plan = plan_for(Pass::forward, problem, scope.queue().device, checked_family(family));
-  const Input q(query), k(key), v(value);
-  std::optional<Tensor> tickets;
-  if (plan.draws_tickets) {
-    tickets = empty_floats(query, {1});
-    plan.schedule.tickets = static_cast<int*>(tickets->data_ptr());
-  }
-  run_forward(plan,
-              {problem, q.operand(), k.operand(), v.operand(), out.operand(),
-               lse ? static_cast<SplitLse*>(lse->data_ptr()) : nullptr, plan.schedule},
-              scope.queue());
+  Plan plan = plan_call(Pass::forward, call, problem, scope.queue().device);
+  const Input q(call.query), k(call.key), v(call.value);
+  const auto scratch = allocate_scratch(plan, call.query);
+  run_forward(
+      plan,
+      {plan.problem, q.operand(), k.operand(), v.operand(), out.operand(),
+       lse ? static_cast<SplitLse*>(lse->data_ptr()) : nullptr, plan.schedule, plan.key_links},
+      scope.queue());
   return out.finish();
 }
 
-std::tuple<Tensor, Tensor> forward(const Tensor& query, const Tensor& key, const Tensor& value,
-                                   double scale, bool is_causal, int64_t family) {
-  const Problem problem = checked_problem(query, key, value, scale, window_of(is_causal));
-  const Tensor lse = empty_floats(query, {problem.batch, problem.heads, problem.queries, 2});
-  return {attend(query, key, value, problem, family, &lse), lse};
+// `result` is contiguous, and shaped like the mask.
+void differentiate_mask(MaskGradientPlan plan, const BackwardParams& params, MaskShape shape,
+                        Tensor result, Queue queue) {
+  MaskGradient& gradient = plan.gradient;
+  if (gradient.is_final(shape)) {
+    gradient.data = result.data_ptr();
+    gradient.is_fp32 = result.scalar_type() == ScalarType::Float;
+    return run_mask_gradient(plan, params, queue);
+  }
+  const Tensor partial = empty_floats(
+      result, {gradient.splits, result.size(0), result.size(1), gradient.rows, gradient.columns});
+  gradient.data = partial.data_ptr();
+  gradient.is_fp32 = true;
+  run_mask_gradient(plan, params, queue);
+  std::vector<int64_t> unsummed{0};
+  if (shape.queries == 1) unsummed.push_back(3);
+  if (shape.keys == 1) unsummed.push_back(4);
+  torch::stable::copy_(result,
+                       torch::stable::view(torch::stable::sum(partial, unsummed), result.sizes()));
 }
 
-Tensor infer(const Tensor& query, const Tensor& key, const Tensor& value, double scale,
-             bool is_causal, int64_t family) {
-  const Problem problem = checked_problem(query, key, value, scale, window_of(is_causal));
-  return attend(query, key, value, problem, family, nullptr);
-}
+// dQ, dK, dV, the mask's gradient, and each query's term of its sink's gradient. The last two are
+// empty unless there is a use for them.
+using Gradients = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
 
-std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& grad_out, const Tensor& query,
-                                            const Tensor& key, const Tensor& value,
-                                            const Tensor& out, const Tensor& lse, double scale,
-                                            bool is_causal, int64_t family) {
-  const Problem problem = checked_problem(query, key, value, scale, window_of(is_causal));
+Gradients differentiate(Call call, const Tensor& grad_out, std::optional<Tensor> grad_lse,
+                        const Tensor& out, const Tensor& lse, bool mask_needs_grad) {
+  const Problem problem = call.problem();
+  const Tensor& query = call.query;
   const int64_t batch = problem.batch, heads = problem.heads, queries = problem.queries;
-  require_tensor("out", out, query, query.scalar_type(), {batch, heads, queries, value.size(3)});
-  require_tensor("grad_out", grad_out, query, query.scalar_type(),
-                 {batch, heads, queries, value.size(3)});
+  const int64_t dim_v = call.value.size(3);
+  require_tensor("out", out, query, query.scalar_type(), {batch, heads, queries, dim_v});
+  require_tensor("grad_out", grad_out, query, query.scalar_type(), {batch, heads, queries, dim_v});
   require_tensor("lse", lse, query, ScalarType::Float, {batch, heads, queries, 2});
-  const DeviceScope scope(query);
-  Output grad_q(query, query.size(3)), grad_k(key, key.size(3)), grad_v(value, value.size(3));
-  if (has_no_scores(problem)) return {grad_q.zeros(), grad_k.zeros(), grad_v.zeros()};
+  if (grad_lse)
+    require_tensor("grad_lse", *grad_lse, query, ScalarType::Float, {batch, heads, queries});
+  require(!mask_needs_grad || problem.mask.any_tile() == TileKind::values,
+          "only a float mask has a gradient");
 
-  Plan plan = plan_for(Pass::backward, problem, scope.queue().device, checked_family(family));
-  const Input q(query), k(key), v(value), o(out), grad_o(grad_out);
+  const DeviceScope scope(query);
+  const Queue queue = scope.queue();
+  Output grad_q(query, query.size(3)), grad_k(call.key, query.size(3)), grad_v(call.value, dim_v);
+  const MaskShape shape = mask_needs_grad ? call.mask_shape() : MaskShape{};
+  Tensor grad_mask = empty_of_dtype(mask_needs_grad ? *call.mask : query,
+                                    {shape.batch, shape.heads, shape.queries, shape.keys});
+  Tensor sink_terms = empty_floats(query, {batch, heads, call.sinks ? queries : 0});
+  if (has_no_scores(problem)) {
+    return {grad_q.zeros(), grad_k.zeros(), grad_v.zeros(), torch::stable::zero_(grad_mask),
+            torch::stable::zero_(sink_terms)};
+  }
+
+  std::optional<MaskGradientPlan> mask_plan;
+  if (mask_needs_grad) mask_plan = plan_mask_gradient(problem, shape, queue.device);
+  Plan plan = plan_call(Pass::backward, call, problem, queue.device);
+  const Input q(query), k(call.key), v(call.value), o(out), grad_o(grad_out);
   const Tensor packed_lse = torch::stable::contiguous(lse);
-  Workspace workspace = plan.workspace;
-  const int64_t grad_q_size = workspace.grad_q_size(batch * heads);
-  const int64_t stats_size = workspace.stats_size(batch * heads);
-  const Tensor scratch = empty_floats(query, {grad_q_size + stats_size + plan.draws_tickets});
-  workspace.grad_q = static_cast<float*>(scratch.data_ptr());
-  workspace.stats = workspace.grad_q + grad_q_size;
-  if (plan.draws_tickets)
-    plan.schedule.tickets = reinterpret_cast<int*>(workspace.stats + stats_size);
-  run_backward(plan,
-               {problem, q.operand(), k.operand(), v.operand(), o.operand(), grad_o.operand(),
-                grad_q.operand(), grad_k.operand(), grad_v.operand(),
-                static_cast<const SplitLse*>(packed_lse.data_ptr()), workspace, plan.schedule},
-               scope.queue());
-  return {grad_q.finish(), grad_k.finish(), grad_v.finish()};
+  if (grad_lse) grad_lse = torch::stable::contiguous(*grad_lse);
+  const auto scratch = allocate_scratch(plan, query);
+  const BackwardParams params{
+      .problem = plan.problem,
+      .q = q.operand(),
+      .k = k.operand(),
+      .v = v.operand(),
+      .out = o.operand(),
+      .grad_out = grad_o.operand(),
+      .grad_q = grad_q.operand(),
+      .grad_k = grad_k.operand(),
+      .grad_v = grad_v.operand(),
+      .lse = static_cast<const SplitLse*>(packed_lse.data_ptr()),
+      .grad_lse = grad_lse ? static_cast<const float*>(grad_lse->data_ptr()) : nullptr,
+      .sink_terms = call.sinks ? static_cast<float*>(sink_terms.data_ptr()) : nullptr,
+      .workspace = plan.workspace,
+      .schedule = plan.schedule,
+      .query_links = plan.query_links,
+      .key_links = plan.key_links};
+  run_backward(plan, params, queue);
+  if (mask_plan) differentiate_mask(*mask_plan, params, shape, grad_mask, queue);
+  return {grad_q.finish(), grad_k.finish(), grad_v.finish(), grad_mask, sink_terms};
 }
+
+template <class... Arguments>
+struct OpsOver {
+  static std::tuple<Tensor, Tensor> forward(Arguments... arguments) {
+    Call call{std::move(arguments)...};
+    const Problem problem = call.problem();
+    const Tensor lse = empty_floats(call.query, {problem.batch, problem.heads, problem.queries, 2});
+    return {attend(call, problem, &lse), lse};
+  }
+
+  static Tensor infer(Arguments... arguments) {
+    Call call{std::move(arguments)...};
+    return attend(call, call.problem(), nullptr);
+  }
+
+  static Gradients backward(Tensor grad_out, std::optional<Tensor> grad_lse, Tensor out, Tensor lse,
+                            bool mask_needs_grad, Arguments... arguments) {
+    return differentiate({std::move(arguments)...}, grad_out, grad_lse, out, lse, mask_needs_grad);
+  }
+};
+
+using Ops = Call::WithTypes<OpsOver>;
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY(cute_attn, library) {
-  library.def(
-      "forward(Tensor query, Tensor key, Tensor value, float scale, bool is_causal, int family)"
-      " -> (Tensor out, Tensor lse)");
-  library.def(
-      "infer(Tensor query, Tensor key, Tensor value, float scale, bool is_causal, int family) -> "
-      "Tensor");
-  library.def(
-      "backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out, Tensor lse,"
-      " float scale, bool is_causal, int family) -> (Tensor, Tensor, Tensor)");
+  const std::string call = Call::kSchema;
+  library.def(("forward(" + call + ") -> (Tensor out, Tensor lse)").c_str());
+  library.def(("infer(" + call + ") -> Tensor").c_str());
+  library.def(("backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, bool "
+               "mask_needs_grad, " +
+               call + ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
+                  .c_str());
 }
 
 STABLE_TORCH_LIBRARY_IMPL(cute_attn, CUDA, library) {
-  library.impl("forward", TORCH_BOX(&forward));
-  library.impl("infer", TORCH_BOX(&infer));
-  library.impl("backward", TORCH_BOX(&backward));
+  library.impl("forward", TORCH_BOX(&Ops::forward));
+  library.impl("infer", TORCH_BOX(&Ops::infer));
+  library.impl("backward", TORCH_BOX(&Ops::backward));
 }
 
 }  // namespace cute_attn::api

@@ -33,6 +33,19 @@ Tensor allocate(const Tensor& like, int32_t dtype, std::span<const int64_t> size
   return Tensor(handle);
 }
 
+Tensor allocate_contiguous(const Tensor& like, int32_t dtype, std::span<const int64_t> sizes) {
+  std::vector<int64_t> strides(sizes.size(), 1);
+  for (size_t i = sizes.size() - 1; i > 0; --i)
+    strides[i - 1] = strides[i] * std::max<int64_t>(sizes[i], 1);
+  return allocate(like, dtype, sizes, strides);
+}
+
+int32_t dtype_code(const Tensor& tensor) {
+  int32_t code;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  return code;
+}
+
 Operand operand_of(const Tensor& tensor) {
   const auto sizes = tensor.sizes(), strides = tensor.strides();
   // The stride of a dim of size 1 may be anything.
@@ -54,11 +67,20 @@ DeviceScope::DeviceScope(const Tensor& tensor) : guard_(tensor.get_device_index(
 }
 
 Tensor empty_floats(const Tensor& like, std::initializer_list<int64_t> sizes) {
-  std::vector<int64_t> strides(sizes.size(), 1);
-  for (size_t i = sizes.size() - 1; i > 0; --i) {
-    strides[i - 1] = strides[i] * std::max<int64_t>(sizes.begin()[i], 1);
-  }
-  return allocate(like, aoti_torch_dtype_float32(), sizes, strides);
+  return allocate_contiguous(like, aoti_torch_dtype_float32(), sizes);
+}
+
+Tensor empty_of_dtype(const Tensor& like, std::initializer_list<int64_t> sizes) {
+  return allocate_contiguous(like, dtype_code(like), sizes);
+}
+
+void require_tensor(const char* name, const Tensor& tensor, const Tensor& like, ScalarType dtype,
+                    std::initializer_list<int64_t> sizes) {
+  require(tensor.is_cuda() && tensor.get_device_index() == like.get_device_index(), name,
+          " is not on the CUDA device of the others");
+  require(tensor.scalar_type() == dtype, name, " has dtype ", tensor.scalar_type(), ", not ",
+          dtype);
+  require(std::ranges::equal(tensor.sizes(), sizes), name, "'s shape does not match the others'");
 }
 
 // cute_attn/ops.py predicts these strides for torch.compile.
@@ -75,9 +97,7 @@ Tensor empty_in_order_of(const Tensor& like, int64_t dim) {
     strides[i] = stride;
     stride *= std::max<int64_t>(sizes[i], 1);
   }
-  int32_t dtype;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(like.get(), &dtype));
-  return allocate(like, dtype, sizes, strides);
+  return allocate(like, dtype_code(like), sizes, strides);
 }
 
 bool is_addressable(const Tensor& tensor) {

@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <optional>
+#include <sstream>
 
 #include "dispatch/runtime.h"
 
@@ -15,6 +16,14 @@ using torch::stable::Tensor;
 
 // Kernels move 16 bytes at a time.
 constexpr int kDimMultiple = 8;
+
+template <class... Parts>
+void require(bool condition, const Parts&... parts) {
+  if (condition) return;
+  std::ostringstream message;
+  ((message << "cute_attn: ") << ... << parts);
+  throw std::runtime_error(message.str());
+}
 
 // Makes a tensor's device current, and finds torch's current stream on it.
 class DeviceScope {
@@ -27,8 +36,13 @@ class DeviceScope {
   Queue queue_;
 };
 
-// A contiguous fp32 tensor on `like`'s device.
+// Contiguous tensors on `like`'s device.
 Tensor empty_floats(const Tensor& like, std::initializer_list<int64_t> sizes);
+Tensor empty_of_dtype(const Tensor& like, std::initializer_list<int64_t> sizes);
+
+// Throws unless `tensor` is on `like`'s device and has this dtype and these sizes.
+void require_tensor(const char* name, const Tensor& tensor, const Tensor& like, ScalarType dtype,
+                    std::initializer_list<int64_t> sizes);
 
 // A (B, H, S, dim) tensor whose first three dims lie in memory in the same order as `like`'s.
 Tensor empty_in_order_of(const Tensor& like, int64_t dim);

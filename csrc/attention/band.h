@@ -15,6 +15,11 @@ struct Window {
   int left = kOpen;
   int right = kOpen;
   bool bottom_right = false;  // The diagonal ends in that corner, or starts at the top left.
+
+  // The key on the first query's diagonal.
+  CUTE_ATTN_HOST_DEVICE constexpr int diagonal(int queries, int keys) const {
+    return bottom_right ? keys - queries : 0;
+  }
 };
 
 // Row i of a rows x columns matrix sees the columns from i + lower to i + upper. Rows are queries;
@@ -24,7 +29,7 @@ struct Band {
   int lower, upper;
 
   CUTE_ATTN_HOST_DEVICE static constexpr Band of(int queries, int keys, Window window) {
-    const int offset = window.bottom_right ? keys - queries : 0;
+    const int offset = window.diagonal(queries, keys);
     return {queries, keys, offset - window.left, offset + window.right};
   }
 

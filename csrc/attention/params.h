@@ -1,6 +1,7 @@
 // The arguments that kernels receive.
 #pragma once
 
+#include "attention/mask_gradient.h"
 #include "attention/problem.h"
 #include "attention/schedule.h"
 #include "attention/workspace.h"
@@ -33,6 +34,7 @@ struct ForwardParams {
   Operand q, k, v, out;
   SplitLse* lse;  // (flat head, query); null when nobody needs it.
   Schedule schedule;
+  Links key_links;
 };
 
 struct BackwardParams {
@@ -40,8 +42,16 @@ struct BackwardParams {
   Operand q, k, v, out;
   Operand grad_out, grad_q, grad_k, grad_v;
   const SplitLse* lse;
+  const float* grad_lse;  // (flat head, query), or null.
+  float* sink_terms;      // (flat head, query): what each adds to its sink's gradient. Or null.
   Workspace workspace;
   Schedule schedule;
+  Links query_links;
+  Links key_links;  // For Turnstile.
+};
+
+struct MaskGradientParams : BackwardParams {
+  MaskGradient gradient;
 };
 
 // What the host needs to know of a kernel's configuration.
@@ -50,6 +60,7 @@ struct Geometry {
   int queries, keys;  // One tile of scores.
   int threads;
   int shared_bytes;
+  bool all_keys = false;  // It serves only calls whose keys fit one tile.
 };
 
 }  // namespace cute_attn

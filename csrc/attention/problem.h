@@ -1,7 +1,8 @@
-// What a call computes, apart from where its tensors are.
+// What a call computes, apart from where Q, K and V are.
 #pragma once
 
 #include "attention/band.h"
+#include "attention/mask.h"
 
 namespace cute_attn {
 
@@ -13,6 +14,16 @@ struct Sequence {
   Band band;
 };
 
+struct Dropout {
+  const uint64_t* seed = nullptr;  // On the device, so that a replayed graph draws anew.
+  uint32_t threshold = 0;          // A weight is dropped if its 16 random bits are less.
+  float gain = 1;                  // Of the weights that are kept.
+
+  static constexpr Dropout make(const uint64_t* seed, double p) {
+    return {seed, uint32_t(lesser(int(p * 65536 + 0.5), 65535)), p < 1 ? float(1 / (1 - p)) : 0};
+  }
+};
+
 struct Problem {
   Dtype dtype;
   int batch, heads;
@@ -21,6 +32,15 @@ struct Problem {
   int dim, dim_v;  // Multiples of 8.
   float scale;
   Window window;
+
+  // The rest is for the general variants. A plain one is compiled without it.
+  Mask mask = {};
+  Dropout dropout = {};
+  float softcap = 0;
+  const float* slopes = nullptr;  // Of ALiBi: (batch, heads), with this batch stride.
+  int slopes_stride = 0;
+  const float* sinks = nullptr;  // (heads)
+  bool deterministic = false;
 
   CUTE_ATTN_HOST_DEVICE constexpr int kv_head(int head) const { return group.quotient(head); }
   CUTE_ATTN_HOST_DEVICE constexpr int kv_heads() const { return kv_head(heads); }
@@ -31,6 +51,17 @@ struct Problem {
 
   CUTE_ATTN_HOST_DEVICE constexpr int64_t flat_head(int batch_index, int head) const {
     return int64_t{batch_index} * heads + head;
+  }
+
+  // The softmax applies the scale at no cost, unless something has to see scaled scores first, or
+  // the scale would reorder them.
+  CUTE_ATTN_HOST_DEVICE constexpr bool scales_early() const {
+    return !(scale > 0) || softcap > 0 || slopes || mask.any_tile() == TileKind::values;
+  }
+
+  constexpr bool needs_general_variant(bool backward) const {
+    return scales_early() || mask.type != Mask::Type::none || dropout.seed ||
+           (backward ? deterministic : sinks != nullptr);
   }
 };
 

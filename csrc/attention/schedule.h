@@ -13,12 +13,15 @@ struct Work {
 // each head starts with its longest tile. The last `tail_heads` run interleaved instead: the launch
 // then ends on short tiles only, and the SMs finish together.
 struct Schedule {
-  int batch;
-  Divisor heads, tiles, tail_heads;
+  Divisor batch, heads, tiles, tail_heads;
   bool last_tile_first;
   // Blocks that outlive a tile draw further ones from this counter, which starts at 0 and belongs
   // to one launch. Without it they take every gridDim-th.
   int* tickets = nullptr;
+  // Even a block's first tile is drawn. Tiles then start in order, however few blocks are resident.
+  bool strictly_ordered = false;
+  // A head runs for the whole batch before the next: for a bias that the batch shares.
+  bool batch_inside = false;
 
   static constexpr Schedule make(int batch, int heads, int tiles, bool uneven, bool last_tile_first,
                                  int resident_blocks) {
@@ -36,7 +39,9 @@ struct Schedule {
     const int head =
         in_tail < 0 ? tiles.quotient(index) : leading_heads + tail_heads.remainder(in_tail);
     const int rank = in_tail < 0 ? tiles.remainder(index) : tail_heads.quotient(in_tail);
-    return {heads.quotient(head), heads.remainder(head), last_tile_first ? tiles - 1 - rank : rank};
+    const int tile = last_tile_first ? tiles - 1 - rank : rank;
+    if (batch_inside) return {batch.remainder(head), batch.quotient(head), tile};
+    return {heads.quotient(head), heads.remainder(head), tile};
   }
 };
 

@@ -1,67 +1,103 @@
 // From the products q . k to the scores that enter the softmax.
 #pragma once
 
-#include "attention/problem.h"
-#include "primitives/fragment.cuh"
+#include "attention/masking.cuh"
 
 namespace cute_attn {
 
-// Sets to -inf those of a row's next 32 columns whose bit is clear. Bits turn into predicates
-// several at a time, which makes this half the price of comparing indices.
-template <class Scores>
-CUTE_DEVICE void hide_columns(const Scores& scores, int r, int first, uint32_t visible) {
-  CUTE_UNROLL
-  for (int c = first; c < lesser(first + 32, Scores::kColumns); ++c) {
-    if (!(visible & 1u << (c - first))) scores(r, c) = -kInfinity;
+// A kernel may have an additive mask's tile closer at hand than global memory. It then passes
+// add(scores), which returns whether it did add the tile.
+struct NothingStaged {
+  template <class Scores>
+  CUTE_DEVICE bool operator()(const Scores&) const {
+    return false;
   }
-}
+};
 
-// Sets the scores outside the band to -inf. The tile starts at (first_row, first_column).
-template <class Scores>
-CUTE_DEVICE void mask_band(const Scores& scores, const Band& band, int first_row,
-                           int first_column) {
-  CUTE_UNROLL
-  for (int r = 0; r < Scores::kRows; ++r) {
-    const int row = first_row + scores.row(r);
-    const Range seen = band.seen_by({row, row + 1});
-    const int begin = scores.columns_before(seen.begin - first_column);
-    const int end = scores.columns_before(seen.end - first_column);
-    CUTE_UNROLL
-    for (int first = 0; first < Scores::kColumns; first += 32) {
-      hide_columns(scores, r, first, low_bits(end - first) & ~low_bits(begin - first));
-    }
-  }
-}
+struct IgnoreDerivative {
+  CUTE_DEVICE void operator()(int, int, float) const {}
+};
 
-// The scores of one strip of rows, tile by tile. The softmax multiplies them by softmax_scale(),
-// which costs it nothing; only a scale that would reorder them has to be applied here.
+// The scores of one strip of rows, tile by tile. Rows are queries, or keys if kRowsAreKeys.
+template <class Element, bool kGeneral, bool kRowsAreKeys>
 class ScoreRule {
  public:
-  // The scores' coordinates count from `first_row`; `rows` are those whose results matter.
-  CUTE_DEVICE ScoreRule(const Problem& problem, const Band& band, int first_row, Range rows,
-                        int tile_width)
-      : scale_(problem.scale),
+  // `band` is (query, key). `rows` are those whose results matter.
+  CUTE_DEVICE ScoreRule(const Problem& problem, const Band& band, Range rows, int tile_width)
+      : problem_(problem),
         band_(band),
-        first_row_(first_row),
         tile_width_(tile_width),
-        untouched_(scale_ > 0 ? band.tiles_covered_by(rows, tile_width) : Range{0, 0}) {}
+        covered_(oriented_band().tiles_covered_by(rows, tile_width)) {}
 
+  // What the softmax still has to multiply the scores by.
   CUTE_DEVICE static float softmax_scale(const Problem& problem) {
-    return problem.scale > 0 ? problem.scale : 1.f;
+    return kGeneral && problem.scales_early() ? 1.f : problem.scale;
+  }
+
+  template <class Matrix>
+  CUTE_DEVICE static auto by_query(const Matrix& matrix) {
+    if constexpr (kRowsAreKeys) {
+      return matrix.transposed();
+    } else {
+      return matrix;
+    }
+  }
+
+  // A softcap calls capped(query, key, derivative) for each score.
+  template <class Scores, class Staged = NothingStaged, class Capped = IgnoreDerivative>
+  CUTE_DEVICE void apply(const Scores& scores, const Site& site, Staged staged = {}, Capped capped = {}) const {
+    if constexpr (kGeneral) modify(scores, site, staged, capped);
+    const int first_row = kRowsAreKeys ? site.first_key : site.first_query;
+    const int first_column = kRowsAreKeys ? site.first_query : site.first_key;
+    if (!covered_.contains(tile_of(first_column, tile_width_))) {
+      mask_band(scores, oriented_band(), not_hoisted(first_row), first_column);
+    }
+  }
+
+  
+
+ private:
+  CUTE_DEVICE Band oriented_band() const { return kRowsAreKeys ? band_.transposed() : band_; }
+
+  template <class Scores, class Staged, class Capped>
+ CUTE_DEVICE void modify(const Scores& tile, const Site& site, Staged staged, Capped capped) const {
+ auto scores = by_query(tile);
+    const Problem& problem = problem_;
+    scores.first_row = not_hoisted(scores.first_row);
+    scores.first_column = not_hoisted(scores.first_column);
+    if (problem.scales_early()) {
+      if (problem.softcap > 0) {
+        const float inner = __fdividef(problem.scale, problem.softcap);
+        scores.for_each([&](int r, int c) {
+          const float squashed = fast_tanh(scores(r, c) * inner);
+          scores(r, c) = squashed * problem.softcap;
+          capped(r, c, 1 - squashed * squashed);
+        });
+      } else {
+        scores.scale(problem.scale);
+      }
+      if (site.kind == TileKind::values && !staged(tile)) { add_mask<Element>(scores, problem.mask, site, band_); }
+      if (problem.slopes) add_alibi(scores, site);
+    }
+    if (site.kind == TileKind::bits) mask_bits(scores, problem.mask, site);
   }
 
   template <class Scores>
-  CUTE_DEVICE void apply(const Scores& scores, int tile) const {
-    if (untouched_.contains(tile)) return;
-    if (!(scale_ > 0)) scores.scale(scale_);
-    mask_band(scores, band_, not_hoisted(first_row_), tile * tile_width_);
+  CUTE_DEVICE void add_alibi(const Scores& scores, const Site& site) const {
+    const float slope = problem_.slopes[site.batch * problem_.slopes_stride + site.head];
+    const int diagonal = problem_.window.diagonal(band_.rows, band_.columns);
+    const float distance =
+        site.first_query + scores.row(0) + diagonal - site.first_key - scores.column(0);
+    scores.for_each([&](int r, int c) {
+      const float step = scores.row_offset(r) - scores.column_offset(c);
+      scores(r, c) = fmaf(-slope, fabsf(distance + step), scores(r, c));
+    });
   }
 
- private:
-  float scale_;
+  const Problem& problem_;
   Band band_;
-  int first_row_, tile_width_;
-  Range untouched_;
+  int tile_width_;
+  Range covered_;  // The tiles that the band leaves whole.
 };
 
 }  // namespace cute_attn

@@ -25,6 +25,14 @@ class OnlineSoftmax {
     for (int r = 0; r < kRows; ++r) reference_[r] = -kInfinity, sum_[r] = 0;
   }
 
+  // A logit with no value, in every row. Call it first.
+  CUTE_DEVICE void add_sink(float logit) {
+    CUTE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      reference_[r] = logit, sum_[r] = logit == -kInfinity ? 0 : 1.f / kQuad;
+    }
+  }
+
   // Replaces a tile of scores by unnormalised weights. If earlier weights no longer match them, the
   // whole warp calls rescale(factors) with what those must be multiplied by.
   template <class Scores, class Rescale>
@@ -67,14 +75,14 @@ class OnlineSoftmax {
     });
   }
 
-  // Divides the output by the row sums. A row that saw no key stays 0.
+  // Multiplies the output by gain / row sum. A row that saw no key stays 0.
   template <class Output>
-  CUTE_DEVICE void normalize(const Output& output) {
+  CUTE_DEVICE void normalize(const Output& output, float gain) {
     Factors factors;
     CUTE_UNROLL
     for (int r = 0; r < kRows; ++r) {
       sum_[r] = lanes_sum<kQuad>(sum_[r]);
-      factors[r] = sum_[r] == 0 ? 0.f : __fdividef(1.f, sum_[r]);
+      factors[r] = sum_[r] == 0 ? 0.f : __fdividef(gain, sum_[r]);
     }
     output.scale_rows(factors);
   }
@@ -124,15 +132,6 @@ CUTE_DEVICE void recompute_probabilities(const Scores& scores, const QueryStats<
   }
   scores.for_each([&](int r, int c) {
     scores(r, c) = fast_exp2(scores(r, c) * gain - stats.log2_sum[scores.row(r)]);
-  });
-}
-
-// Replaces the (query, key) gradient of the probabilities by that of the scaled scores.
-template <class Grads, class Probabilities, int kQueries>
-CUTE_DEVICE void softmax_gradient(const Grads& grads, const Probabilities& probabilities,
-                                  const QueryStats<kQueries>& stats) {
-  grads.for_each([&](int r, int c) {
-    grads(r, c) = float(probabilities(r, c)) * (grads(r, c) - stats.delta[grads.row(r)]);
   });
 }
 

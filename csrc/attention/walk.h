@@ -1,29 +1,87 @@
-// The tiles of queries that a backward block visits for its tile of keys.
+// Which tiles a block visits, and in what order: those that band and mask leave, last to first.
 #pragma once
 
 #include "attention/problem.h"
+#include "attention/schedule.h"
 
 namespace cute_attn {
 
-// The same query tiles in each head of the K/V head's group, one head after another.
-class QueryWalk {
+// Along one row of tiles.
+class TileWalk {
  public:
-  struct Step {
-    int head, tile;
-  };
+  CUTE_ATTN_HOST_DEVICE constexpr TileWalk(Range tiles, const int* links, TileKind unlinked)
+      : tiles_(tiles), links_(links), unlinked_(unlinked) {}
 
-  CUTE_ATTN_HOST_DEVICE constexpr QueryWalk(const Problem& problem, int kv_head, Range tiles)
-      : heads_(tile_range(kv_head, tiles.empty() ? 0 : int{problem.group})), tiles_(tiles) {}
+  template <bool kGeneral>
+  CUTE_ATTN_HOST_DEVICE static constexpr TileWalk along(Range tiles, const Mask& mask,
+                                                        const Links& links, int batch, int head,
+                                                        int row) {
+    if (!kGeneral) return {tiles, nullptr, TileKind::open};
+    return {tiles, links.row(mask.plane(batch, head), row), mask.any_tile()};
+  }
 
-  CUTE_ATTN_HOST_DEVICE constexpr Step first() const { return {heads_.begin, tiles_.begin}; }
-  CUTE_ATTN_HOST_DEVICE constexpr bool has(Step step) const { return step.head < heads_.end; }
+  CUTE_ATTN_HOST_DEVICE constexpr bool has(Visit visit) const { return visit.tile >= tiles_.begin; }
+  CUTE_ATTN_HOST_DEVICE constexpr Visit first() const { return before(tiles_.end); }
 
-  CUTE_ATTN_HOST_DEVICE constexpr Step after(Step step) const {
-    if (step.tile + 1 < tiles_.end) return {step.head, step.tile + 1};
-    return {step.head + 1, tiles_.begin};
+  CUTE_ATTN_HOST_DEVICE constexpr Visit before(int tile) const {
+    if (links_ && tile > tiles_.begin) return Visit::decoded(links_[tile - 1]);
+    return {tile - 1, unlinked_};
+  }
+
+  // For a kernel that must take one step: a walk with no tile starts on one that is all masked.
+  CUTE_ATTN_HOST_DEVICE constexpr Visit first_or_masked() const {
+    const Visit visit = first();
+    return has(visit) ? visit : Visit{tiles_.begin, unlinked_};
   }
 
  private:
+  Range tiles_;
+  const int* links_;
+  TileKind unlinked_;
+};
+
+// The backward's walk for one tile of keys: the tiles of queries in each head of its group.
+template <bool kGeneral>
+class QueryWalk {
+ public:
+  struct Step {
+    int head;
+    Visit visit;
+  };
+
+  CUTE_ATTN_HOST_DEVICE constexpr QueryWalk(const Problem& problem, const Links& links, Work keys,
+                                            Range tiles)
+      : mask_(problem.mask),
+        links_(links),
+        keys_(keys),
+        heads_(tile_range(keys.head, tiles.empty() ? 0 : int{problem.group})),
+        tiles_(tiles) {}
+
+  CUTE_ATTN_HOST_DEVICE constexpr bool has(Step step) const { return step.head < heads_.end; }
+  CUTE_ATTN_HOST_DEVICE constexpr Step first() const { return first_from(heads_.begin); }
+
+  CUTE_ATTN_HOST_DEVICE constexpr Step after(Step step) const {
+    const TileWalk walk = in_head(step.head);
+    const Visit next = walk.before(step.visit.tile);
+    return walk.has(next) ? Step{step.head, next} : first_from(step.head + 1);
+  }
+
+ private:
+  CUTE_ATTN_HOST_DEVICE constexpr TileWalk in_head(int head) const {
+    return TileWalk::along<kGeneral>(tiles_, mask_, links_, keys_.batch, head, keys_.tile);
+  }
+
+  CUTE_ATTN_HOST_DEVICE constexpr Step first_from(int head) const {
+    for (; kGeneral && head < heads_.end; ++head) {
+      const TileWalk walk = in_head(head);
+      if (const Visit visit = walk.first(); walk.has(visit)) return {head, visit};
+    }
+    return {head, {tiles_.end - 1, TileKind::open}};
+  }
+
+  const Mask& mask_;
+  const Links& links_;
+  Work keys_;
   Range heads_, tiles_;
 };
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <string_view>
 
-#include "dispatch/plan.h"
+#include "dispatch/card.h"
 
 namespace cute_attn {
 

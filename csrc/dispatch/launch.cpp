@@ -14,20 +14,45 @@ std::vector<const Variant*>& allowed_variants() {
   return allowed;
 }
 
-// Does all that can fail, and returns the launch.
+std::string_view name_of(Dtype dtype) { return dtype == Dtype::fp16 ? "fp16" : "bf16"; }
+
+Kernel kernel_of(const Variant& variant, Dtype dtype, int device) {
+  return Kernel::find(variant.name, variant.name, name_of(dtype), variant.geometry.shared_bytes,
+                      device);
+}
+
 template <class Params>
-auto attention_launch(const Plan& plan, const Params& params, Queue queue) {
-  const Variant& variant = *plan.variant;
-  const Geometry& geometry = variant.geometry;
-  const Kernel kernel = Kernel::find(variant.name, variant.name, params.problem.dtype,
-                                     geometry.shared_bytes, queue.device);
-  // The mma.sync kernels read only the base class.
-  using Extended = decltype(with_tensor_maps(params, geometry));
-  const Extended extended =
-      variant.family == Family::sm90 ? with_tensor_maps(params, geometry) : Extended{params};
-  return [=, blocks = plan.blocks, threads = geometry.threads] {
-    kernel.launch(blocks, threads, &extended, queue.stream);
-  };
+void run_pass(std::string_view name, std::string_view dtype, int64_t blocks, int threads,
+              const Params& params, Queue queue) {
+  Kernel::find("passes", name, dtype, 0, queue.device)
+      .launch(blocks, threads, &params, queue.stream);
+}
+
+template <class Params>
+void run_attention(const Plan& plan, const Params& params, Queue queue) {
+  const Geometry& geometry = plan.variant->geometry;
+  const Kernel kernel = kernel_of(*plan.variant, params.problem.dtype, queue.device);
+  if (plan.variant->family == Family::sm90) {
+    const auto extended = with_tensor_maps(params, geometry);
+    kernel.launch(plan.blocks, geometry.threads, &extended, queue.stream);
+  } else {
+    kernel.launch(plan.blocks, geometry.threads, &params, queue.stream);
+  }
+}
+
+void summarize_mask(const Plan& plan, Queue queue) {
+  if (!plan.summarizes_mask()) return;
+  const Mask& mask = plan.problem.mask;
+  constexpr int kWarps = passes::kMaskThreads / 32;
+  const std::string_view dtype = mask.type == Mask::Type::boolean ? "bool" : mask.type == Mask::Type::fp32 ? "fp32" : name_of(plan.problem.dtype);
+ run_pass("summarize", dtype,
+           (passes::summary_warps(mask) + kWarps - 1) / kWarps, passes::kMaskThreads, plan.problem,
+           queue);
+  for (const Links& links : {plan.query_links, plan.key_links}) {
+    if (!links.data) continue;
+    run_pass("link", "tiles", mask.planes() * links.rows, passes::kMaskThreads,
+             passes::LinkParams{mask, links}, queue);
+  }
 }
 
 }  // namespace
@@ -44,26 +69,44 @@ void restrict_plans(const std::string& pattern, int shared_bytes) {
 }
 
 Plan plan_for(Pass pass, const Problem& problem, int device, std::optional<Family> forced) {
-  return make_plan(pass, problem, card_of(device), allowed_variants(), forced);
+  const Card& card = card_of(device);
+  return {choose(pass, problem, card, allowed_variants(), forced), problem, card};
+}
+
+MaskGradientPlan plan_mask_gradient(const Problem& problem, MaskShape shape, int device) {
+  const Card& card = card_of(device);
+  return {choose(Pass::mask_gradient, problem, card, allowed_variants(), {}), problem, shape, card};
 }
 
 void run_forward(const Plan& plan, const ForwardParams& params, Queue queue) {
-  const auto forward = attention_launch(plan, params, queue);
   if (int* tickets = params.schedule.tickets) {
     check_cuda(cudaMemsetAsync(tickets, 0, sizeof(int), queue.stream), "clearing the schedule");
   }
-  forward();
+  summarize_mask(plan, queue);
+  run_attention(plan, params, queue);
 }
 
 void run_backward(const Plan& plan, const BackwardParams& params, Queue queue) {
-  const Dtype dtype = params.problem.dtype;
-  const Kernel prepare = Kernel::find("passes", "prepare", dtype, 0, queue.device);
-  const auto backward = attention_launch(plan, params, queue);
-  const Kernel finalize = Kernel::find("passes", "finalize", dtype, 0, queue.device);
-  const unsigned query_blocks = passes::query_blocks(params);
-  prepare.launch(query_blocks, passes::kPrepareThreads, &params, queue.stream);
-  backward();
-  finalize.launch(query_blocks, passes::kFinalizeThreads, &params, queue.stream);
+  const std::string_view dtype = name_of(params.problem.dtype);
+  const int64_t query_blocks = passes::query_blocks(params);
+  summarize_mask(plan, queue);
+  run_pass("prepare", dtype, query_blocks, passes::prepare_threads(params.problem), params, queue);
+  run_attention(plan, params, queue);
+  if (params.workspace.grad_q) {
+    run_pass("finalize", dtype, query_blocks, passes::kFinalizeThreads, params, queue);
+  }
+}
+
+void run_mask_gradient(const MaskGradientPlan& plan, const BackwardParams& params, Queue queue) {
+  const MaskGradientParams extended{params, plan.gradient};
+  kernel_of(*plan.variant, params.problem.dtype, queue.device)
+      .launch(plan.gradient.blocks(), plan.variant->geometry.threads, &extended, queue.stream);
+}
+
+void run_merge(Pass pass, std::string_view dtype, const passes::MergeParams& params, Queue queue) {
+  run_pass(pass == Pass::forward ? "merge" : "merge_backward", dtype,
+           (params.rows + passes::kMergeRows - 1) / passes::kMergeRows, passes::kMergeThreads,
+           params, queue);
 }
 
 }  // namespace cute_attn

@@ -1,116 +1,104 @@
-// Problem + card -> which kernel runs, and how. No CUDA here: the tests run it on the host.
+// How a chosen variant runs: its grid, its schedule and its scratch memory. No CUDA here or in
+// choose.h: the tests run both on the host.
 #pragma once
 
-#include <optional>
-#include <span>
-#include <stdexcept>
-#include <string>
-
-#include "dispatch/variants.h"
+#include "dispatch/choose.h"
 #include "passes/config.h"
 
 namespace cute_attn {
 
-struct Card {
-  int capability;  // 90 for sm90.
-  int sms;
-  int shared_bytes;  // The most that one block may use.
-};
+// Hands out consecutive, aligned pieces of one buffer. Without a buffer it only counts.
+class Arena {
+ public:
+  explicit Arena(void* base) : base_(static_cast<char*>(base)) {}
 
-// What a build's device code was compiled for. `ptx` is 0 if it holds none.
-struct Targets {
-  std::span<const int> sass;
-  int ptx;
-
-  constexpr bool cover(int capability) const {
-    for (int target : sass) {
-      if (target / 10 == capability / 10 && target <= capability) return true;
-    }
-    return ptx != 0 && ptx <= capability;
+  template <class T>
+  void place(T*& pointer, int64_t count) {
+    pointer = base_ && count ? reinterpret_cast<T*>(base_ + bytes_) : nullptr;
+    bytes_ += (count * sizeof(T) + 255) / 256 * 256;
   }
+
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  char* base_;
+  int64_t bytes_ = 0;
 };
-
-inline std::string version_of(int capability) {
-  return std::to_string(capability / 10) + "." + std::to_string(capability % 10);
-}
-
-inline void require_covered(const Targets& targets, int capability) {
-  if (targets.cover(capability)) return;
-  const std::string version = version_of(capability);
-  throw std::runtime_error("cute_attn: this card has compute capability " + version +
-                           (capability < 80 ? "; the kernels need 8.0 or later"
-                                            : ", which this build does not cover; reinstall with "
-                                              "TORCH_CUDA_ARCH_LIST=" +
-                                                  version));
-}
 
 struct Plan {
   const Variant* variant;
+  Problem problem;
   Schedule schedule;
   int blocks;
-  bool draws_tickets;   // The schedule needs a counter.
-  Workspace workspace;  // Of a backward; its pointers are not set.
+  Workspace workspace = {};
+  Links query_links = {}, key_links = {};  // Those with no columns are not used.
+  bool draws_tickets;
+
+  Plan(const Variant& chosen, const Problem& posed, const Card& card)
+      : variant(&chosen), problem(posed) {
+    const Geometry& geometry = chosen.geometry;
+    const bool backward = chosen.pass == Pass::backward, persistent = chosen.family == Family::sm90;
+    const Strips strips(chosen.pass, problem, geometry);
+    const int resident = card.sms * chosen.blocks_per_sm;
+    const bool skips_tiles = problem.mask.type != Mask::Type::none && problem.keys > geometry.keys;
+    const bool uneven = strips.band.is_uneven() || skips_tiles;
+
+    // Under a causal mask the last queries see most keys, and the first keys are seen most.
+    schedule = Schedule::make(problem.batch, strips.heads, strips.per_head, uneven,
+                              /*last_tile_first=*/!backward, resident);
+    schedule.strictly_ordered = persistent && backward && problem.deterministic;
+    // Heads that lie side by side are better read together, unless the bias is the larger part.
+    schedule.batch_inside = problem.mask.heads > problem.mask.batches && problem.mask.query_stride && problem.keys > geometry.keys;
+    blocks = persistent ? lesser(schedule.size(), resident) : schedule.size();
+    draws_tickets = schedule.strictly_ordered || (blocks < schedule.size() && (uneven || backward));
+
+    problem.mask.size_summary(problem.queries, problem.keys);
+    auto links = [&](bool rows_are_keys) {
+      return Links::make(problem.mask, rows_are_keys, problem.queries, problem.keys,
+                         geometry.queries, geometry.keys);
+    };
+    if (skips_tiles && backward) query_links = links(true);
+    if (skips_tiles && (!backward || problem.deterministic)) key_links = links(false);
+    if (backward) {
+      workspace = {.tile_queries = geometry.queries,
+                   .queries = padded(problem.queries, geometry.queries),
+                   .dim = geometry.all_keys ? 0 : geometry.dim,
+                   .run = persistent ? 4 : 1};
+    }
+  }
+
+  bool summarizes_mask() const {
+    return problem.mask.type == Mask::Type::boolean || query_links.columns || key_links.columns;
+  }
+
+  // Points the plan into scratch memory, and returns how many bytes of it that takes.
+  int64_t place(void* scratch) {
+    Arena arena(scratch);
+    const int64_t heads = int64_t{problem.batch} * problem.heads;
+    if (variant->pass == Pass::backward) {
+      arena.place(workspace.grad_q, workspace.grad_q_size(heads));
+      arena.place(workspace.stats, workspace.stats_size(heads));
+      arena.place(workspace.tokens, problem.deterministic ? workspace.tokens_size(heads) : 0);
+    }
+    if (summarizes_mask()) {
+      arena.place(problem.mask.bits, problem.mask.word_count());
+      arena.place(problem.mask.cells, problem.mask.cell_count());
+      arena.place(query_links.data, query_links.size(problem.mask));
+      arena.place(key_links.data, key_links.size(problem.mask));
+    }
+    arena.place(schedule.tickets, draws_tickets);
+    return arena.bytes();
+  }
 };
 
-constexpr bool fits(const Variant& variant, const Problem& problem, const Card& card) {
-  const Geometry& geometry = variant.geometry;
-  return (variant.family == Family::sm80 || card.capability == 90) && geometry.dim >= problem.dim &&
-         geometry.dim_v >= problem.dim_v && geometry.shared_bytes <= card.shared_bytes;
-}
+struct MaskGradientPlan {
+  const Variant* variant;
+  MaskGradient gradient;
 
-inline Plan plan_with(const Variant& variant, const Problem& problem, const Card& card) {
-  const Geometry& geometry = variant.geometry;
-  const bool forward = variant.pass == Pass::forward;
-  const int heads = forward ? problem.heads : problem.kv_heads();
-  const int tiles =
-      forward ? tiles_in(problem.queries, geometry.queries) : tiles_in(problem.keys, geometry.keys);
-  const bool uneven = problem.sequence(0).band.is_uneven();
-  const int resident = card.sms * variant.blocks_per_sm;
-  // Under a causal mask the last queries see most keys, and the first keys are seen most.
-  const Schedule schedule =
-      Schedule::make(problem.batch, heads, tiles, uneven, /*last_tile_first=*/forward, resident);
-  const bool hopper = variant.family == Family::sm90;
-  const int blocks = hopper ? lesser(schedule.size(), resident) : schedule.size();
-  const Workspace workspace{.tile_queries = geometry.queries,
-                            .queries = padded(problem.queries, geometry.queries),
-                            .dim = geometry.dim,
-                            .run = hopper ? 4 : 1};
-  return {&variant, schedule, blocks, blocks < schedule.size() && (uneven || !forward), workspace};
-}
-
-[[noreturn]] inline void refuse(Pass pass, const Problem& problem, const Card& card,
-                                std::optional<Family> forced) {
-  if (forced == Family::sm90 && card.capability != 90) {
-    throw std::runtime_error(
-        "cute_attn: kernel='sm90' needs compute capability 9.0, and this card has " +
-        version_of(card.capability) + "; 'auto' and 'sm80' are accepted");
-  }
-  throw std::runtime_error(
-      "cute_attn: no " + (forced ? "sm" + std::to_string(int(*forced)) + " " : "") +
-      (pass == Pass::forward ? "forward" : "backward") + " kernel in this build serves head dims " +
-      std::to_string(problem.dim) + "/" + std::to_string(problem.dim_v) + " in " +
-      std::to_string(card.shared_bytes / 1024) +
-      " KiB of shared memory; `python -m cute_attn info` lists its variants");
-}
-
-// `problem` has at least one query and one key.
-inline Plan make_plan(Pass pass, const Problem& problem, const Card& card,
-                      std::span<const Variant* const> available,
-                      std::optional<Family> forced = std::nullopt) {
-  auto first_of = [&](Family family) -> const Variant* {
-    for (const Variant* variant : available) {
-      if (variant->family == family && variant->pass == pass && fits(*variant, problem, card)) {
-        return variant;
-      }
-    }
-    return nullptr;
-  };
-  const Family preferred = forced.value_or(Family::sm90);
-  const Variant* variant = first_of(preferred);
-  if (!variant && !forced)
-    variant = first_of(preferred == Family::sm80 ? Family::sm90 : Family::sm80);
-  if (!variant) refuse(pass, problem, card, forced);
-  return plan_with(*variant, problem, card);
-}
+  MaskGradientPlan(const Variant& chosen, const Problem& problem, MaskShape shape, const Card& card)
+      : variant(&chosen),
+        gradient(MaskGradient::make(problem, shape, chosen.geometry.queries, chosen.geometry.keys,
+                                    card.sms * chosen.blocks_per_sm)) {}
+};
 
 }  // namespace cute_attn

@@ -70,14 +70,13 @@ std::span<const Variant* const> compiled_variants() {
   return variants;
 }
 
-Kernel Kernel::find(std::string_view image, std::string_view name, Dtype dtype, int shared_bytes,
-                    int device) {
-  static std::map<std::tuple<std::string_view, Dtype, int>, cudaKernel_t> kernels;
+Kernel Kernel::find(std::string_view image, std::string_view name, std::string_view suffix,
+                    int shared_bytes, int device) {
+  static std::map<std::tuple<std::string_view, std::string_view, int>, cudaKernel_t> kernels;
   const std::lock_guard lock(cache_mutex);
-  cudaKernel_t& handle = kernels[{name, dtype, device}];
+  cudaKernel_t& handle = kernels[{name, suffix, device}];
   if (!handle) {
-    const std::string symbol =
-        "cute_attn_" + std::string(name) + (dtype == Dtype::fp16 ? "_fp16" : "_bf16");
+    const std::string symbol = "cute_attn_" + std::string(name) + "_" + std::string(suffix);
     cudaKernel_t loaded;
     check_cuda(cudaLibraryGetKernel(&loaded, load_library(image), symbol.c_str()),
                "finding " + symbol);

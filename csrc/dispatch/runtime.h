@@ -3,7 +3,8 @@
 
 #include <cuda_runtime_api.h>
 
-#include "dispatch/plan.h"
+#include "dispatch/card.h"
+#include "dispatch/variants.h"
 
 namespace cute_attn {
 
@@ -25,9 +26,10 @@ std::span<const Variant* const> compiled_variants();
 // A kernel, loaded and ready for one device.
 class Kernel {
  public:
-  // The entry point cute_attn_<name>_<dtype> of an image. Loads it on first use.
-  static Kernel find(std::string_view image, std::string_view name, Dtype dtype, int shared_bytes,
-                     int device);
+  // The entry point cute_attn_<name>_<suffix> of an image, loaded on first use. The strings are
+  // static.
+  static Kernel find(std::string_view image, std::string_view name, std::string_view suffix,
+                     int shared_bytes, int device);
 
   void launch(unsigned blocks, int threads, const void* params, cudaStream_t stream) const;
 

@@ -58,12 +58,20 @@ struct Extents {
         out{p.batch, p.heads, p.queries, p.dim_v, geometry.dim_v} {}
 };
 
+// The stride of 0 along a broadcast dim repeats the mask.
+sm90::TensorMap mask_map(const Problem& p, const Geometry& geometry) {
+  const Mask& mask = p.mask;
+  if (!mask.is_tileable()) return {};
+  const Operand operand{const_cast<void*>(mask.data), mask.batch_stride, mask.head_stride, mask.query_stride};
+  return Extent{p.batch / mask.repeat, p.heads, p.queries, p.keys, geometry.keys}.map(operand, geometry.queries);
+}
+
 }  // namespace
 
 sm90::ForwardParams with_tensor_maps(const ForwardParams& params, const Geometry& geometry) {
   const auto [q, k, v, out] = Extents(params.problem, geometry);
   return {params, q.map(params.q, geometry.queries), k.map(params.k, geometry.keys),
-          v.map(params.v, geometry.keys), out.map(params.out, sm90::kWarpRows)};
+          v.map(params.v, geometry.keys), out.map(params.out, sm90::kWarpRows), mask_map(params.problem, geometry)};
 }
 
 sm90::BackwardParams with_tensor_maps(const BackwardParams& params, const Geometry& geometry) {
@@ -74,7 +82,7 @@ sm90::BackwardParams with_tensor_maps(const BackwardParams& params, const Geomet
           v.map(params.v, geometry.keys),
           out.map(params.grad_out, geometry.queries),
           k.map(params.grad_k, sm90::kWarpRows),
-          v.map(params.grad_v, sm90::kWarpRows)};
+          v.map(params.grad_v, sm90::kWarpRows), mask_map(params.problem, geometry)};
 }
 
 }  // namespace cute_attn

@@ -10,28 +10,42 @@
 namespace cute_attn {
 
 enum class Family { sm80 = 80, sm90 = 90 };
-enum class Pass { forward, backward };
+enum class Pass { forward, backward, mask_gradient };
 
 struct Variant {
   std::string_view name;
   Family family;
   Pass pass;
+  bool general;
   Geometry geometry;
   int blocks_per_sm;
+  int tflops;
 };
 
 template <class Config>
-constexpr Variant describe(std::string_view name, Family family, Config config) {
-  const bool forward = std::is_base_of_v<ForwardParams, typename Config::Params>;
-  return {name, family, forward ? Pass::forward : Pass::backward, config.geometry(),
-          config.blocks_per_sm};
+constexpr Variant describe(std::string_view name, bool general, Family family, int tflops,
+                           Config config) {
+  using Params = typename Config::Params;
+  const Pass pass = std::is_base_of_v<MaskGradientParams, Params> ? Pass::mask_gradient
+                    : std::is_base_of_v<BackwardParams, Params>   ? Pass::backward
+                                                                  : Pass::forward;
+  return {name, family, pass, general, config.geometry(), config.blocks_per_sm, tflops};
 }
 
+#define BUILD_plain(name, ...) describe(name, false, __VA_ARGS__),
+#define BUILD_general(name, ...) describe(name "_general", true, __VA_ARGS__),
+#define BUILD_both(...) BUILD_plain(__VA_ARGS__) BUILD_general(__VA_ARGS__)
+#define VARIANT(family, kernel, label, builds, tflops, ...)              \
+  BUILD_##builds(#family "_" #kernel "_" #label, Family::family, tflops, \
+                 family::kernel##_config{__VA_ARGS__})
+
 inline constexpr Variant kVariants[] = {
-#define VARIANT(family, kernel, label, ...) \
-  describe(#family "_" #kernel "_" #label, Family::family, family::kernel##_config{__VA_ARGS__}),
 #include "dispatch/variants.def"
-#undef VARIANT
 };
+
+#undef VARIANT
+#undef BUILD_both
+#undef BUILD_general
+#undef BUILD_plain
 
 }  // namespace cute_attn

@@ -1,4 +1,4 @@
-// The launch shape of the memory-bound passes around the backward.
+// The arguments and launch shapes of the memory-bound passes.
 #pragma once
 
 #include "attention/params.h"
@@ -7,8 +7,10 @@ namespace cute_attn::passes {
 
 // A block takes this many queries of one head. Every backward tile is a multiple of it.
 constexpr int kQueriesPerBlock = 32;
-constexpr int kPrepareThreads = 256;
+constexpr int kMaxPrepareThreads = 256;
 constexpr int kFinalizeThreads = 128;
+
+constexpr int prepare_threads(const Problem& problem) { return kMaxPrepareThreads / (problem.dim_v <= 32 ? 2 : 1); }
 
 struct QueryBlock {
   int64_t flat_head;
@@ -26,5 +28,31 @@ CUTE_ATTN_HOST_DEVICE QueryBlock query_block(const BackwardParams& params, unsig
   return {flat_head, int(flat_head / heads), int(flat_head % heads),
           int(index % per_head * kQueriesPerBlock)};
 }
+
+constexpr int kMaskThreads = 128;
+constexpr int kCellsPerWarp = 8;
+
+CUTE_ATTN_HOST_DEVICE constexpr int64_t summary_warps(const Mask& mask) {
+  return mask.planes() * mask.cell_rows * tiles_in(mask.cell_columns, kCellsPerWarp);
+}
+
+struct LinkParams {
+  Mask mask;
+  Links links;
+};
+
+constexpr int kMergeRows = 8, kMergeThreads = 32 * kMergeRows;
+
+// All contiguous.
+struct MergeParams {
+  int parts, dim;
+  int64_t rows;
+  const void* outs;   // (part, row, dim)
+  const float* lses;  // (part, row)
+  void* out;          // (row, dim)
+  float* lse;         // (row)
+  void* grad_outs;
+  float* grad_lses;
+};
 
 }  // namespace cute_attn::passes

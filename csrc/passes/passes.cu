@@ -1,16 +1,31 @@
 // The entry points of the passes, which the host finds by name.
 #include "passes/finalize.cuh"
+#include "passes/link.cuh"
+#include "passes/merge.cuh"
 #include "passes/prepare.cuh"
+#include "passes/summarize.cuh"
 
 using namespace cute_attn;
+using namespace cute_attn::passes;
+using fp32 = float;
 
-#define CUTE_ATTN_PASS(name, threads, Element)                                        \
-  extern "C" __global__ __launch_bounds__(threads) void cute_attn_##name##_##Element( \
-      const __grid_constant__ BackwardParams params) {                                \
-    passes::name<Element>(params);                                                    \
+#define CUTE_ATTN_ENTRY(symbol, function, Params, threads)                  \
+  extern "C" __global__ __launch_bounds__(threads) void cute_attn_##symbol( \
+      const __grid_constant__ Params params) {                              \
+    function(params);                                                       \
   }
 
-CUTE_ATTN_PASS(prepare, passes::kPrepareThreads, fp16)
-CUTE_ATTN_PASS(prepare, passes::kPrepareThreads, bf16)
-CUTE_ATTN_PASS(finalize, passes::kFinalizeThreads, fp16)
-CUTE_ATTN_PASS(finalize, passes::kFinalizeThreads, bf16)
+#define CUTE_ATTN_PASS(name, Params, threads)               \
+  CUTE_ATTN_ENTRY(name##_fp16, name<fp16>, Params, threads) \
+  CUTE_ATTN_ENTRY(name##_bf16, name<bf16>, Params, threads)
+
+CUTE_ATTN_PASS(prepare, BackwardParams, kMaxPrepareThreads)
+CUTE_ATTN_PASS(finalize, BackwardParams, kFinalizeThreads)
+CUTE_ATTN_PASS(summarize, Problem, kMaskThreads)
+CUTE_ATTN_PASS(merge, MergeParams, kMergeThreads)
+CUTE_ATTN_PASS(merge_backward, MergeParams, kMergeThreads)
+CUTE_ATTN_ENTRY(summarize_fp32, summarize<fp32>, Problem, kMaskThreads)
+CUTE_ATTN_ENTRY(summarize_bool, summarize<uint8_t>, Problem, kMaskThreads)
+CUTE_ATTN_ENTRY(merge_fp32, merge<fp32>, MergeParams, kMergeThreads)
+CUTE_ATTN_ENTRY(merge_backward_fp32, merge_backward<fp32>, MergeParams, kMergeThreads)
+CUTE_ATTN_ENTRY(link_tiles, passes::link, LinkParams, kMaskThreads)

@@ -8,7 +8,7 @@ namespace cute_attn::passes {
 
 template <class Element>
 CUTE_DEVICE void prepare(const BackwardParams& params) {
-  constexpr int kLanesPerQuery = kPrepareThreads / kQueriesPerBlock;
+  const int lanes = blockDim.x / kQueriesPerBlock;  // Of one query: 4 or 8.
   struct alignas(16) Vector {
     Element values[kVector<Element>];
   };
@@ -17,8 +17,8 @@ CUTE_DEVICE void prepare(const BackwardParams& params) {
   // Last head first: the backward starts on the first heads, and finds them in L2.
   const auto [flat_head, batch, head, first] = query_block(params, gridDim.x - 1 - blockIdx.x);
   const Sequence sequence = problem.sequence(batch);
-  const int query = first + threadIdx.x / kLanesPerQuery;
-  const int lane = threadIdx.x % kLanesPerQuery;
+  const int query = first + (lanes == 4 ? threadIdx.x / 4 : threadIdx.x / 8);
+  const int lane = threadIdx.x & (lanes - 1);
 
   if (params.schedule.tickets && blockIdx.x == 0 && threadIdx.x == 0) *params.schedule.tickets = 0;
 
@@ -30,7 +30,7 @@ CUTE_DEVICE void prepare(const BackwardParams& params) {
     auto* out = reinterpret_cast<const Vector*>(params.out.row<Element>(batch, head, row));
     auto* grad = reinterpret_cast<const Vector*>(params.grad_out.row<Element>(batch, head, row));
 #pragma unroll 2
-    for (int i = lane; i < problem.dim_v / kVector<Element>; i += kLanesPerQuery) {
+    for (int i = lane; i < problem.dim_v / kVector<Element>; i += lanes) {
       const Vector out_values = out[i], grad_values = grad[i];
       CUTE_UNROLL
       for (int j = 0; j < kVector<Element>; ++j) {
@@ -40,18 +40,25 @@ CUTE_DEVICE void prepare(const BackwardParams& params) {
   }
 
   auto* grad_q = reinterpret_cast<float4*>(workspace.grad_q_strip(flat_head, first));
-  for (int i = threadIdx.x; i < kQueriesPerBlock * workspace.dim / 4; i += kPrepareThreads) {
+  for (int i = threadIdx.x; i < kQueriesPerBlock * workspace.dim / 4; i += blockDim.x) {
     grad_q[i] = {0, 0, 0, 0};
   }
 
-  delta = lanes_sum<kLanesPerQuery>(delta);
-  if (lane == 0) {
-    // The three arrays of QueryStats.
-    const int tile = workspace.tile_queries;
-    float* stats = workspace.tile_stats(flat_head, query / tile) + query % tile;
-    stats[0] = lse.shift;
-    stats[tile] = lse.rest == -kInfinity ? kInfinity : lse.rest * kLog2e;
-    stats[2 * tile] = delta;
+  delta = lanes == 4 ? lanes_sum<4>(delta) : lanes_sum<8>(delta);
+  if (lane != 0) return;
+  const bool sees_keys = lse.rest != -kInfinity;
+  const int64_t index = flat_head * problem.queries + sequence.first_query + query;
+  if (params.grad_lse && sees_keys) delta -= params.grad_lse[index];
+  workspace.stat(flat_head, query, 0) = lse.shift;
+  workspace.stat(flat_head, query, 1) = sees_keys ? lse.rest * kLog2e : kInfinity;
+  workspace.stat(flat_head, query, 2) = sees_keys ? delta : 0;
+  if (params.sink_terms && query < sequence.band.rows) {
+    // A sink is a key whose value is 0.
+    const float probability = __expf(problem.sinks[head] - lse.shift - lse.rest);
+    params.sink_terms[index] = sees_keys ? -probability * delta : 0;
+  }
+  if (workspace.tokens && query - first < Workspace::kTokensPerTile) {
+    workspace.tile_tokens(flat_head, query / workspace.tile_queries)[query - first] = 0;
   }
 }
 

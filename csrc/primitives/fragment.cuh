@@ -19,12 +19,14 @@ using Fragment = Tensor<ArrayEngine<Value, 4 * kDown * kAcross>,
                         Layout<Shape<Shape<_2, _2>, Int<kDown>, Int<kAcross>>,
                                Stride<Stride<_1, _2>, Int<4 * kAcross>, _4>>>;
 
-// A fragment indexed by (row, column), together with where those lie in the tile. A thread's atoms
-// repeat every kRowStep rows and kColumnStep columns from (first_row, first_column).
+// A fragment indexed by (row, column), together with where those lie in the tile. A thread's 16 x
+// 16 blocks repeat every kRowStep rows and kColumnStep columns from (first_row, first_column).
 template <class Value, int kDown, int kAcross, int kRowStep, int kColumnStep, bool kTransposed>
 struct Matrix {
   static constexpr int kRows = 2 * (kTransposed ? kAcross : kDown);
   static constexpr int kColumns = 2 * (kTransposed ? kDown : kAcross);
+
+  static constexpr bool kPairedColumns = !kTransposed;  // Columns 2i and 2i + 1 are neighbours.
 
   Value* values;
   int first_row, first_column;
@@ -42,7 +44,8 @@ struct Matrix {
   CUTE_DEVICE int columns_before(int limit) const {
     static_assert(!kTransposed, "only the columns of an accumulator come in pairs");
     const unsigned distance = greater(limit - first_column, 0);
-    return distance / kColumnStep * 2 + lesser(distance % kColumnStep, 2);
+    const unsigned in_block = lesser(distance % kColumnStep, 16);
+    return distance / kColumnStep * 4 + in_block / 8 * 2 + lesser(in_block % 8, 2);
   }
 
   CUTE_DEVICE auto transposed() const {
@@ -70,7 +73,7 @@ struct Matrix {
 
  private:
   CUTE_DEVICE static int down(int i) { return i / 2 * kRowStep + i % 2 * 8; }
-  CUTE_DEVICE static int across(int j) { return j / 2 * kColumnStep + j % 2; }
+  CUTE_DEVICE static int across(int j) { return j / 4 * kColumnStep + j / 2 % 2 * 8 + j % 2; }
   CUTE_DEVICE Value& at(int i, int j) const {
     return values[(i / 2 * kAcross + j / 2) * 4 + i % 2 * 2 + j % 2];
   }

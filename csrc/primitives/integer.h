@@ -43,6 +43,13 @@ class Divisor {
   }
   CUTE_ATTN_HOST_DEVICE constexpr int remainder(int n) const { return n - quotient(n) * value_; }
 
+  // Removes the lowest digit, in this base, from n.
+  CUTE_ATTN_HOST_DEVICE constexpr int take(int& n) const {
+    const int digit = remainder(n);
+    n = quotient(n);
+    return digit;
+  }
+
  private:
   int value_;
   int shift_ = 31;

@@ -31,6 +31,13 @@ CUTE_DEVICE float fast_exp2(float x) {
   return y;
 }
 
+// One MUFU instruction, good to 2^-11: finer than a 16-bit score.
+CUTE_DEVICE float fast_tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 // The lowest `count` bits: none below 0, all above 32.
 CUTE_DEVICE uint32_t low_bits(int count) { return __funnelshift_lc(~0u, 0, greater(count, 0)); }
 

@@ -4,9 +4,8 @@
 // Scores are computed transposed, (keys, queries), which is how dV and dK consume them.
 #pragma once
 
-#include "attention/score.cuh"
-#include "attention/softmax.cuh"
-#include "attention/walk.h"
+#include "attention/gradient.cuh"
+#include "attention/turnstile.cuh"
 #include "sm80/config.h"
 #include "sm80/copy.cuh"
 #include "sm80/gemm.cuh"
@@ -38,7 +37,22 @@ CUTE_DEVICE void add_grad_q(float* strip, const Grad& grad) {
   });
 }
 
-template <class Element, BackwardConfig kConfig>
+// Writes a (queries, dim) accumulator straight to its rows.
+template <class Element, class Grad>
+CUTE_DEVICE void write_grad_q(const GlobalRows<Element>& global, const Grad& grad, float scale) {
+  using Pair = cutlass::Array<Element, 2>;
+  grad.for_each([&](int r, int c) {
+    const int row = global.first + grad.row(r);
+    if (c % 2 != 0 || row >= global.rows || grad.column(c) >= global.columns) return;
+    const Pair pair = cutlass::NumericArrayConverter<Element, float, 2>{}(
+        {grad(r, c) * scale, grad(r, c + 1) * scale});
+    char* start = reinterpret_cast<char*>(global.data + grad.column(c));
+    *reinterpret_cast<uint32_t*>(start + uint64_t{global.stride} * unsigned(row)) =
+        reinterpret_cast<const uint32_t&>(pair);
+  });
+}
+
+template <class Element, BackwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
   constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys, kDim = kConfig.dim;
   constexpr int kThreads = kConfig.geometry().threads;
@@ -47,29 +61,33 @@ CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
 
   const Problem& problem = params.problem;
-  const auto [batch, kv_head, key_tile] = params.schedule[blockIdx.x];
+  const Work work = params.schedule[blockIdx.x];
+  const int batch = work.batch;
   const Sequence sequence = problem.sequence(batch);
-  const Band band = sequence.band.transposed();
-  const Range keys = tile_range(key_tile, kKeys);
-  const QueryWalk walk(problem, kv_head, band.tiles_seen_by(keys, kQueries));
+  const Band& band = sequence.band;
+  const Range keys = tile_range(work.tile, kKeys);
+  // Whoever writes dQ must write its zeros too.
+  const Range query_tiles = kConfig.all_keys ? Range{0, tiles_in(band.rows, kQueries)}
+                                             : band.transposed().tiles_seen_by(keys, kQueries);
+  const QueryWalk<kGeneral> walk(problem, params.query_links, work, query_tiles);
+  auto step = walk.first();
 
   auto key_rows = [&](const Operand& operand, int dim) {
-    return head_rows<Element>(operand, batch, kv_head, sequence.first_key, band.rows, dim)
+    return head_rows<Element>(operand, batch, work.head, sequence.first_key, band.columns, dim)
         .from(keys.begin);
   };
-  auto load_queries = [&](QueryWalk::Step step, int stage) {
-    auto rows = [&](const Operand& operand, int dim) {
-      return head_rows<Element>(operand, batch, step.head, sequence.first_query, band.columns, dim)
-          .from(step.tile * kQueries);
-    };
-    load_async<kThreads>(shared.q[stage], rows(params.q, problem.dim));
-    load_async<kThreads>(shared.grad_out[stage], rows(params.grad_out, problem.dim_v));
+  auto query_rows = [&](const Operand& operand, int dim, decltype(step) at) {
+    return head_rows<Element>(operand, batch, at.head, sequence.first_query, band.rows, dim)
+        .from(at.visit.tile * kQueries);
+  };
+  auto load_queries = [&](decltype(step) at, int stage) {
+    load_async<kThreads>(shared.q[stage], query_rows(params.q, problem.dim, at));
+    load_async<kThreads>(shared.grad_out[stage], query_rows(params.grad_out, problem.dim_v, at));
     load_struct_async<kThreads>(
         shared.stats[stage],
-        params.workspace.tile_stats(problem.flat_head(batch, step.head), step.tile));
+        params.workspace.tile_stats(problem.flat_head(batch, at.head), at.visit.tile));
   };
 
-  QueryWalk::Step step = walk.first();
   if (walk.has(step)) {
     load_async<kThreads>(shared.k, key_rows(params.k, problem.dim));
     load_async<kThreads>(shared.v, key_rows(params.v, problem.dim_v));
@@ -79,28 +97,24 @@ CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
   using ScoreMma = BlockMma<Element, kConfig.warps, kConfig.score_warps>;
   using KeyMma = BlockMma<Element, kConfig.warps, kConfig.kv_warps>;
   using QueryMma = BlockMma<Element, kConfig.warps, kConfig.q_warps>;
-  const ScoreRule score_rule(problem, band, keys.begin, keys, kQueries);
+  const ScoreRule<Element, kGeneral, true> rule(problem, band, keys, kQueries);
   Tensor tKrdK = KeyMma::template zeros<kKeys, kDim>();           // ((2, 2), keys, dim)
   Tensor tVrdV = KeyMma::template zeros<kKeys, kConfig.dim_v>();  // ((2, 2), keys, dim_v)
 
-  for (int stage = 0; walk.has(step); step = walk.after(step), stage ^= kConfig.stages - 1) {
-    const QueryWalk::Step next = walk.after(step);
+  for (int stage = 0; walk.has(step); stage ^= kConfig.stages - 1) {
+    const Site site{batch, step.head, step.visit.tile * kQueries, keys.begin, step.visit.kind};
+    const auto next = walk.after(step);
     auto& sQ = shared.q[stage];
     auto& sdO = shared.grad_out[stage];
     await_loads();
     if (kConfig.stages == 2 && walk.has(next)) load_queries(next, stage ^ 1);
 
     Tensor tSrP = ScoreMma::template zeros<kKeys, kQueries>();  // ((2, 2), keys, queries)
-    ScoreMma::multiply_add(tSrP, shared.k.view(), sQ.view());
-    const Matrix scores = ScoreMma::matrix(tSrP);
-    score_rule.apply(scores, step.tile);
-    recompute_probabilities(scores.transposed(), shared.stats[stage],
-                            ScoreRule::softmax_scale(problem));
-
     Tensor tSrdS = ScoreMma::template zeros<kKeys, kQueries>();
-    ScoreMma::multiply_add(tSrdS, shared.v.view(), sdO.view());
-    softmax_gradient(ScoreMma::matrix(tSrdS).transposed(), scores.transposed(),
-                     shared.stats[stage]);
+    ScoreMma::multiply_add(tSrP, shared.k.view(), sQ.view());
+    differentiate(problem, rule, site, shared.stats[stage], ScoreMma::matrix(tSrP),
+                  ScoreMma::matrix(tSrdS),
+                  [&] { ScoreMma::multiply_add(tSrdS, shared.v.view(), sdO.view()); });
 
     const Tensor p = rounded<Element>(tSrP);
     const Tensor ds = rounded<Element>(tSrdS);
@@ -120,11 +134,20 @@ CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
 
     Tensor tQrdQ = QueryMma::template zeros<kQueries, kDim>();  // ((2, 2), queries, dim)
     QueryMma::multiply_add(tQrdQ, shared.grad_scores().transposed(), shared.k.transposed());
-    const int64_t flat_head = problem.flat_head(batch, step.head);
-    add_grad_q<kDim>(params.workspace.grad_q_strip(flat_head, step.tile * kQueries),
-                     QueryMma::matrix(tQrdQ));
+    if constexpr (kConfig.all_keys) {
+      write_grad_q(query_rows(params.grad_q, problem.dim, step), QueryMma::matrix(tQrdQ),
+                   problem.scale);
+    } else {
+      const Turnstile<kGeneral> turnstile(params, site, kQueries, kKeys, warp_index());
+      add_grad_q<kDim>(
+          params.workspace.grad_q_strip(problem.flat_head(batch, site.head), site.first_query),
+          QueryMma::matrix(tQrdQ));
+      turnstile.leave();
+    }
+    step = next;
   }
 
+  if constexpr (kGeneral) KeyMma::matrix(tVrdV).scale(problem.dropout.gain);
   KeyMma::matrix(tKrdK).scale(problem.scale);
   __syncthreads();
   KeyMma::store(rounded<Element>(tKrdK), shared.k);

@@ -29,10 +29,11 @@ struct BackwardConfig {
   int queries, keys;
   int warps;
   // How many warps are stacked along the rows of each product; the rest share its columns.
-  int score_warps;  // S and dP, (keys, queries)
-  int kv_warps;     // dK and dV, (keys, dim)
-  int q_warps;      // dQ, (queries, dim)
-  int stages = 2;   // Of Q and dO.
+  int score_warps;        // S and dP, (keys, queries)
+  int kv_warps;           // dK and dV, (keys, dim)
+  int q_warps;            // dQ, (queries, dim)
+  int stages = 2;         // Of Q and dO.
+  bool all_keys = false;  // One tile holds them, so dQ is complete at once and needs no workspace.
   int blocks_per_sm = 1;
 
   // A warp that owns whole keys throughout feeds P and dS to dV and dK from its registers.
@@ -42,12 +43,31 @@ struct BackwardConfig {
     const int score_tiles = warps_own_keys() ? 1 : 2;
     const int elements = (keys + stages * queries) * (dim + dim_v) + score_tiles * keys * queries;
     const int stats_bytes = stages * queries * kStatsPerQuery * int{sizeof(float)};
-    return {dim, dim_v, queries, keys, 32 * warps, elements * kElementBytes + stats_bytes};
+    return {dim,     dim_v, queries, keys, 32 * warps, elements * kElementBytes + stats_bytes,
+            all_keys};
+  }
+};
+
+struct MaskGradientConfig {
+  using Params = MaskGradientParams;
+  static constexpr int kAnyDim = 1 << 16;
+
+  int queries, keys;
+  int slice;  // Columns of the head dim in a stage.
+  int stages;
+  int warps, query_warps;
+  int blocks_per_sm = 1;
+
+  constexpr Geometry geometry() const {
+    const int stage =
+        (queries + keys) * slice * kElementBytes + queries * kStatsPerQuery * int{sizeof(float)};
+    return {kAnyDim, kAnyDim, queries, keys, 32 * warps, stages * stage};
   }
 };
 
 // By the kernels' names, for variants.def.
 using forward_config = ForwardConfig;
 using backward_config = BackwardConfig;
+using mask_gradient_config = MaskGradientConfig;
 
 }  // namespace cute_attn::sm80

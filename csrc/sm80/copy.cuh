@@ -15,6 +15,9 @@ struct GlobalRows {
   int first = 0;  // Where the tile starts.
 
   CUTE_DEVICE GlobalRows from(int row) const { return {data, stride, rows, columns, row}; }
+  CUTE_DEVICE GlobalRows from_column(int column) const {
+    return {data + column, stride, rows, columns - column, first};
+  }
 };
 
 template <class Element>
@@ -38,11 +41,11 @@ CUTE_DEVICE void for_each_vector(Tile& tile, const GlobalRows<Element>& global, 
   CUTE_UNROLL
   for (int r = 0; r < Tile::kRows; r += kDown) {
     const unsigned index = global.first + row + r;
+    const int columns = not_hoisted(int(index) < global.rows ? global.columns : 0);
     auto* vectors = reinterpret_cast<uint128_t*>(base + uint64_t{index} * global.stride);
     CUTE_UNROLL
     for (int c = 0; c < Tile::kColumns; c += Tile::kPanel) {
-      visit(shared.at(r, c), vectors[c / kVector<Element>],
-            int(index) < global.rows && column + c < global.columns);
+      visit(shared.at(r, c), vectors[c / kVector<Element>], column + c < columns);
     }
   }
 }

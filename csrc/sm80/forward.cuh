@@ -4,8 +4,10 @@
 // K during P V.
 #pragma once
 
+#include "attention/dropout.cuh"
 #include "attention/score.cuh"
 #include "attention/softmax.cuh"
+#include "attention/walk.h"
 #include "sm80/config.h"
 #include "sm80/copy.cuh"
 #include "sm80/gemm.cuh"
@@ -22,7 +24,7 @@ struct ForwardShared {
   SwizzledTile<Element, kConfig.keys, kConfig.dim_v> v;
 };
 
-template <class Element, ForwardConfig kConfig>
+template <class Element, ForwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
   constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys;
   constexpr int kThreads = kConfig.geometry().threads;
@@ -35,7 +37,8 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
   const auto [first_query, first_key, band] = problem.sequence(batch);
   const int kv_head = problem.kv_head(head);
   const Range queries = tile_range(query_tile, kQueries);
-  const Range key_tiles = band.tiles_seen_by(queries, kKeys);
+  const auto walk = TileWalk::along<kGeneral>(band.tiles_seen_by(queries, kKeys), problem.mask,
+                                              params.key_links, batch, head, query_tile);
 
   const auto gQ = head_rows<Element>(params.q, batch, head, first_query, band.rows, problem.dim);
   const auto gK =
@@ -44,13 +47,15 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
       head_rows<Element>(params.v, batch, kv_head, first_key, band.columns, problem.dim_v);
 
   load_async<kThreads>(shared.q, gQ.from(queries.begin));
-  load_async<kThreads>(shared.k, gK.from(key_tiles.begin * kKeys));
+  Visit visit = walk.first();
+  if (walk.has(visit)) load_async<kThreads>(shared.k, gK.from(visit.tile * kKeys));
 
   using Mma = BlockMma<Element, kConfig.warps, kConfig.warps>;
-  const ScoreRule score_rule(problem, band, queries.begin, band.clipped(queries), kKeys);
+  const ScoreRule<Element, kGeneral, false> rule(problem, band, band.clipped(queries), kKeys);
   Tensor tOrO = Mma::template zeros<kQueries, kConfig.dim_v>();  // ((2, 2), queries, dim_v)
   const Matrix output = Mma::matrix(tOrO);
-  OnlineSoftmax<decltype(output)::kRows> softmax(ScoreRule::softmax_scale(problem));
+  OnlineSoftmax<decltype(output)::kRows> softmax(rule.softmax_scale(problem));
+  if (kGeneral && problem.sinks) softmax.add_sink(problem.sinks[head]);
 
   await_loads();
   const auto q = [&] {
@@ -61,20 +66,24 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
     }
   }();
 
-  for (int tile = key_tiles.begin; tile < key_tiles.end; ++tile) {
-    load_async<kThreads>(shared.v, gV.from(tile * kKeys));
+  while (walk.has(visit)) {
+    const Site site{batch, head, queries.begin, visit.tile * kKeys, visit.kind};
+    load_async<kThreads>(shared.v, gV.from(site.first_key));
+    visit = walk.before(visit.tile);
     Tensor tSrS = Mma::template zeros<kQueries, kKeys>();  // ((2, 2), queries, keys)
+    const Matrix scores = Mma::matrix(tSrS);
     Mma::multiply_add(tSrS, q, shared.k.view());
-    score_rule.apply(Mma::matrix(tSrS), tile);
+    rule.apply(scores, site);
     await_loads();
 
-    if (tile + 1 < key_tiles.end) load_async<kThreads>(shared.k, gK.from((tile + 1) * kKeys));
-    softmax.update(Mma::matrix(tSrS), [&](const auto& factors) { output.scale_rows(factors); });
+    if (walk.has(visit)) load_async<kThreads>(shared.k, gK.from(visit.tile * kKeys));
+    softmax.update(scores, [&](const auto& factors) { output.scale_rows(factors); });
+    if constexpr (kGeneral) drop_weights(scores, problem.dropout, site);
     Mma::multiply_add(tOrO, rounded<Element>(tSrS), shared.v.transposed());
     await_loads();
   }
 
-  softmax.normalize(output);
+  softmax.normalize(output, kGeneral ? problem.dropout.gain : 1);
   if (params.lse) {
     SplitLse* lse = params.lse + problem.flat_head(batch, head) * problem.queries + first_query;
     softmax.store_lse(lse + queries.begin, output, band.rows - queries.begin);

@@ -12,17 +12,18 @@ class BlockMma {
   static constexpr int kColumnWarps = kWarps / kRowWarps;
   using Operation = conditional_t<is_same_v<Element, fp16>, SM80_16x8x16_F32F16F16F32_TN,
                                   SM80_16x8x16_F32BF16BF16F32_TN>;
-  using Tiled = TiledMMA<MMA_Atom<Operation>, Layout<Shape<Int<kRowWarps>, Int<kColumnWarps>, _1>>>;
-
-  // What all the warps cover with one instruction each.
-  static constexpr int kRowStep = 16 * kRowWarps, kColumnStep = 8 * kColumnWarps, kDepthStep = 16;
+  // A warp's atoms come in pairs, side by side: a 16 x 16 block, one ldmatrix.x4 of either operand.
+  using PairedColumns = Layout<Shape<_8, Int<kColumnWarps>, _2>, Stride<_1, _16, _8>>;
+  static constexpr int kRowStep = 16 * kRowWarps, kColumnStep = 16 * kColumnWarps, kDepthStep = 16;
+  using Tiled = TiledMMA<MMA_Atom<Operation>, Layout<Shape<Int<kRowWarps>, Int<kColumnWarps>, _1>>,
+                         Tile<Int<kRowStep>, PairedColumns, Int<kDepthStep>>>;
 
  public:
   template <int kRows, int kColumns>
   CUTE_DEVICE static auto zeros() {
-    static_assert(kRows % kRowStep == 0 && kColumns % (2 * kColumnStep) == 0,
-                  "each warp takes whole 16 x 16 blocks, one ldmatrix.x4 of either operand");
-    Fragment<float, kRows / kRowStep, kColumns / kColumnStep> sum;
+    static_assert(kRows % kRowStep == 0 && kColumns % kColumnStep == 0,
+                  "each warp takes whole blocks");
+    Fragment<float, kRows / kRowStep, 2 * kColumns / kColumnStep> sum;
     matrix(sum).for_each([&](int r, int c) { matrix(sum)(r, c) = 0; });
     return sum;
   }
@@ -35,7 +36,7 @@ class BlockMma {
   // sum (M, N) += A (M, K) B (N, K). B is a TileView; A is one too, or a 16-bit Fragment.
   template <class Sum, class A, class B>
   CUTE_DEVICE static void multiply_add(Sum& sum, const A& a, const B& b) {
-    constexpr int kAcross = B::kSize / kColumnStep, kSteps = B::kDepth / kDepthStep;
+    constexpr int kAcross = 2 * B::kSize / kColumnStep, kSteps = B::kDepth / kDepthStep;
     constexpr int kDown = sizeof(Sum) / sizeof(float) / 4 / kAcross;
     const auto load_a = a_loader<kSteps>(a);
     const auto load_b = b_loader(b);
@@ -81,7 +82,7 @@ class BlockMma {
   };
 
   CUTE_DEVICE static unsigned warp_row() { return warp_index() % kRowWarps * 16; }
-  CUTE_DEVICE static unsigned warp_column() { return warp_index() / kRowWarps % kColumnWarps * 8; }
+  CUTE_DEVICE static unsigned warp_column() { return warp_index() / kRowWarps % kColumnWarps * 16; }
 
   template <class Tensor>
   CUTE_DEVICE static Block* blocks(Tensor& fragment) {
@@ -121,7 +122,7 @@ class BlockMma {
   template <class B>
   CUTE_DEVICE static auto b_loader(const B& b) {
     const unsigned quarter = lane_index() / 8;
-    return loader<2 * kColumnStep>(b, warp_column() + quarter / 2 * kColumnStep, quarter % 2 * 8);
+    return loader<kColumnStep>(b, warp_column() + quarter / 2 * 8, quarter % 2 * 8);
   }
 };
 

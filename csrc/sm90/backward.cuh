@@ -2,12 +2,11 @@
 // walks the queries that see them.
 //
 // Each consumer warpgroup owns 64 keys. It computes S and dP transposed, so that P and dS feed dV
-// and dK from registers. dQ needs both warpgroups' dS: they take its blocks of 64 queries in turns,
+// and dK from registers. dQ needs both warpgroups' dS: they take it in turns,
 // which also keeps them out of step, so that one's exponentials run behind the other's products.
 #pragma once
 
-#include "attention/score.cuh"
-#include "attention/softmax.cuh"
+#include "attention/gradient.cuh"
 #include "sm90/backward_loads.cuh"
 #include "sm90/gemm.cuh"
 
@@ -27,7 +26,7 @@ struct BackwardShared {
   BackwardTiles<Element, kConfig> tiles;
   SwizzledTile<Element, kConfig.keys, kConfig.queries> grad_scores[2];
   Staging staging[kBackwardConsumerWarps];
-  BackwardRings<kConfig> rings;
+  BackwardRings<Element, kConfig> rings;
   // Every warp has written this step's dS, and so has finished reading the last step's.
   Barrier grad_scores_ready[2];
 
@@ -40,12 +39,10 @@ struct BackwardShared {
   }
 };
 
-template <class Element, BackwardConfig kConfig>
+template <bool kGeneral, class Element, BackwardConfig kConfig>
 CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, kConfig>& shared,
                          unsigned warp) {
-  constexpr int kQueries = kConfig.queries, kQueryBlocks = kQueries / kWarpgroupRows;
-  static_assert(kQueryBlocks == 1 || kQueryBlocks == 2,
-                "a warpgroup takes at most one block a step");
+  constexpr int kQueries = kConfig.queries;
   const Problem& problem = params.problem;
   const unsigned warpgroup = warp / 4;
   auto& [tiles, grad_scores, staging, rings, grad_scores_ready] = shared;
@@ -54,9 +51,10 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
   for (unsigned item = 0;; ++item) {
     const Work work = rings.queue.pop(item);
     if (WorkQueue::is_end(work)) break;
-    const KeyTile<kConfig> tile(problem, work);
-    const ScoreRule rule(problem, tile.sequence.band.transposed(), tile.keys.begin,
-                         tile_range(2 * work.tile + warpgroup, kWarpgroupRows), kQueries);
+    const KeyTile<kConfig, kGeneral> tile(params, work);
+    const ScoreRule<Element, kGeneral, true> rule(
+        problem, tile.sequence.band, tile_range(2 * work.tile + warpgroup, kWarpgroupRows),
+        kQueries);
     Accumulator<kConfig.dim> tKrdK;    // ((2, 2), 1, dim)
     Accumulator<kConfig.dim_v> tVrdV;  // ((2, 2), 1, dim_v)
     set_zero(tKrdK);
@@ -76,50 +74,46 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
     const auto k = own_rows(sK);
 
     CUTE_NO_UNROLL
-    for (auto step = tile.walk.first(); tile.walk.has(step);
-         step = tile.walk.after(step), ++count) {
+    for (auto step = tile.walk.first(); tile.walk.has(step); ++count) {
       const unsigned stage = rings.q.stage(count);
       auto &sQ = tiles.q[stage], &sdO = tiles.grad_out[stage];
       auto& sdS = grad_scores[count % 2];
       Accumulator<kQueries> tSrP, tSrdS;  // ((2, 2), 1, queries)
-      const Matrix scores = matrix(tSrP, warp);
 
       rings.q.wait(count);
       start_multiply(tSrP, k, operand(sQ.view()));
       rings.grad_out.wait(count);
       start_multiply(tSrdS, v, operand(sdO.view()));
+      const Site site = tile.site(step);
+      step = tile.walk.after(step);
 
       finish<1>(tSrP);
-      rule.apply(scores, step.tile);
-      recompute_probabilities(scores.transposed(), rings.stats[stage],
-                              ScoreRule::softmax_scale(problem));
-
-      finish<0>(tSrdS);
-      softmax_gradient(matrix(tSrdS, warp).transposed(), scores.transposed(), rings.stats[stage]);
+      differentiate(problem, rule, site, rings.stats[stage], matrix(tSrP, warp),
+                    matrix(tSrdS, warp), [&] { finish<0>(tSrdS); }, rings.mask.template adder<true>(stage, problem.mask, warp));
       const Tensor ds = rounded<Element>(tSrdS);
       start_multiply_add(tVrdV, rounded<Element>(tSrP), operand(sdO.transposed()));
       start_multiply_add(tKrdK, ds, operand(sQ.transposed()));
 
-      if (kQueryBlocks == 1 && count > 0) shared.await_grad_scores(count - 1);
+      if (count > 0) shared.await_grad_scores(count - 1);
       store_rows(ds, sdS.view(), warp * kWarpRows);
       publish_to_async();
       grad_scores_ready[count % 2].arrive_as_warp();
 
       auto release_stage = [&] { rings.grad_out.release(count), rings.q.release(count); };
-      if (kQueryBlocks == 2 || count % 2 == warpgroup) {
-        const unsigned first = warpgroup % kQueryBlocks * kWarpgroupRows;
+      if (count % 2 == warpgroup) {
         Accumulator<kConfig.dim> tQrdQ;  // ((2, 2), 1, dim)
         shared.await_grad_scores(count);
         finish<1>(tVrdV);  // dQ needs P's registers.
-        start_multiply(tQrdQ, operand(sdS.transposed(), first), operand(sK.transposed()));
+        start_multiply(tQrdQ, operand(sdS.transposed()), operand(sK.transposed()));
         finish<1>(tKrdK);
         release_stage();
         finish<0>(tQrdQ);
-        const int query = step.tile * kQueries + first + warp % 4 * kWarpRows;
+        const Turnstile<kGeneral> turnstile(params, site, kQueries, kConfig.keys, warp % 4);
         await_stores();
-        send_addition(
-            tQrdQ, staging[warp].grad_q,
-            params.workspace.grad_q_strip(problem.flat_head(work.batch, step.head), query));
+        send_addition(tQrdQ, staging[warp].grad_q,
+                      params.workspace.grad_q_strip(problem.flat_head(work.batch, site.head),
+                                                    site.first_query + warp % 4 * kWarpRows));
+        leave_after_additions(turnstile);
       } else {
         finish<0>(tVrdV, tKrdK);
         release_stage();
@@ -128,6 +122,7 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
     rings.v.release(item);
     rings.k.release(item);
 
+    if constexpr (kGeneral) matrix(tVrdV, warp).scale(problem.dropout.gain);
     matrix(tKrdK, warp).scale(problem.scale);
     await_stores();
     send_rows(tVrdV, staging[warp].grad.v, params.grad_v_map, tile.key_origin(warp * kWarpRows));
@@ -136,14 +131,14 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
   await_stores();
 }
 
-template <class Element, BackwardConfig kConfig>
+template <class Element, BackwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
   using Shared = BackwardShared<Element, kConfig>;
   static_assert(sizeof(Shared) <= kConfig.geometry().shared_bytes, "config.h counts fewer bytes");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
   specialize<2>([&] { shared.init(); },
-                [&](unsigned warp) { produce_backward(params, shared, warp); },
-                [&](unsigned warp) { consume(params, shared, warp); });
+                [&](unsigned warp) { produce_backward<kGeneral>(params, shared, warp); },
+                [&](unsigned warp) { consume<kGeneral>(params, shared, warp); });
 }
 
 }  // namespace cute_attn::sm90

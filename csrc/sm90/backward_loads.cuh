@@ -1,34 +1,48 @@
 // What the two backward kernels share: their operands' buffers, and the producer that fills them.
 #pragma once
 
-#include "attention/walk.h"
-#include "sm90/copy.cuh"
+#include "attention/turnstile.cuh"
+#include "sm90/staged_mask.cuh"
 
 namespace cute_attn::sm90 {
 
 constexpr int kBackwardConsumerWarps = 8;
 
 // A tile of keys, and the tiles of queries that it meets.
-template <auto kConfig>
+template <auto kConfig, bool kGeneral>
 struct KeyTile {
+  using Step = typename QueryWalk<kGeneral>::Step;
+
   Work work;
   Sequence sequence;
   Range keys;
-  QueryWalk walk;
+  QueryWalk<kGeneral> walk;
 
-  CUTE_DEVICE KeyTile(const Problem& problem, Work work)
+  CUTE_DEVICE KeyTile(const BackwardParams& params, Work work)
       : work(work),
-        sequence(problem.sequence(work.batch)),
+        sequence(params.problem.sequence(work.batch)),
         keys(tile_range(work.tile, kConfig.keys)),
-        walk(problem, work.head, sequence.band.transposed().tiles_seen_by(keys, kConfig.queries)) {}
+        walk(params.problem, params.query_links, work,
+             sequence.band.transposed().tiles_seen_by(keys, kConfig.queries)) {}
 
   CUTE_DEVICE Origin key_origin(int row = 0) const {
     return {work.batch, work.head, sequence.first_key + keys.begin + row};
   }
-  CUTE_DEVICE Origin query_origin(QueryWalk::Step step) const {
-    return {work.batch, step.head, sequence.first_query + step.tile * kConfig.queries};
+  CUTE_DEVICE Origin query_origin(Step step) const {
+    return {work.batch, step.head, sequence.first_query + step.visit.tile * kConfig.queries};
+  }
+  CUTE_DEVICE Site site(Step step) const {
+    return {work.batch, step.head, step.visit.tile * kConfig.queries, keys.begin, step.visit.kind};
   }
 };
+
+// Ends a warp's turn at dQ, once the additions that it sent have landed.
+template <bool kGeneral>
+CUTE_DEVICE void leave_after_additions(const Turnstile<kGeneral>& turnstile) {
+  if (!turnstile.is_active()) return;
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+  turnstile.leave();
+}
 
 template <class Element, auto kConfig>
 struct BackwardTiles {
@@ -36,12 +50,14 @@ struct BackwardTiles {
   SwizzledTile<Element, kConfig.keys, kConfig.dim_v> v[kConfig.kv_stages];
   SwizzledTile<Element, kConfig.queries, kConfig.dim> q[kConfig.stages];
   SwizzledTile<Element, kConfig.queries, kConfig.dim_v> grad_out[kConfig.grad_out_stages()];
+  
 };
 
 // Tiles of keys count the items of the first two rings, and steps those of the others.
-template <auto kConfig>
+template <class Element, auto kConfig>
 struct BackwardRings {
-  QueryStats<kConfig.queries> stats[kConfig.stages];  // They travel with Q.
+  StagedMask<Element, kConfig> mask;
+  QueryStats<kConfig.queries> stats[kConfig.stages];  // These two travel with Q.
   Ring<kConfig.kv_stages> k, v;
   Ring<kConfig.stages> q;
   Ring<kConfig.grad_out_stages()> grad_out;
@@ -57,25 +73,29 @@ struct BackwardRings {
 };
 
 // One thread: draws the work, and loads Q, dO and the statistics of each step.
-template <class Element, auto kConfig>
+template <bool kGeneral, class Element, auto kConfig>
 CUTE_DEVICE void produce_queries(const BackwardParams& params,
                                  BackwardTiles<Element, kConfig>& tiles,
-                                 BackwardRings<kConfig>& rings) {
+                                 BackwardRings<Element, kConfig>& rings) {
   unsigned count = 0;
-  for (int item = 0, index = blockIdx.x;; ++item, index = WorkQueue::draw(params.schedule, index)) {
+  for (int item = 0, index = WorkQueue::first(params.schedule);;
+       ++item, index = WorkQueue::draw(params.schedule, index)) {
     const Work work = rings.queue.push(item, params.schedule, index);
     if (WorkQueue::is_end(work)) return;
-    const KeyTile<kConfig> tile(params.problem, work);
+    const KeyTile<kConfig, kGeneral> tile(params, work);
     CUTE_NO_UNROLL
     for (auto step = tile.walk.first(); tile.walk.has(step);
          step = tile.walk.after(step), ++count) {
       auto& sQ = tiles.q[rings.q.stage(count)];
       auto& stats = rings.stats[rings.q.stage(count)];
-      uint64_t* barrier = rings.q.acquire(count).arrive_expecting(sizeof(sQ) + sizeof(stats));
+      const Mask& mask = params.problem.mask;
+      const Site site = tile.site(step);
+      uint64_t* barrier = rings.q.acquire(count).arrive_expecting(sizeof(sQ) + sizeof(stats) + rings.mask.bytes(mask, site));
+      rings.mask.load(rings.q.stage(count), mask, params.mask_map, site, barrier);
       load_async(sQ, params.q_map, tile.query_origin(step), barrier);
       const int64_t flat_head = params.problem.flat_head(work.batch, step.head);
-      SM90_BULK_COPY_G2S::copy(params.workspace.tile_stats(flat_head, step.tile), barrier, &stats,
-                               sizeof(stats));
+      SM90_BULK_COPY_G2S::copy(params.workspace.tile_stats(flat_head, step.visit.tile), barrier,
+                               &stats, sizeof(stats));
       load_item(tiles.grad_out, rings.grad_out, count, params.grad_out_map,
                 tile.query_origin(step));
     }
@@ -83,13 +103,13 @@ CUTE_DEVICE void produce_queries(const BackwardParams& params,
 }
 
 // One warp: loads K and V. It learns of a tile steps before their buffers are free.
-template <class Element, auto kConfig>
+template <bool kGeneral, class Element, auto kConfig>
 CUTE_DEVICE void produce_keys(const BackwardParams& params, BackwardTiles<Element, kConfig>& tiles,
-                              BackwardRings<kConfig>& rings) {
+                              BackwardRings<Element, kConfig>& rings) {
   for (int item = 0;; ++item) {
     const Work work = rings.queue.pop(item);
     if (WorkQueue::is_end(work)) return;
-    const Origin origin = KeyTile<kConfig>(params.problem, work).key_origin();
+    const Origin origin = KeyTile<kConfig, kGeneral>(params, work).key_origin();
     if (elect_one_sync()) {
       if (kConfig.kv_stages == 1 && item > 0) prefetch_to_l2(tiles.k[0], params.k_map, origin);
       if (kConfig.kv_stages == 1 && item > 0) prefetch_to_l2(tiles.v[0], params.v_map, origin);
@@ -99,10 +119,10 @@ CUTE_DEVICE void produce_keys(const BackwardParams& params, BackwardTiles<Elemen
   }
 }
 
-template <class Shared>
+template <bool kGeneral, class Shared>
 CUTE_DEVICE void produce_backward(const BackwardParams& params, Shared& shared, unsigned warp) {
-  if (warp == 0 && elect_one_sync()) produce_queries(params, shared.tiles, shared.rings);
-  if (warp == 1) produce_keys(params, shared.tiles, shared.rings);
+  if (warp == 0 && elect_one_sync()) produce_queries<kGeneral>(params, shared.tiles, shared.rings);
+  if (warp == 1) produce_keys<kGeneral>(params, shared.tiles, shared.rings);
 }
 
 }  // namespace cute_attn::sm90

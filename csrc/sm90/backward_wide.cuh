@@ -6,8 +6,7 @@
 // every further key makes dQ's additions, which bound this kernel, rarer.
 #pragma once
 
-#include "attention/score.cuh"
-#include "attention/softmax.cuh"
+#include "attention/gradient.cuh"
 #include "sm90/backward_loads.cuh"
 #include "sm90/gemm.cuh"
 
@@ -16,9 +15,11 @@ namespace cute_attn::sm90 {
 template <class Element, WideBackwardConfig kConfig>
 struct WideBackwardShared {
   BackwardTiles<Element, kConfig> tiles;  // K and V end as dK and dV.
-  SwizzledTile<Element, kConfig.keys, kConfig.queries> probabilities, grad_scores;
-  [[no_unique_address]] array<Atom, kConfig.staged_dq ? 4 * kConfig.dim / 8 : 0> staging;
-  BackwardRings<kConfig> rings;
+  SwizzledTile<Element, kConfig.keys, kConfig.queries> grad_scores;
+  // What dV multiplies, then what dS does, if that differs.
+  SwizzledTile<Element, kConfig.keys, kConfig.queries> probabilities[kConfig.score_tiles() - 1];
+  array<Atom, kConfig.staged_dq ? 4 * kConfig.dim / 8 : 0> staging;
+  BackwardRings<Element, kConfig> rings;
   Ring<1> probabilities_ring, grad_scores_ring;
 
   CUTE_DEVICE void init() {
@@ -87,16 +88,21 @@ CUTE_DEVICE void add_grad_q(WideBackwardShared<Element, kConfig>& shared, int fi
   }
 }
 
-template <bool kOwnsValues, class Element, WideBackwardConfig kConfig>
+template <bool kOwnsValues, bool kGeneral, class Element, WideBackwardConfig kConfig>
 CUTE_DEVICE void consume(const BackwardParams& params, WideBackwardShared<Element, kConfig>& shared,
                          unsigned warp) {
   constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys;
+  static_assert(kGeneral == kConfig.passes_weights, "general variants need the third tile");
   const Problem& problem = params.problem;
   const int first_row = warp % 4 * kWarpRows;
-  auto& [tiles, sP, sdS, staging, rings, p_ring, ds_ring] = shared;
-  auto hand_over = [&](const auto& values, auto& tile, Ring<1>& ring, unsigned count) {
-    Barrier& full = ring.acquire(count);
+  auto& [tiles, sdS, probabilities, staging, rings, p_ring, ds_ring] = shared;
+  auto &sP = probabilities[0], &sFactors = probabilities[kGeneral];
+  auto put = [&](const auto& values, auto& tile) {
     store_rows(rounded<Element>(values), tile.transposed(), first_row);
+  };
+  auto hand_over = [&](Ring<1>& ring, unsigned count, auto write) {
+    Barrier& full = ring.acquire(count);
+    write();
     publish_to_async();
     full.arrive_as_warp();
     ring.wait(count);
@@ -106,7 +112,7 @@ CUTE_DEVICE void consume(const BackwardParams& params, WideBackwardShared<Elemen
   for (unsigned item = 0;; ++item) {
     const Work work = rings.queue.pop(item);
     if (WorkQueue::is_end(work)) break;
-    const KeyTile<kConfig> tile(problem, work);
+    const KeyTile<kConfig, kGeneral> tile(params, work);
     TransposedGradient<kOwnsValues ? kConfig.dim_v : kConfig.dim, kKeys> gradient;
     gradient.for_each([](auto& block, int) { set_zero(block); });
     rings.v.wait(item);
@@ -120,17 +126,21 @@ CUTE_DEVICE void consume(const BackwardParams& params, WideBackwardShared<Elemen
       const auto& stats = rings.stats[rings.q.stage(count)];
       Accumulator<kKeys> tSrS;  // ((2, 2), 1, keys): S and then P, or dP and then dS.
       const Matrix scores = matrix(tSrS, warp % 4);
+      const Site site = tile.site(step);
       rings.q.wait(count);
 
       if constexpr (kOwnsValues) {
         start_multiply(tSrS, operand(sQ.view()), operand(tiles.k[0].view()));
-        const Range queries = tile_range(step.tile, kQueries);
-        const ScoreRule rule(problem, tile.sequence.band, queries.begin, queries, kKeys);
+        const ScoreRule<Element, kGeneral, false> rule(
+            problem, tile.sequence.band, tile_range(step.visit.tile, kQueries), kKeys);
         finish<0>(tSrS);
-        rule.apply(scores, work.tile);
-        recompute_probabilities(scores, stats, ScoreRule::softmax_scale(problem));
+        Accumulator<kKeys> tSrFactors;
+        weights_and_factors(problem, rule, site, stats, scores, matrix(tSrFactors, warp % 4));
         rings.q.release(count);
-        hand_over(tSrS, sP, p_ring, count);
+        hand_over(p_ring, count, [&] {
+          put(tSrS, sP);
+          if constexpr (kGeneral) put(tSrFactors, sFactors);
+        });
         rings.grad_out.wait(count);
         gradient.add(sdO, sP);
         rings.grad_out.release(count);
@@ -142,25 +152,28 @@ CUTE_DEVICE void consume(const BackwardParams& params, WideBackwardShared<Elemen
         finish<0>(tSrS);
         rings.grad_out.release(count);
         p_ring.wait(count);
-        Tensor tSrP = load_rows(sP.transposed(), first_row);
-        softmax_gradient(scores, matrix(tSrP, warp % 4), stats);
+        Tensor tSrFactors = load_rows(sFactors.transposed(), first_row);
+        apply_factors<kGeneral>(problem, stats, matrix(tSrFactors, warp % 4), scores);
         p_ring.release(count);
-        hand_over(tSrS, sdS, ds_ring, count);
+        hand_over(ds_ring, count, [&] { put(tSrS, sdS); });
         gradient.add(sQ, sdS);
         rings.q.release(count);
       }
 
-      float* strip = params.workspace.grad_q_strip(problem.flat_head(work.batch, step.head),
-                                                   step.tile * kQueries + first_row);
+      float* strip = params.workspace.grad_q_strip(problem.flat_head(work.batch, site.head),
+                                                   site.first_query + first_row);
       constexpr Range kOwnColumns =
           kOwnsValues ? Range{0, kConfig.dq_split} : Range{kConfig.dq_split, kConfig.dim};
+      const Turnstile<kGeneral> turnstile(params, site, kQueries, kKeys, warp);
       add_grad_q<kOwnColumns>(shared, first_row, strip);
+      leave_after_additions(turnstile);
       ds_ring.release(count);
     }
 
     named_sync(1, 2 * kWarpgroupThreads);  // Nobody reads K or V any more.
     if constexpr (kOwnsValues) {
-      gradient.send(1.f, tiles.v[0], params.grad_v_map, tile.key_origin(), warp);
+      gradient.send(kGeneral ? problem.dropout.gain : 1, tiles.v[0], params.grad_v_map,
+                    tile.key_origin(), warp);
     } else {
       gradient.send(problem.scale, tiles.k[0], params.grad_k_map, tile.key_origin(), warp);
     }
@@ -169,18 +182,18 @@ CUTE_DEVICE void consume(const BackwardParams& params, WideBackwardShared<Elemen
   }
 }
 
-template <class Element, WideBackwardConfig kConfig>
+template <class Element, WideBackwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void backward_wide(const BackwardParams& params, char* shared_memory) {
   using Shared = WideBackwardShared<Element, kConfig>;
   static_assert(sizeof(Shared) <= kConfig.geometry().shared_bytes, "config.h counts fewer bytes");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
   specialize<2>([&] { shared.init(); },
-                [&](unsigned warp) { produce_backward(params, shared, warp); },
+                [&](unsigned warp) { produce_backward<kGeneral>(params, shared, warp); },
                 [&](unsigned warp) {
                   if (warp < 4) {
-                    consume<true>(params, shared, warp);
+                    consume<true, kGeneral>(params, shared, warp);
                   } else {
-                    consume<false>(params, shared, warp);
+                    consume<false, kGeneral>(params, shared, warp);
                   }
                 });
 }

@@ -17,11 +17,11 @@ struct alignas(64) TensorMap {
 };
 
 struct ForwardParams : cute_attn::ForwardParams {
-  TensorMap q_map, k_map, v_map, out_map;
+  TensorMap q_map, k_map, v_map, out_map, mask_map;
 };
 
 struct BackwardParams : cute_attn::BackwardParams {
-  TensorMap q_map, k_map, v_map, grad_out_map, grad_k_map, grad_v_map;
+  TensorMap q_map, k_map, v_map, grad_out_map, grad_k_map, grad_v_map, mask_map;
 };
 
 struct ForwardConfig {
@@ -31,17 +31,17 @@ struct ForwardConfig {
   int dim, dim_v = dim;
   int queries, keys;  // Each 64 queries have a consumer warpgroup.
   int stages = 2;     // Of K and of V.
-  bool q_in_registers = false;
   // The last P V of one tile of queries runs under the first softmax of the next. This takes a
   // buffer for the output and a second one for Q; without it the output leaves through V's.
   bool bridge = true;
+  bool stages_mask = false;  // A tile of an additive mask travels with K.
 
   constexpr int consumers() const { return queries / kWarpgroupRows; }
-  constexpr int q_stages() const { return bridge && !q_in_registers ? 2 : 1; }
+  constexpr int q_stages() const { return bridge ? 2 : 1; }
 
   constexpr Geometry geometry() const {
     const int elements =
-        queries * (q_stages() * dim + (bridge ? dim_v : 0)) + stages * keys * (dim + dim_v);
+        queries * (q_stages() * dim + (bridge ? dim_v : 0)) + stages * keys * (dim + dim_v + (stages_mask ? queries : 0));
     return {dim,
             dim_v,
             queries,
@@ -56,17 +56,18 @@ struct BackwardConfig {
   using Params = BackwardParams;
   static constexpr int blocks_per_sm = 1;
   static constexpr int keys = 2 * kWarpgroupRows;
+  static constexpr int queries = kWarpgroupRows;
 
   int dim, dim_v = dim;
-  int queries;
   int stages = 2;     // Of Q and of dO.
   int kv_stages = 1;  // With two, the next tile of keys arrives while this one is in use.
   bool kv_in_registers = false;
+  bool stages_mask = false;  // A tile of an additive mask travels with Q.
 
   constexpr int grad_out_stages() const { return stages; }
 
   constexpr Geometry geometry() const {
-    const int elements = (kv_stages * keys + stages * queries) * (dim + dim_v) + 2 * keys * queries;
+    const int elements = (kv_stages * keys + stages * queries) * (dim + dim_v) + (2 + (stages_mask ? stages : 0)) * keys * queries;
     const int floats = keys * dim + stages * queries * kStatsPerQuery;
     return {dim,
             dim_v,
@@ -84,6 +85,7 @@ struct WideBackwardConfig {
   static constexpr int queries = kWarpgroupRows;
   static constexpr int stages = 2;  // Of Q.
   static constexpr int kv_stages = 1;
+  static constexpr bool stages_mask = false;
 
   int dim, dim_v = dim;
   int keys;
@@ -91,11 +93,14 @@ struct WideBackwardConfig {
   int dq_split;    // The owner of dV computes the columns of dQ before this one.
   bool staged_dq;  // dQ leaves through shared memory and TMA, or else straight from registers.
 
+  bool passes_weights = false;  // A third tile of scores, which softcap and dropout need.
+
   constexpr int grad_out_stages() const { return do_stages; }
+  constexpr int score_tiles() const { return passes_weights ? 3 : 2; }
 
   constexpr Geometry geometry() const {
-    const int elements =
-        keys * (dim + dim_v + 2 * queries) + queries * (stages * dim + do_stages * dim_v);
+    const int elements = keys * (dim + dim_v + score_tiles() * queries) +
+                         queries * (stages * dim + do_stages * dim_v);
     const int floats = queries * (stages * kStatsPerQuery + (staged_dq ? dim : 0));
     return {dim,
             dim_v,

@@ -11,7 +11,7 @@ namespace cute_attn::sm90 {
 
 // Where a tile starts in a tensor. TMA reads 0 past the tensor's edges, and does not write there.
 struct Origin {
-  int batch, head, row;
+  int batch, head, row, column = 0;
 };
 
 // The TMA functions are for one thread to call.
@@ -21,7 +21,7 @@ CUTE_DEVICE void load_async(Tile& tile, const TensorMap& map, Origin at, uint64_
   CUTE_UNROLL
   for (int column = 0; column < Tile::kColumns; column += Tile::kPanel) {
     SM90_TMA_LOAD_4D::copy(&map, barrier, uint64_t(TMA::CacheHintSm90::EVICT_NORMAL),
-                           tile.data + column * Tile::kRows, column, at.row, at.head, at.batch);
+                           tile.data + column * Tile::kRows, at.column + column, at.row, at.head, at.batch);
   }
 }
 

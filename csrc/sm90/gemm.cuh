@@ -47,7 +47,7 @@ constexpr int kValues = sizeof(Tensor) / sizeof(typename Tensor::value_type);
 // An accumulator's rows count from the first of the warpgroup `warp / 4`.
 template <class Tensor>
 CUTE_DEVICE auto matrix(Tensor& fragment, unsigned warp) {
-  return as_matrix<kWarpgroupRows, 8>(fragment, warp * kWarpRows, 0);
+  return as_matrix<kWarpgroupRows, 16>(fragment, warp * kWarpRows, 0);
 }
 
 template <class Tensor>

@@ -98,9 +98,13 @@ class WorkQueue {
 
   CUTE_DEVICE static bool is_end(Work work) { return work.batch < 0; }
 
-  // The index in the schedule that follows `index` for this block.
+  // This block's first index in the schedule, and the one that follows `index`.
+  CUTE_DEVICE static int first(const Schedule& schedule) {
+    return schedule.strictly_ordered ? atomicAdd(schedule.tickets, 1) : blockIdx.x;
+  }
   CUTE_DEVICE static int draw(const Schedule& schedule, int index) {
-    return gridDim.x + (schedule.tickets ? atomicAdd(schedule.tickets, 1) : index);
+    const int skipped = schedule.strictly_ordered ? 0 : gridDim.x;
+    return skipped + (schedule.tickets ? atomicAdd(schedule.tickets, 1) : index);
   }
 
   CUTE_DEVICE void init(int reader_warps) { ring_.init(1, reader_warps); }
@@ -137,10 +141,10 @@ CUTE_DEVICE void specialize(Init init_barriers, Produce produce, Consume consume
   __syncthreads();
   const unsigned warp = uniform(warp_index());
   if (warp < 4) {
-    cutlass::arch::warpgroup_reg_dealloc<kConsumers == 2 ? 24 : 32>();
+    cutlass::arch::warpgroup_reg_dealloc<kConsumers == 3 ? 32 : 24>();
     produce(warp);
   } else {
-    cutlass::arch::warpgroup_reg_alloc<kConsumers == 2 ? 240 : 160>();
+    cutlass::arch::warpgroup_reg_alloc<kConsumers == 3 ? 160 : 240>();
     consume(warp - 4);
   }
 }

@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
     chosen = workloads.selected(options, None)
     _check_destinations(options)
     require_gpu("bench")
-    lineup = contestants.lineup(options.peers)
+    lineup = contestants.lineup(options.peers, options.kernel)
     results: report.Results = {}
     with Progress(console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task("", total=len(chosen))

@@ -37,7 +37,8 @@ def run(options: argparse.Namespace) -> int:
     failed = False
     for workload in workloads.selected(options, _GPU_SHAPE if on_gpu else _CPU_SHAPE):
         show(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}: {workload}")
-        outcomes = measure(workload, contestants.lineup(["default"]), "cuda" if on_gpu else "cpu")
+        lineup = contestants.lineup(["default"], options.kernel)
+        outcomes = measure(workload, lineup, "cuda" if on_gpu else "cpu")
         if refusal := outcomes[OURS].refusal:
             raise CommandError(refusal)
         _report(outcomes[OURS], outcomes["default"])

@@ -1,34 +1,61 @@
 """The implementations of attention that the commands compare."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import cute_attn
+from cute_attn.cli import masks
+from cute_attn.cli.workloads import Workload
 
 Attention = Callable[..., Tensor]
+Entry = Callable[[Workload], Attention]  # Does, outside the timing, what a peer may do in advance.
 
 OURS = "cute_attn"
 
 
-def _forced(backend: SDPBackend) -> Attention:
+def _forced(backend: SDPBackend) -> Entry:
     def attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         with sdpa_kernel(backend):
             return F.scaled_dot_product_attention(query, key, value, **options)
 
-    return attention
+    return lambda workload: attention
 
 
-PEERS: dict[str, Attention] = {
-    "default": F.scaled_dot_product_attention,
+def _flex(workload: Workload) -> Attention:
+    """Compiled, and given the mask as a rule."""
+    if workload.mask not in masks.RULES:
+        raise NotImplementedError("runs on the bool masks only")
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    rule = masks.RULES[workload.mask](workload.batch, workload.seq_k, "cuda")
+    blocks = create_block_mask(
+        lambda b, h, i, j: rule(b, i, j),
+        workload.batch,
+        None,
+        workload.seq_q,
+        workload.seq_k,
+        "cuda",
+    )
+    torch._functorch.config.donated_buffer = False  # The backward is timed on a kept graph.
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return lambda query, key, value, **options: compiled(query, key, value, block_mask=blocks)
+
+
+PEERS: dict[str, Entry] = {
+    "default": lambda workload: F.scaled_dot_product_attention,
     "cudnn": _forced(SDPBackend.CUDNN_ATTENTION),
     "fa2": _forced(SDPBackend.FLASH_ATTENTION),
     "efficient": _forced(SDPBackend.EFFICIENT_ATTENTION),
+    "flex": _flex,
 }
 
 
-def lineup(peers: list[str]) -> dict[str, Attention]:
-    return {OURS: cute_attn.sdpa} | {name: PEERS[name] for name in peers}
+def lineup(peers: list[str], kernel: str = "auto") -> dict[str, Entry]:
+    ours = partial(cute_attn.sdpa, kernel=kernel)
+    return {OURS: lambda workload: ours} | {name: PEERS[name] for name in peers}

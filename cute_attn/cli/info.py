@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
     for variant in library.build_info()["variants"]:
         variants.add_row(
             variant["name"],
-            f"{variant['dim']}/{variant['dim_v']}",
+            "any" if "mask_gradient" in variant["name"] else f"{variant['dim']}/{variant['dim_v']}",
             f"{variant['queries']} x {variant['keys']}",
             str(variant["threads"]),
             f"{variant['shared_bytes'] / 1024:.0f}",

@@ -3,7 +3,8 @@
 import statistics
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -11,13 +12,13 @@ from torch import Tensor
 
 from cute_attn import accuracy
 from cute_attn.cli.console import first_line
-from cute_attn.cli.contestants import Attention
+from cute_attn.cli.contestants import Attention, Entry
+from cute_attn.cli.sample import Sample
 from cute_attn.cli.workloads import Inputs, Workload
 
 _ROUNDS, _CALLS_PER_ROUND = 3, 5
 _FLUSH_BYTES = 128 << 20
-_SPIN_CYCLES = 1_200_000
-_SCORES_PER_CHUNK = 1 << 25
+_SPIN_CYCLES = 1_700_000
 
 Call = Callable[[], object]
 
@@ -33,45 +34,16 @@ class Outcome:
         return not all(error.ok for error in self.errors)
 
 
-class Sample:
-    """The last K/V head of the last batch entry, worked out in float64 and by unfused PyTorch."""
-
-    def __init__(self, workload: Workload, inputs: Inputs) -> None:
-        self._workload, self._inputs = workload, inputs
-        self._group = workload.heads // workload.kv_heads
-        self._exact = self._unfused(torch.float64)
-        self._baseline = [x.to(inputs.query.dtype) for x in self._unfused(inputs.query.dtype)]
-
-    def _unfused(self, dtype: torch.dtype) -> list[Tensor]:
-        """A few queries at a time, so that long sequences fit in memory."""
-        workload, inputs = self._workload, self._inputs
-        query, grad_out = (x[-1, -self._group :] for x in (inputs.query, inputs.grad_out))
-        key, value = inputs.key[-1, -1:], inputs.value[-1, -1:]
-        keys = torch.arange(workload.seq_k, device=query.device)
-        queries = torch.arange(workload.seq_q, device=query.device)
-        chunks = [
-            accuracy.results(
-                accuracy.unfused,
-                [query[:, rows], key, value],
-                grad_out[:, rows] if workload.backward else None,
-                dtype,
-                attn_mask=keys <= rows[:, None] if workload.causal else None,
-            )
-            for rows in queries.split(max(_SCORES_PER_CHUNK // (self._group * workload.seq_k), 1))
-        ]
-        by_result = list(zip(*chunks, strict=True))
-        per_query = [torch.cat(parts, dim=1) for parts in by_result[:2]]
-        return per_query + [
-            torch.stack(parts).sum(0, dtype=torch.float64) for parts in by_result[2:]
-        ]
-
-    def judge(self, results: list[Tensor]) -> list[accuracy.Error]:
-        """The errors on the sample. A value that is not finite counts wherever it is."""
-        parts = [
-            result[-1, -len(exact) :] + (0 if result.isfinite().all() else torch.nan)
-            for result, exact in zip(results, self._exact, strict=True)
-        ]
-        return accuracy.errors(parts, self._exact, self._baseline)
+@contextmanager
+def settings_of(workload: Workload) -> Iterator[None]:
+    """Asks for determinism as a user would, less the filling of new tensors that goes with it."""
+    torch.use_deterministic_algorithms(workload.deterministic)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+        torch.utils.deterministic.fill_uninitialized_memory = True  # type: ignore[attr-defined]
 
 
 def calls_of(attention: Attention, inputs: Inputs) -> dict[str, Call]:
@@ -83,11 +55,10 @@ def calls_of(attention: Attention, inputs: Inputs) -> dict[str, Call]:
     if not inputs.query.requires_grad:
         return {"forward": forward}
     out = forward()
+    leaves = inputs.leaves + [inputs.options[name] for name in accuracy.learned(inputs.options)]
     return {
         "forward": forward,
-        "backward": lambda: torch.autograd.grad(
-            out, inputs.leaves, inputs.grad_out, retain_graph=True
-        ),
+        "backward": lambda: torch.autograd.grad(out, leaves, inputs.grad_out, retain_graph=True),
     }
 
 
@@ -121,32 +92,25 @@ def race(calls: dict[str, Call], device: str) -> dict[str, float]:
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
-def measure(
-    workload: Workload, contestants: dict[str, Attention], device: str
-) -> dict[str, Outcome]:
+def measure(workload: Workload, entries: dict[str, Entry], device: str) -> dict[str, Outcome]:
     """Checks each contestant, then times those that ran and were right."""
-    try:
-        inputs = workload.inputs(device)
-    except NotImplementedError as error:
-        return {name: Outcome(refusal=first_line(error)) for name in contestants}
+    inputs = workload.inputs(device)
     sample = Sample(workload, inputs)
-    grad_out = inputs.grad_out if workload.backward else None
-    outcomes = {name: Outcome() for name in contestants}
+    outcomes = {name: Outcome() for name in entries}
     calls = {}
-    for name, attention in contestants.items():
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # torch lists each back end that it passed over.
-                found = accuracy.results(attention, inputs.leaves, grad_out, **inputs.options)
-            outcomes[name].errors = sample.judge(found)
-            del found
-            if not outcomes[name].wrong:
-                calls[name] = calls_of(attention, inputs)
-        except RuntimeError as error:
-            outcomes[name].refusal = first_line(error)
+    with settings_of(workload), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch lists each back end that it passed over.
+        for name, entry in entries.items():
+            try:
+                attention = entry(workload)
+                outcomes[name].errors = sample.judge(attention)
+                if not outcomes[name].wrong:
+                    calls[name] = calls_of(attention, inputs)
+            except RuntimeError as error:
+                outcomes[name].refusal = first_line(error)
 
-    for direction in ("forward", "backward") if workload.backward else ("forward",):
-        times = race({name: own[direction] for name, own in calls.items()}, device)
-        for name, microseconds in times.items():
-            outcomes[name].microseconds[direction] = microseconds
+        for direction in ("forward", "backward") if workload.backward else ("forward",):
+            times = race({name: own[direction] for name, own in calls.items()}, device)
+            for name, microseconds in times.items():
+                outcomes[name].microseconds[direction] = microseconds
     return outcomes

@@ -108,7 +108,7 @@ def run(options: argparse.Namespace) -> int:
         *(ncu, "--set=full", "--clock-control=none", "--profile-from-start=off"),
         *("--kernel-name=regex:^cute_attn_", "--force-overwrite", f"--export={report}"),
         *(sys.executable, "-m", "cute_attn.cli.profiled"),
-        *(json.dumps(asdict(workload)), options.direction),
+        *(json.dumps(asdict(workload)), options.direction, options.kernel),
     )
     summarize(run_ncu(ncu, f"--import={report}", "--page=raw", "--csv"))
     show(f"The whole report is in {report}; open it with ncu-ui.")

@@ -31,7 +31,9 @@ def _rows(results: Results, direction: str) -> Results:
 
 
 def _contestants(results: Results) -> list[str]:
-    return list(next(iter(results.values())))
+    """Ours, and the peers that ran at all."""
+    rows = list(results.values())
+    return [name for name in rows[0] if name == OURS or not all(row[name].refusal for row in rows)]
 
 
 def _cell(workload: Workload, outcomes: dict[str, Outcome], name: str, direction: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cute_attn.cli import masks
 from cute_attn.cli.console import CommandError
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -53,20 +54,27 @@ class Workload:
             f"B {self.batch}, H {pair(self.heads, self.kv_heads)}, "
             f"S {pair(self.seq_q, self.seq_k)}, D {pair(self.dim, self.dim_v)}, {self.dtype}"
             + (", causal" if self.causal else "")
+            + (f", mask: {self.mask}" if self.mask else "")
+            + (f", dropout {self.dropout}" if self.dropout else "")
+            + (", deterministic" if self.deterministic else "")
         )
 
     def inputs(self, device: str) -> Inputs:
-        if self.mask or self.deterministic:
-            raise NotImplementedError("masks and determinism are not supported")
         generator = torch.Generator(device).manual_seed(0)
 
-        def normal(*shape: int) -> Tensor:
+        def normal(*shape: int, batch: int = self.batch) -> Tensor:
             dtype = DTYPES[self.dtype]
-            return torch.randn(self.batch, *shape, dtype=dtype, device=device, generator=generator)
+            return torch.randn(batch, *shape, dtype=dtype, device=device, generator=generator)
 
         options: dict[str, Any] = {"is_causal": self.causal}
         if self.heads != self.kv_heads:
             options["enable_gqa"] = True
+        if self.mask == "bias":
+            options["attn_mask"] = normal(
+                self.heads, self.seq_q, self.seq_k, batch=1
+            ).requires_grad_()
+        elif self.mask:
+            options["attn_mask"] = masks.dense(self.mask, self.batch, self.seq_k, device)
         if self.dropout:
             options["dropout_p"] = self.dropout
         return Inputs(
@@ -83,6 +91,8 @@ class Workload:
         if self.causal:
             side = min(self.seq_q, self.seq_k)
             scores = side * side / 2 + (self.seq_q - side) * self.seq_k
+        if self.mask in masks.RULES:
+            scores *= masks.visible_share(self.mask, self.batch, self.seq_k)
         forward = 2 * self.batch * self.heads * scores * (self.dim + self.dim_v)
         return forward if direction == "forward" else 2.5 * forward
 
@@ -115,6 +125,7 @@ def _shape(text: str) -> list[int]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="*", help="listed workloads or groups, or 'all'")
+    parser.add_argument("--kernel", choices=("auto", "sm80", "sm90"), default="auto")
     own = parser.add_argument_group("a shape of your own")
     own.add_argument("--shape", type=_shape, metavar="B,H,S,D")
     own.add_argument("--kv-heads", type=_positive, help="default: H")

@@ -1,6 +1,8 @@
 // Band against the definition of a window, element by element.
 #include "attention/band.h"
 
+#include <initializer_list>
+
 #include "expect.h"
 
 using namespace cute_attn;

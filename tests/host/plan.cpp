@@ -23,20 +23,28 @@ bool throws(std::string_view part, Call call) {
   return false;
 }
 
-void check(const Plan& plan, Pass pass, const Problem& problem, const Card& card) {
-  const Geometry& geometry = plan.variant->geometry;
-  EXPECT(plan.variant->pass == pass && geometry.shared_bytes <= card.shared_bytes);
+void check(const Variant& variant, const Problem& problem, const Card& card) {
+  const Geometry& geometry = variant.geometry;
+  EXPECT(geometry.shared_bytes <= card.shared_bytes);
+  EXPECT(variant.family == Family::sm80 || card.capability == 90);
   EXPECT(geometry.dim >= problem.dim && geometry.dim_v >= problem.dim_v);
-  EXPECT(geometry.dim <= 2 * greater(greater(problem.dim, problem.dim_v), 32));
-  if (pass == Pass::forward) {
+  EXPECT(variant.general || problem.mask.type == Mask::Type::none);
+  EXPECT(geometry.queries % Mask::kCellQueries == 0 && geometry.keys % Mask::kCellKeys == 0);
+  if (variant.pass == Pass::mask_gradient) return;
+
+  Plan plan(variant, problem, card);
+  EXPECT(plan.blocks == plan.schedule.size() || plan.blocks == card.sms);
+  if (variant.pass == Pass::forward) {
     EXPECT(plan.schedule.size() ==
            problem.batch * problem.heads * tiles_in(problem.queries, geometry.queries));
   } else {
     EXPECT(plan.schedule.size() ==
            problem.batch * problem.kv_heads() * tiles_in(problem.keys, geometry.keys));
     EXPECT(geometry.queries % passes::kQueriesPerBlock == 0);
-    EXPECT(plan.workspace.queries >= problem.queries && plan.workspace.dim >= problem.dim);
-    EXPECT(plan.workspace.queries % geometry.queries == 0);
+    EXPECT(plan.workspace.queries >= problem.queries &&
+           plan.workspace.queries % geometry.queries == 0);
+    EXPECT(geometry.all_keys ? problem.keys <= geometry.keys : plan.workspace.dim >= problem.dim);
+    EXPECT(plan.place(nullptr) >= 4 * plan.workspace.grad_q_size(problem.batch * problem.heads));
   }
 }
 
@@ -59,12 +67,15 @@ int main() {
     for (int dim = 8; dim <= 256; dim += 8) {
       for (int dim_v = 8; dim_v <= 256; dim_v += 8) {
         for (int length : {1, 77, 256, 1024, 20000}) {
-          for (Window window : {Window{}, Window{.right = 0}}) {
-            const Problem problem{Dtype::bf16, 8, 16, 4, length, length + 3, dim, dim_v, 1, window};
-            for (Pass pass : {Pass::forward, Pass::backward}) {
-              const Plan plan = make_plan(pass, problem, card, all);
-              check(plan, pass, problem, card);
-              picked.insert(plan.variant);
+          for (int options = 0; options < 4; ++options) {
+            Problem problem{Dtype::bf16, 16, 16, 4, length, length + 3, dim, dim_v, 1};
+            if (options & 1) problem.window.right = 0;
+            if (options & 2) problem.mask.type = Mask::Type::element;
+            for (Pass pass : {Pass::forward, Pass::backward, Pass::mask_gradient}) {
+              const Variant& variant = choose(pass, problem, card, all, {});
+              EXPECT(variant.pass == pass);
+              check(variant, problem, card);
+              picked.insert(&variant);
             }
           }
         }
@@ -77,6 +88,11 @@ int main() {
   EXPECT(picked.size() == all.size());
 
   const Problem problem{Dtype::bf16, 1, 1, 1, 1, 1, 64, 64, 1, {}};
-  EXPECT(throws("no forward kernel", [&] { make_plan(Pass::forward, problem, kCards[0], {}); }));
+  EXPECT(throws("no forward kernel", [&] { choose(Pass::forward, problem, kCards[0], {}, {}); }));
+  EXPECT(throws("this card has 8.0",
+                [&] { choose(Pass::forward, problem, kCards[0], all, Family::sm90); }));
+  for (Family family : {Family::sm80, Family::sm90}) {
+    EXPECT(choose(Pass::backward, problem, kCards[3], all, family).family == family);
+  }
   check_targets();
 }

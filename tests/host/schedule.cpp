@@ -1,9 +1,11 @@
 // Schedules and walks visit everything once, in the promised order; the workspace has no overlap.
 #include "attention/schedule.h"
 
+#include <array>
 #include <set>
 #include <tuple>
 
+#include "attention/mask_gradient.h"
 #include "attention/walk.h"
 #include "attention/workspace.h"
 #include "expect.h"
@@ -23,15 +25,51 @@ void check_schedule(const Schedule& schedule) {
   }
 }
 
-void check_walk(int group, Range tiles) {
-  const QueryWalk walk({.heads = 3 * group, .group = group}, 2, tiles);
-  QueryWalk::Step step = walk.first();
-  for (int head = 2 * group; head < 3 * group; ++head) {
-    for (int tile = tiles.begin; tile < tiles.end; ++tile, step = walk.after(step)) {
-      EXPECT(walk.has(step) && step.head == head && step.tile == tile);
+// Bit i of a head's `visible` tells whether the mask leaves its tile i.
+void check_walks(Range tiles, const std::array<int, 2>& visible) {
+  constexpr int kTiles = 5;
+  int data[2][kTiles];
+  for (int head = 0; head < 2; ++head) {
+    for (int tile = 0, nearest = -1; tile < kTiles; ++tile) {
+      if (visible[head] >> tile & 1) nearest = tile;
+      data[head][tile] = Visit{nearest, TileKind::bits}.encoded();
     }
   }
-  EXPECT(!walk.has(step));
+  const Problem problem{.heads = 2, .group = 2, .mask = {.batches = 1, .heads = 2}};
+  const Links links{.data = data[0], .rows = 1, .columns = kTiles};
+  auto check = [&](const auto& walk, bool masked) {
+    auto step = walk.first();
+    for (int head = 0; head < 2; ++head) {
+      for (int tile = tiles.end - 1; tile >= tiles.begin; --tile) {
+        if (masked && !(visible[head] >> tile & 1)) continue;
+        EXPECT(walk.has(step) && step.head == head && step.visit.tile == tile);
+        EXPECT(step.visit.kind == (masked ? TileKind::bits : TileKind::open));
+        step = walk.after(step);
+      }
+    }
+    EXPECT(!walk.has(step));
+  };
+  check(QueryWalk<true>(problem, links, {}, tiles), true);
+  check(QueryWalk<false>(problem, links, {}, tiles), false);
+}
+
+// Each tile of scores is a term of exactly one block, the one that it was broadcast from.
+void check_mask_gradient(MaskShape shape, int resident_blocks) {
+  const Problem problem{.batch = 6, .heads = 3, .queries = 9, .keys = 11};
+  const auto gradient = MaskGradient::make(problem, shape, 4, 4, resident_blocks);
+  std::set<std::tuple<int, int, int, int>> visited;
+  for (int index = 0; index < gradient.blocks(); ++index) {
+    const auto block = gradient.block(index, problem.sequence(0).band);
+    for (int term = block.terms.begin; term < block.terms.end; ++term) {
+      const Site site = gradient.site(block, term);
+      EXPECT(visited.emplace(site.batch, site.head, site.first_query, site.first_key).second);
+      EXPECT(block.batch == site.batch / (6 / shape.batch) &&
+             block.head == site.head % shape.heads);
+      EXPECT(block.query_tile == (shape.queries == 1 ? 0 : site.first_query / 4));
+      EXPECT(block.key_tile == (shape.keys == 1 ? 0 : site.first_key / 4));
+    }
+  }
+  EXPECT(visited.size() == 6 * 3 * 3 * 3);
 }
 
 void check_workspace(int run) {
@@ -59,14 +97,24 @@ int main() {
   for (int batch : {1, 2, 5}) {
     for (int heads = 1; heads <= 7; ++heads) {
       for (int tiles = 1; tiles <= 9; ++tiles) {
-        for (int flags = 0; flags < 4; ++flags) {
-          check_schedule(Schedule::make(batch, heads, tiles, flags & 1, flags & 2, 4));
+        for (int flags = 0; flags < 8; ++flags) {
+ Schedule schedule = Schedule::make(batch, heads, tiles, flags & 1, flags & 2, 4);
+ schedule.batch_inside = flags & 4;
+ check_schedule(schedule);
         }
       }
     }
   }
-  for (int group : {1, 2, 5}) {
-    for (Range tiles : {Range{0, 0}, Range{0, 1}, Range{2, 6}}) check_walk(group, tiles);
+  for (int visible = 0; visible < 32 * 32; ++visible) {
+    for (Range tiles : {Range{0, 0}, Range{0, 1}, Range{0, 5}, Range{2, 4}}) {
+      check_walks(tiles, {visible % 32, visible / 32});
+    }
+  }
+  for (int batch : {1, 2, 6}) {
+    for (int whole = 0; whole < 16; ++whole) {
+      check_mask_gradient({batch, whole & 1 ? 3 : 1, whole & 2 ? 9 : 1, whole & 4 ? 11 : 1},
+                          whole & 8 ? 20 : 1);
+    }
   }
   check_workspace(1);
   check_workspace(4);

@@ -1,0 +1,139 @@
+// The Python front explains mistakes in arguments. The checks of them here only keep a direct call
+// of an op inside its tensors; the limits of the kernels are stated here alone.
+#include "api/call.h"
+
+#include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
+
+namespace cute_attn::api {
+namespace {
+
+constexpr int kMaxHeadDim = 256;
+
+int checked_head_dim(const char* name, const Tensor& tensor) {
+  const int64_t dim = tensor.size(3);
+  require(dim <= kMaxHeadDim, name, " has head dim ", dim, "; on CUDA the limit is ", kMaxHeadDim);
+  return padded(dim, kDimMultiple);
+}
+
+int checked_length(const char* name, const Tensor& tensor) {
+  const int64_t length = tensor.size(2);
+  require(length < kMaxLength, name, " has ", length, " rows; the limit is ", kMaxLength - 1);
+  // Tiles are counted in an int, and none has fewer than 32 rows.
+  const int64_t strips = tensor.size(0) * tensor.size(1) * (tiles_in(length, 32) + 8);
+  require(strips < INT32_MAX / 2, name,
+          " has too many heads and rows for one call: ", tensor.size(0), " x ", tensor.size(1),
+          " x ", length, "; split the batch");
+  return length;
+}
+
+int window_side(int64_t reach) {
+  return reach < 0 ? Window::kOpen : std::min<int64_t>(reach, Window::kOpen);
+}
+
+Mask checked_mask(const Tensor& tensor, const Tensor& query, const Problem& problem) {
+  require(tensor.dim() == 4, "the op takes a 4-d mask");
+  const ScalarType dtype = tensor.scalar_type();
+  const auto sizes = tensor.sizes();
+  auto one_or = [&](int dim, int64_t whole) { return sizes[dim] == 1 ? 1 : whole; };
+  const bool divides_batch = sizes[0] > 0 && problem.batch % sizes[0] == 0;
+  require_tensor(
+      "mask", tensor, query,
+      dtype == ScalarType::Bool || dtype == ScalarType::Float ? dtype : query.scalar_type(),
+      {divides_batch ? sizes[0] : problem.batch, one_or(1, problem.heads),
+       one_or(2, problem.queries), one_or(3, problem.keys)});
+
+  auto stride = [&](int dim) { return sizes[dim] == 1 ? 0 : tensor.stride(dim); };
+  const uint64_t offsets = reinterpret_cast<uintptr_t>(tensor.data_ptr()) |
+                           (stride(0) | stride(1) | stride(2)) * tensor.element_size() | 16;
+  return {.type = dtype == ScalarType::Bool    ? Mask::Type::boolean
+                  : dtype == ScalarType::Float ? Mask::Type::fp32
+                                               : Mask::Type::element,
+          .data = tensor.data_ptr(),
+          .batch_stride = stride(0),
+          .head_stride = stride(1),
+          .query_stride = stride(2),
+          .key_stride = stride(3),
+          .repeat = problem.batch > 0 ? int(problem.batch / sizes[0]) : 1,
+          .batches = stride(0) ? int(sizes[0]) : 1,
+          .heads = stride(1) ? int(sizes[1]) : 1,
+          .alignment = stride(3) == 1 ? int(offsets & -offsets) : 0};
+}
+
+template <class Value>
+const Value* checked_vector(const char* name, const Tensor& tensor, const Tensor& query,
+                            ScalarType dtype, std::initializer_list<int64_t> sizes) {
+  require_tensor(name, tensor, query, dtype, sizes);
+  require(sizes.end()[-1] <= 1 || tensor.stride(sizes.size() - 1) == 1, name, " is not contiguous");
+  return static_cast<const Value*>(tensor.data_ptr());
+}
+
+}  // namespace
+
+Problem Call::problem() const {
+  require(query.dim() == 4 && key.dim() == 4 && value.dim() == 4, "the op takes 4-d tensors");
+  require(query.is_cuda(), "query is not on the CUDA device of the others");
+  const ScalarType dtype = query.scalar_type();
+  require(dtype == ScalarType::Half || dtype == ScalarType::BFloat16, "query has dtype ", dtype,
+          "; on CUDA the kernels take float16 and bfloat16");
+  const int64_t batch = query.size(0), heads = query.size(1), kv_heads = key.size(1);
+  require_tensor("key", key, query, dtype, {batch, kv_heads, key.size(2), query.size(3)});
+  require_tensor("value", value, query, dtype, {batch, kv_heads, key.size(2), value.size(3)});
+  require(kv_heads > 0 ? heads % kv_heads == 0 : heads == 0, "key's ", kv_heads,
+          " heads do not divide query's ", heads);
+  require(query.size(3) > 0 && value.size(3) > 0, "the op takes no head dim of 0");
+
+  Problem result{.dtype = dtype == ScalarType::Half ? Dtype::fp16 : Dtype::bf16,
+                 .batch = int(batch),
+                 .heads = int(heads),
+                 .group = heads > 0 ? int(heads / kv_heads) : 1,
+                 .queries = checked_length("query", query),
+                 .keys = checked_length("key", key),
+                 .dim = checked_head_dim("query", query),
+                 .dim_v = checked_head_dim("value", value),
+                 .scale = float(scale),
+                 .window = {window_side(left), window_side(right), bottom_right},
+                 .softcap = float(softcap),
+                 .deterministic = deterministic.value_or(false)};
+  if (mask) result.mask = checked_mask(*mask, query, result);
+  if (slopes) {
+    result.slopes =
+        checked_vector<float>("slopes", *slopes, query, ScalarType::Float, {batch, heads});
+    result.slopes_stride = slopes->stride(0);
+  }
+  if (sinks)
+    result.sinks = checked_vector<float>("sinks", *sinks, query, ScalarType::Float, {heads});
+  if (seed) {
+    result.dropout = Dropout::make(
+        checked_vector<uint64_t>("seed", *seed, query, ScalarType::Long, {1}), dropout_p);
+  }
+  return result;
+}
+
+std::optional<Family> Call::forced_family() const {
+  if (family == 0) return std::nullopt;
+  require(family == 80 || family == 90, "family is ", family, "; 0, 80 and 90 are accepted");
+  return Family(family);
+}
+
+MaskShape Call::mask_shape() const {
+  return {int(mask->size(0)), int(mask->size(1)), int(mask->size(2)), int(mask->size(3))};
+}
+
+bool Call::must_copy_mask() const { return mask && mask->size(3) > 1 && mask->stride(3) > 1; }
+
+void Call::make_mask_readable(Problem& posed) {
+  if (!must_copy_mask()) return;
+  for (int dim = 0; dim < 3; ++dim) {
+    if (mask->stride(dim) == 0) mask = torch::stable::narrow(*mask, dim, 0, 1);
+  }
+  mask = torch::stable::contiguous(*mask);
+  posed.mask = checked_mask(*mask, query, posed);
+}
+
+bool has_no_scores(const Problem& problem) {
+  return problem.batch == 0 || problem.heads == 0 || problem.queries == 0 || problem.keys == 0;
+}
+
+}  // namespace cute_attn::api

@@ -1,0 +1,41 @@
+// The arguments that the attention ops share, and the problem that they pose.
+#pragma once
+
+#include "api/tensors.h"
+
+namespace cute_attn::api {
+
+struct Call {
+  static constexpr const char* kSchema =
+      "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? slopes, Tensor? sinks, "
+      "Tensor? seed, float scale, float softcap, float dropout_p, int left, int right, "
+      "bool bottom_right, bool? deterministic, int family";
+
+  // Instantiates Ops with the C++ types of the schema.
+  template <template <class...> class Ops>
+  using WithTypes = Ops<Tensor, Tensor, Tensor, std::optional<Tensor>, std::optional<Tensor>,
+                        std::optional<Tensor>, std::optional<Tensor>, double, double, double,
+                        int64_t, int64_t, bool, std::optional<bool>, int64_t>;
+
+  Tensor query, key, value;
+  std::optional<Tensor> mask, slopes, sinks, seed;
+  double scale, softcap, dropout_p;
+  int64_t left, right;  // Negative for an open side.
+  bool bottom_right;
+  std::optional<bool> deterministic;
+  int64_t family;  // 0 leaves the choice to the plan.
+
+  // Throws if the kernels cannot serve the call.
+  Problem problem() const;
+  std::optional<Family> forced_family() const;
+  MaskShape mask_shape() const;
+
+  // The kernels read a mask's keys as neighbours.
+  bool must_copy_mask() const;
+  // Makes that copy, and points `posed` at it.
+  void make_mask_readable(Problem& posed);
+};
+
+bool has_no_scores(const Problem& problem);
+
+}  // namespace cute_attn::api

@@ -1,0 +1,73 @@
+// The ops behind cute_attn.merge. They take (parts, rows, dim) outputs and (parts, rows) LSEs.
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+
+#include "api/tensors.h"
+#include "dispatch/launch.h"
+
+namespace cute_attn::api {
+namespace {
+
+std::string_view checked_dtype(const Tensor& outs, const Tensor& lses) {
+  require(outs.dim() == 3 && outs.is_cuda(), "the op takes 3-d outputs on the LSEs' device");
+  require_tensor("lses", lses, outs, ScalarType::Float, {outs.size(0), outs.size(1)});
+  const ScalarType dtype = outs.scalar_type();
+  if (dtype == ScalarType::Half) return "fp16";
+  if (dtype == ScalarType::BFloat16) return "bf16";
+  require(dtype == ScalarType::Float, "outs have dtype ", dtype,
+          "; on CUDA the kernels take float16, bfloat16 and float32");
+  return "fp32";
+}
+
+void run(Pass pass, std::string_view dtype, std::initializer_list<Tensor> tensors) {
+  const Tensor& outs = *tensors.begin();
+  if (outs.size(1) == 0) return;
+  const DeviceScope scope(outs);
+  card_of(scope.queue().device);
+  std::vector<Tensor> packed;
+  void* data[6] = {};
+  for (const Tensor& tensor : tensors) {
+    packed.push_back(torch::stable::contiguous(tensor));
+    data[packed.size() - 1] = packed.back().data_ptr();
+  }
+  run_merge(
+      pass, dtype,
+      {int(outs.size(0)), int(outs.size(2)), outs.size(1), data[0], static_cast<float*>(data[1]),
+       data[2], static_cast<float*>(data[3]), data[4], static_cast<float*>(data[5])},
+      scope.queue());
+}
+
+std::tuple<Tensor, Tensor> merge(const Tensor& outs, const Tensor& lses) {
+  const std::string_view dtype = checked_dtype(outs, lses);
+  const Tensor out = empty_of_dtype(outs, {outs.size(1), outs.size(2)});
+  const Tensor lse = empty_floats(outs, {outs.size(1)});
+  run(Pass::forward, dtype, {outs, lses, out, lse});
+  return {out, lse};
+}
+
+std::tuple<Tensor, Tensor> merge_backward(const Tensor& grad_out, const Tensor& grad_lse,
+                                          const Tensor& outs, const Tensor& lses) {
+  const std::string_view dtype = checked_dtype(outs, lses);
+  require_tensor("grad_out", grad_out, outs, outs.scalar_type(), {outs.size(1), outs.size(2)});
+  require_tensor("grad_lse", grad_lse, outs, ScalarType::Float, {outs.size(1)});
+  const Tensor grad_outs = empty_of_dtype(outs, {outs.size(0), outs.size(1), outs.size(2)});
+  const Tensor grad_lses = empty_floats(outs, {outs.size(0), outs.size(1)});
+  run(Pass::backward, dtype, {outs, lses, grad_out, grad_lse, grad_outs, grad_lses});
+  return {grad_outs, grad_lses};
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(cute_attn, library) {
+  library.def("merge(Tensor outs, Tensor lses) -> (Tensor out, Tensor lse)");
+  library.def(
+      "merge_backward(Tensor grad_out, Tensor grad_lse, Tensor outs, Tensor lses) -> (Tensor, "
+      "Tensor)");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(cute_attn, CUDA, library) {
+  library.impl("merge", TORCH_BOX(&merge));
+  library.impl("merge_backward", TORCH_BOX(&merge_backward));
+}
+
+}  // namespace cute_attn::api

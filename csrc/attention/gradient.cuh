@@ -1,0 +1,92 @@
+// From a tile's products q . k and dO . v to its probabilities and the gradient of its scores.
+#pragma once
+
+#include "attention/dropout.cuh"
+#include "attention/score.cuh"
+#include "attention/softmax.cuh"
+
+namespace cute_attn {
+
+// The softmax's gradient is probability * (its gradient - delta); this is the second factor.
+CUTE_DEVICE float centered(float grad_weight, float dropout_gain, float delta) {
+  return grad_weight * dropout_gain - delta;
+}
+
+// Turns `products` into the weights that multiplied V, short of dropout's gain, and `grads` into
+// the gradient of scale * q . k; or, unless kThroughSoftcap, into that of an additive mask. `grads`
+// is not touched before await_grads().
+template <bool kThroughSoftcap = true, class Element, bool kGeneral, bool kRowsAreKeys, class Tile,
+          int kQueries, class Await, class Staged = NothingStaged>
+CUTE_DEVICE void differentiate(const Problem& problem,
+                               const ScoreRule<Element, kGeneral, kRowsAreKeys>& rule,
+                               const Site& site, const QueryStats<kQueries>& stats,
+                               const Tile& products, const Tile& grads, Await await_grads, Staged staged = {}) {
+  const auto p = rule.by_query(products), ds = rule.by_query(grads);
+  auto center = [&](int r, int c, float gain) {
+    ds(r, c) = centered(ds(r, c), gain, stats.delta[ds.row(r)]);
+  };
+  auto center_all = [&] { ds.for_each([&](int r, int c) { center(r, c, 1); }); };
+
+  if constexpr (!kGeneral) {
+    rule.apply(products, site);
+    recompute_probabilities(p, stats, rule.softmax_scale(problem));
+    await_grads();
+    center_all();
+    ds.for_each([&](int r, int c) { ds(r, c) *= p(r, c); });
+  } else {
+    // Centring first lets the softcap's derivative go into it, which saves keeping a third tile.
+    await_grads();
+    constexpr int kRows = decltype(p)::kRows;
+    uint32_t dropped[tiles_in(Tile::kRows * Tile::kColumns, 32)] = {};
+    if (problem.dropout.seed) {
+      draw_dropout(ds, problem.dropout, site, [&](int r, int c, bool kept) {
+        center(r, c, kept ? problem.dropout.gain : 0);
+        if (!kept) dropped[(c * kRows + r) / 32] |= 1u << (c * kRows + r) % 32;
+      });
+    } else {
+      center_all();
+    }
+    rule.apply(products, site, staged, [&](int r, int c, float derivative) {
+ if constexpr (kThroughSoftcap) ds(r, c) *= derivative;
+    });
+    recompute_probabilities(p, stats, rule.softmax_scale(problem));
+    ds.for_each([&](int r, int c) { ds(r, c) *= p(r, c); });
+    if (problem.dropout.seed) {
+      p.for_each([&](int r, int c) {
+        if (dropped[(c * kRows + r) / 32] & 1u << (c * kRows + r) % 32) p(r, c) = 0;
+      });
+    }
+  }
+}
+
+// The same in two halves, for a kernel in which different threads hold the two (query, key)
+// products. The first turns `products` into the weights. If kGeneral it also fills in `factors`:
+// probability times the softcap's derivative, negated where dropped. Otherwise the weights serve as
+// factors.
+template <class Element, bool kGeneral, class Tile, int kQueries>
+CUTE_DEVICE void weights_and_factors(const Problem& problem,
+                                     const ScoreRule<Element, kGeneral, false>& rule,
+                                     const Site& site, const QueryStats<kQueries>& stats,
+                                     const Tile& products, const Tile& factors) {
+  factors.for_each([&](int r, int c) { factors(r, c) = 1; });
+  rule.apply(products, site, NothingStaged{}, [&](int r, int c, float derivative) { factors(r, c) = fmaxf(derivative, 0); });
+  recompute_probabilities(products, stats, rule.softmax_scale(problem));
+  factors.for_each([&](int r, int c) { factors(r, c) *= products(r, c); });
+  if (kGeneral && problem.dropout.seed) {
+    draw_dropout(products, problem.dropout, site, [&](int r, int c, bool kept) {
+      if (!kept) products(r, c) = 0, factors(r, c) = -factors(r, c);
+    });
+  }
+}
+
+template <bool kGeneral, class Factors, class Tile, int kQueries>
+CUTE_DEVICE void apply_factors(const Problem& problem, const QueryStats<kQueries>& stats,
+                               const Factors& factors, const Tile& grads) {
+  grads.for_each([&](int r, int c) {
+    const float factor = float(factors(r, c));
+    const float gain = !kGeneral ? 1 : factor > 0 ? problem.dropout.gain : 0;
+    grads(r, c) = fabsf(factor) * centered(grads(r, c), gain, stats.delta[grads.row(r)]);
+  });
+}
+
+}  // namespace cute_attn

@@ -1,0 +1,99 @@
+// The user's mask, and the summary of it that lets kernels skip tiles.
+//
+// One pass packs the mask into bits and notes what each cell of 32 queries x 16 keys contains. From
+// the cells, another links the tiles of a kernel's own size. All keep the mask's broadcasting.
+#pragma once
+
+#include "primitives/integer.h"
+
+namespace cute_attn {
+
+// What a kernel must do about the mask in one tile.
+enum class TileKind { open, bits, values };
+
+struct Mask {
+  enum class Type { none, boolean, element, fp32 };  // `element` is the dtype of Q.
+
+  static constexpr int kCellQueries = 32, kCellKeys = 16;
+  static constexpr uint8_t kVisible = 1, kHidden = 2, kValued = 4;  // The flags of a cell.
+
+  Type type = Type::none;
+  const void* data;
+  int64_t batch_stride, head_stride, query_stride, key_stride;  // 0 broadcasts. The last is 0 or 1.
+  Divisor repeat;      // Consecutive batch entries that share one of the mask's.
+  int batches, heads;  // 1 where it broadcasts.
+  int alignment;       // In bytes, of each row's start, if keys are contiguous; else 0.
+
+  int cell_rows, cell_columns;  // Of a plane.
+  uint16_t* bits;               // (plane, cell column, query); set where a key is visible.
+  uint8_t* cells;               // (plane, cell row, cell column)
+
+  constexpr void size_summary(int queries, int keys) {
+    cell_rows = query_stride ? tiles_in(queries, kCellQueries) : 1;
+    cell_columns = key_stride ? tiles_in(keys, kCellKeys) : 1;
+  }
+
+  CUTE_ATTN_HOST_DEVICE constexpr int64_t planes() const { return int64_t{batches} * heads; }
+  CUTE_ATTN_HOST_DEVICE constexpr int padded_queries() const { return cell_rows * kCellQueries; }
+  constexpr int64_t cell_count() const { return planes() * cell_rows * cell_columns; }
+
+  // The last tile of the last plane may overhang by up to 256 queries and keys.
+  constexpr int64_t word_count() const {
+    return cell_count() * kCellQueries + int64_t{256 / kCellKeys} * padded_queries() + 256;
+  }
+
+  CUTE_ATTN_HOST_DEVICE constexpr int64_t plane(int batch, int head) const {
+    return int64_t{batches > 1 ? repeat.quotient(batch) : 0} * heads + (heads > 1 ? head : 0);
+  }
+
+  CUTE_ATTN_HOST_DEVICE constexpr int64_t offset(int batch, int head, int query, int key) const {
+    return repeat.quotient(batch) * batch_stride + head * head_stride + query * query_stride +
+           key * key_stride;
+  }
+
+  // Whether TMA can load tiles of it.
+  CUTE_ATTN_HOST_DEVICE constexpr bool is_tileable() const { return type == Type::element && alignment == 16; }
+
+  // Of a tile that was not classified.
+  CUTE_ATTN_HOST_DEVICE constexpr TileKind any_tile() const {
+    return type == Type::none      ? TileKind::open
+           : type == Type::boolean ? TileKind::bits
+                                   : TileKind::values;
+  }
+};
+
+// A tile to visit. Its index is negative if there is none.
+struct Visit {
+  int tile;
+  TileKind kind;
+
+  CUTE_ATTN_HOST_DEVICE constexpr int encoded() const { return tile * 4 + int(kind); }
+  CUTE_ATTN_HOST_DEVICE static constexpr Visit decoded(int link) {
+    return {link >> 2, TileKind(link & 3)};
+  }
+};
+
+// For each tile of a row of tiles, the nearest one at or before it that the mask leaves visible.
+struct Links {
+  int* data;  // (plane, row, column) of encoded visits; null if tiles are not skipped.
+  bool rows_are_keys;
+  int tile_queries, tile_keys;
+  int rows, columns;  // One row serves all if the mask broadcasts along them.
+
+  static constexpr Links make(const Mask& mask, bool rows_are_keys, int queries, int keys,
+                              int tile_queries, int tile_keys) {
+    const int query_tiles = tiles_in(queries, tile_queries), key_tiles = tiles_in(keys, tile_keys);
+    const int rows =
+        rows_are_keys ? (mask.key_stride ? key_tiles : 1) : (mask.query_stride ? query_tiles : 1);
+    return {nullptr,   rows_are_keys, tile_queries,
+            tile_keys, rows,          rows_are_keys ? query_tiles : key_tiles};
+  }
+
+  constexpr int64_t size(const Mask& mask) const { return mask.planes() * rows * columns; }
+
+  CUTE_ATTN_HOST_DEVICE constexpr int* row(int64_t plane, int index) const {
+    return data ? data + (plane * rows + (rows > 1 ? index : 0)) * columns : nullptr;
+  }
+};
+
+}  // namespace cute_attn

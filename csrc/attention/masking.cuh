@@ -1,0 +1,118 @@
+// Applies the band and the user's mask to a tile of scores.
+#pragma once
+
+#include "attention/site.h"
+#include "primitives/fragment.cuh"
+
+namespace cute_attn {
+
+// Sets the scores outside the band to -inf. The tile starts at (first_row, first_column).
+template <class Scores>
+CUTE_DEVICE void mask_band(const Scores& scores, const Band& band, int first_row,
+                           int first_column) {
+  CUTE_UNROLL
+  for (int r = 0; r < Scores::kRows; ++r) {
+    const int row = first_row + scores.row(r);
+    const Range seen = band.seen_by({row, row + 1});
+    const int begin = scores.columns_before(seen.begin - first_column);
+    const int end = scores.columns_before(seen.end - first_column);
+    // Bits turn into predicates several at a time, which is half the price of comparing indices.
+    CUTE_UNROLL
+    for (int c = 0; c < Scores::kColumns; ++c) {
+      const int word = c / 32 * 32;
+      const uint32_t visible = low_bits(end - word) & ~low_bits(begin - word);
+      if (!(visible & 1u << c % 32)) scores(r, c) = -kInfinity;
+    }
+  }
+}
+
+// The rest take (query, key) scores.
+
+template <class Scores>
+CUTE_DEVICE void mask_bits(const Scores& scores, const Mask& mask, const Site& site) {
+  const int key = site.first_key + scores.column(0);
+  const unsigned query_step = mask.query_stride ? 1 : 0;
+  const unsigned word_step = mask.key_stride ? mask.padded_queries() : 0;
+  const uint16_t* words =
+      mask.bits + mask.plane(site.batch, site.head) * mask.cell_columns * mask.padded_queries() +
+      uint64_t{word_step} * tile_of(key, Mask::kCellKeys) +
+      query_step * (site.first_query + scores.row(0));
+  // A thread's keys keep their place in a word: they repeat with the 16 x 16 blocks.
+  scores.for_each([&](int r, int c) {
+    const int offset = scores.column_offset(c);
+    const uint32_t word =
+        words[offset / Mask::kCellKeys * word_step + scores.row_offset(r) * query_step];
+    if (!(word >> key % Mask::kCellKeys & 1u << offset % Mask::kCellKeys))
+      scores(r, c) = -kInfinity;
+  });
+}
+
+// Adds the values of a mask whose tile is inside its edges, with contiguous, 4-byte aligned rows.
+template <class Element, class Scores>
+CUTE_DEVICE void add_mask_pairs(const Scores& scores, const Element* first, int64_t query_stride) {
+  struct alignas(4) Pair {
+    Element values[2];
+  };
+  CUTE_UNROLL
+  for (int r = 0; r < Scores::kRows; ++r) {
+    const Element* row = first + scores.row_offset(r) * query_stride;
+    CUTE_UNROLL
+    for (int c = 0; c < Scores::kColumns; c += Scores::kPairedColumns ? 2 : 1) {
+      if constexpr (Scores::kPairedColumns) {
+        const Pair pair = *reinterpret_cast<const Pair*>(row + scores.column_offset(c));
+        scores(r, c) += float(pair.values[0]);
+        scores(r, c + 1) += float(pair.values[1]);
+      } else {
+        scores(r, c) += float(row[scores.column_offset(c)]);
+      }
+    }
+  }
+}
+
+// Adds the values of any mask, where they exist.
+template <class Value, class Scores>
+CUTE_DEVICE void add_mask_singly(const Scores& scores, const Value* first, int64_t query_stride,
+                                 int rows, int columns) {
+  CUTE_UNROLL
+  for (int r = 0; r < Scores::kRows; ++r) {
+    const Value* row = first + scores.row_offset(r) * query_stride;
+    const int limit = not_hoisted(scores.row_offset(r) < rows ? columns : 0);
+    CUTE_UNROLL
+    for (int c = 0; c < Scores::kColumns; ++c) {
+      const int offset = scores.column_offset(c);
+      scores(r, c) += float(offset < limit ? row[offset] : Value{});
+    }
+  }
+}
+
+template <class Element, class Scores>
+CUTE_DEVICE void add_mask(const Scores& scores, const Mask& mask, const Site& site,
+                          const Band& band) {
+  const int query = site.first_query + scores.row(0), key = site.first_key + scores.column(0);
+  const int rows = band.rows - query, columns = band.columns - key;
+  const int64_t first = mask.offset(site.batch, site.head, query, key);
+  const auto* elements = static_cast<const Element*>(mask.data) + first;
+  const auto* floats = static_cast<const float*>(mask.data) + first;
+  const bool is_fp32 = mask.type == Mask::Type::fp32;
+  const bool overhangs = scores.row_offset(Scores::kRows - 1) >= rows ||
+                         scores.column_offset(Scores::kColumns - 1) >= columns;
+  if (mask.key_stride == 0) {
+    CUTE_UNROLL
+    for (int r = 0; r < Scores::kRows; ++r) {
+      const int64_t index = scores.row_offset(r) * mask.query_stride;
+      const float value = scores.row_offset(r) >= rows ? 0
+                          : is_fp32                    ? floats[index]
+                                                       : float(elements[index]);
+      CUTE_UNROLL
+      for (int c = 0; c < Scores::kColumns; ++c) scores(r, c) += value;
+    }
+  } else if (is_fp32) {
+    add_mask_singly(scores, floats, mask.query_stride, rows, columns);
+  } else if (mask.alignment < 4 || any_lane(overhangs)) {
+    add_mask_singly(scores, elements, mask.query_stride, rows, columns);
+  } else {
+    add_mask_pairs(scores, elements, mask.query_stride);
+  }
+}
+
+}  // namespace cute_attn

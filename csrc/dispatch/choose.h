@@ -1,0 +1,107 @@
+// Which variant is fastest for a problem: a rule over sizes, with no table of shapes.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+
+#include "dispatch/card.h"
+#include "dispatch/variants.h"
+
+namespace cute_attn {
+
+// A pass as strips of tiles. A block takes one strip: a tile of queries in the forward, of keys in
+// the backward.
+struct Strips {
+  Band band;  // Its rows are the strips'.
+  int height, width;
+  int heads, per_head;
+
+  constexpr Strips(Pass pass, const Problem& problem, const Geometry& geometry) {
+    const bool by_keys = pass == Pass::backward;
+    band = by_keys ? problem.sequence(0).band.transposed() : problem.sequence(0).band;
+    height = by_keys ? geometry.keys : geometry.queries;
+    width = by_keys ? geometry.queries : geometry.keys;
+    heads = by_keys ? problem.kv_heads() : problem.heads;
+    per_head = tiles_in(band.rows, height);
+  }
+
+  // From a sample, evenly spread.
+  constexpr double mean_tiles() const {
+    const int samples = band.is_uneven() ? lesser(per_head, 16) : 1;
+    double total = 0;
+    for (int i = 0; i < samples; ++i) {
+      const int strip = (2 * i + 1) * int64_t{per_head} / (2 * samples);
+      total += band.tiles_seen_by(tile_range(strip, height), width).size();
+    }
+    return total / samples;
+  }
+};
+
+constexpr bool serves(const Variant& variant, const Problem& problem, const Card& card) {
+  const Geometry& geometry = variant.geometry;
+  return geometry.dim >= problem.dim && geometry.dim_v >= problem.dim_v &&
+         geometry.shared_bytes <= card.shared_bytes &&
+         (variant.family == Family::sm80 || card.capability == 90) &&
+         (variant.general || !problem.needs_general_variant(variant.pass != Pass::forward)) &&
+         (!geometry.all_keys || problem.keys <= geometry.keys);
+}
+
+// In microseconds, as if the card's SMs were an H100's. Only the order of two estimates matters.
+constexpr double estimated_time(const Variant& variant, const Problem& problem, const Card& card) {
+  constexpr double kReferenceSms = 132, kBytesPerMicrosecond = 2.5e6;
+  constexpr double kStepsToStartAndEnd = 0.5, kGeneralSlowdown = 1.1;
+  const Geometry& geometry = variant.geometry;
+  const Strips strips(variant.pass, problem, geometry);
+  const bool backward = variant.pass == Pass::backward;
+  const double tile_flop = (backward ? 5 : 2) * double(geometry.queries) * geometry.keys *
+                           (geometry.dim + geometry.dim_v);
+  const double tile_time =
+      tile_flop * kReferenceSms / (variant.tflops * 1e6) * (variant.general ? kGeneralSlowdown : 1);
+  const double steps = strips.mean_tiles() * (problem.heads / strips.heads) + kStepsToStartAndEnd;
+  const int count = problem.batch * strips.heads * strips.per_head;
+  // Uneven strips even out over the SMs; equal ones come in whole waves.
+  const double waves =
+      strips.band.is_uneven() ? std::max(double(count) / card.sms, 1.0) : tiles_in(count, card.sms);
+  // dQ's accumulators are cleared, updated and read.
+  const double workspace_bytes = backward && !geometry.all_keys
+                                     ? 12.0 * problem.batch * problem.heads *
+                                           padded(problem.queries, geometry.queries) * geometry.dim
+                                     : 0;
+  return waves * steps * tile_time + workspace_bytes / kBytesPerMicrosecond;
+}
+
+[[noreturn]] inline void refuse(Pass pass, const Problem& problem, const Card& card,
+                                std::optional<Family> forced) {
+  if (forced == Family::sm90 && card.capability != 90) {
+    throw std::runtime_error(
+        "cute_attn: kernel='sm90' needs compute capability 9.0, and this card has " +
+        version_of(card.capability) + "; 'auto' and 'sm80' are accepted");
+  }
+  constexpr const char* kPasses[] = {"forward", "backward", "mask gradient"};
+  throw std::runtime_error(
+      "cute_attn: no " + (forced ? "sm" + std::to_string(int(*forced)) + " " : "") +
+      kPasses[int(pass)] + " kernel in this build serves these options at head dims " +
+      std::to_string(problem.dim) + "/" + std::to_string(problem.dim_v) + " in " +
+      std::to_string(card.shared_bytes / 1024) +
+      " KiB of shared memory; `python -m cute_attn info` lists its variants");
+}
+
+// `problem` has at least one query and one key.
+inline const Variant& choose(Pass pass, const Problem& problem, const Card& card,
+                             std::span<const Variant* const> available,
+                             std::optional<Family> forced) {
+  const Variant* best = nullptr;
+  double best_time = 0;
+  for (const Variant* variant : available) {
+    if (variant->pass != pass || forced.value_or(variant->family) != variant->family ||
+        !serves(*variant, problem, card)) {
+      continue;
+    }
+    const double time = estimated_time(*variant, problem, card);
+    if (!best || time < best_time) best = variant, best_time = time;
+  }
+  if (!best) refuse(pass, problem, card, forced);
+  return *best;
+}
+
+}  // namespace cute_attn

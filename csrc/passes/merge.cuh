@@ -1,0 +1,92 @@
+// Combines attention over disjoint sets of keys, and differentiates that. A warp takes a row.
+#pragma once
+
+#include "passes/config.h"
+#include "primitives/numeric.cuh"
+
+namespace cute_attn::passes {
+
+// Each part's share of one row.
+class Shares {
+ public:
+  CUTE_DEVICE Shares(const MergeParams& params, int64_t row)
+      : lses_(params.lses + row), stride_(params.rows) {
+    float sum = 0;
+    for (int part = lane_index(); part < params.parts; part += 32) {
+      peak_ = fmaxf(peak_, lses_[part * stride_]);
+    }
+    peak_ = lanes_max<32>(peak_);
+    if (peak_ == -kInfinity) peak_ = 0;
+    for (int part = lane_index(); part < params.parts; part += 32) sum += weight(part);
+    sum_ = lanes_sum<32>(sum);
+  }
+
+  CUTE_DEVICE float lse() const { return peak_ + logf(sum_); }
+  CUTE_DEVICE float operator[](int part) const { return sum_ == 0 ? 0 : weight(part) / sum_; }
+
+ private:
+  CUTE_DEVICE float weight(int part) const { return expf(lses_[part * stride_] - peak_); }
+
+  const float* lses_;
+  int64_t stride_;
+  float peak_ = -kInfinity, sum_;
+};
+
+CUTE_DEVICE int64_t merged_row() { return int64_t{blockIdx.x} * kMergeRows + warp_index(); }
+
+// A part with no share is not read: it may hold anything.
+template <class Element>
+CUTE_DEVICE void merge(const MergeParams& params) {
+  constexpr int kColumns = 4;  // In flight per lane.
+  const int64_t row = merged_row();
+  if (row >= params.rows) return;
+  const Shares shares(params, row);
+  for (int first = lane_index(); first < params.dim; first += 32 * kColumns) {
+    float sums[kColumns] = {};
+    for (int part = 0; part < params.parts; ++part) {
+      const float share = shares[part];
+      const auto* out =
+          static_cast<const Element*>(params.outs) + (part * params.rows + row) * params.dim;
+      CUTE_UNROLL
+      for (int i = 0; i < kColumns; ++i) {
+        if (share != 0 && first + 32 * i < params.dim)
+          sums[i] += share * float(out[first + 32 * i]);
+      }
+    }
+    auto* merged = static_cast<Element*>(params.out) + row * params.dim;
+    CUTE_UNROLL
+    for (int i = 0; i < kColumns; ++i) {
+      if (first + 32 * i < params.dim) merged[first + 32 * i] = Element(sums[i]);
+    }
+  }
+  if (lane_index() == 0) params.lse[row] = shares.lse();
+}
+
+// `out` and `lse` hold the gradients of the merged results.
+template <class Element>
+CUTE_DEVICE void merge_backward(const MergeParams& params) {
+  const int64_t row = merged_row();
+  if (row >= params.rows) return;
+  const Shares shares(params, row);
+  const auto* grad = static_cast<const Element*>(params.out) + row * params.dim;
+  float mean = 0;
+  for (int part = 0; part < params.parts; ++part) {
+    const float share = shares[part];
+    const int64_t first = (part * params.rows + row) * params.dim;
+    float dot = 0;
+    for (int i = lane_index(); i < params.dim; i += 32) {
+      static_cast<Element*>(params.grad_outs)[first + i] = Element(share * float(grad[i]));
+      if (share != 0)
+        dot += float(grad[i]) * float(static_cast<const Element*>(params.outs)[first + i]);
+    }
+    dot = lanes_sum<32>(dot);
+    mean += share * dot;
+    if (lane_index() == part % 32) params.grad_lses[part * params.rows + row] = dot;
+  }
+  for (int part = lane_index(); part < params.parts; part += 32) {
+    float& grad_lse = params.grad_lses[part * params.rows + row];
+    grad_lse = shares[part] == 0 ? 0 : shares[part] * (grad_lse - mean + params.lse[row]);
+  }
+}
+
+}  // namespace cute_attn::passes

@@ -1,0 +1,97 @@
+// Reads a mask once, and writes its bits and cells.
+#pragma once
+
+#include "passes/config.h"
+#include "primitives/numeric.cuh"
+
+namespace cute_attn::passes {
+
+// Up to 16 keys of one query, a bit each.
+struct Word {
+  uint32_t visible = 0, valued = 0;
+
+  CUTE_DEVICE void note(int key, uint8_t value) { visible |= uint32_t(value != 0) << key; }
+  CUTE_DEVICE void note(int key, float value) {
+    visible |= uint32_t(value != -kInfinity) << key;
+    valued |= uint32_t(value != -kInfinity && value != 0) << key;
+  }
+  template <class Element>
+  CUTE_DEVICE void note(int key, Element value) {
+    note(key, float(value));
+  }
+};
+
+// 16 keys at an aligned address.
+template <class Value>
+CUTE_DEVICE Word whole_word(const Value* values) {
+  Word word;
+  CUTE_UNROLL
+  for (int first = 0; first < Mask::kCellKeys; first += kVector<Value>) {
+    const uint4 vector = __ldg(reinterpret_cast<const uint4*>(values + first));
+    if constexpr (sizeof(Value) == 1) {
+      // The product gathers the lowest bit of four bytes.
+      auto nibble = [](uint32_t bytes) { return __vsetne4(bytes, 0) * 0x10204080 >> 28; };
+      word.visible = nibble(vector.x) | nibble(vector.y) << 4 | nibble(vector.z) << 8 | nibble(vector.w) << 12;
+    } else {
+      CUTE_UNROLL
+      for (int i = 0; i < kVector<Value>; ++i) word.note(first + i, reinterpret_cast<const Value*>(&vector)[i]);
+    }
+  }
+  return word;
+}
+
+// A thread takes 16 keys of 8 queries, and a warp a row of 8 cells.
+template <class Value>
+CUTE_DEVICE void summarize(const Problem& problem) {
+  constexpr int kQueries = Mask::kCellQueries / 4;
+  const Mask& mask = problem.mask;
+  const int64_t warp = int64_t{blockIdx.x} * (kMaskThreads / 32) + warp_index();
+  if (warp >= summary_warps(mask)) return;
+  const int across = tiles_in(mask.cell_columns, kCellsPerWarp);
+  const int64_t strip = warp / across, plane = strip / mask.cell_rows;
+  const int cell_row = strip % mask.cell_rows;
+  const int cell_column = warp % across * kCellsPerWarp + lane_index() % kCellsPerWarp;
+  const int query = cell_row * Mask::kCellQueries + lane_index() / kCellsPerWarp * kQueries;
+  const int key = cell_column * Mask::kCellKeys;
+  const bool exists = cell_column < mask.cell_columns;
+  const int queries = exists ? lesser(problem.queries - query, kQueries) : 0;
+  const int keys = lesser(problem.keys - key, Mask::kCellKeys);
+  const Value* first =
+      static_cast<const Value*>(mask.data) +
+      mask.offset(plane / mask.heads * mask.repeat, plane % mask.heads, query, key);
+
+  Word words[kQueries];
+  if (mask.alignment == 16 && keys == Mask::kCellKeys && queries == kQueries) {
+    CUTE_UNROLL
+    for (int i = 0; i < kQueries; ++i) {
+      words[i] = whole_word(first + i * mask.query_stride);
+    }
+  } else {
+    for (int j = 0; j < keys; ++j) {
+      CUTE_UNROLL
+      for (int i = 0; i < kQueries; ++i) {
+        if (i < queries) words[i].note(j, first[i * mask.query_stride + j * mask.key_stride]);
+      }
+    }
+  }
+
+  struct alignas(16) Bits {
+    uint16_t words[kQueries];
+  } bits;
+  uint32_t flags = 0;
+  CUTE_UNROLL
+  for (int i = 0; i < kQueries; ++i) {
+    bits.words[i] = words[i].visible;
+    if (words[i].visible) flags |= Mask::kVisible;
+    if (words[i].valued) flags |= Mask::kValued;
+    if (i < queries && words[i].visible != low_bits(keys)) flags |= Mask::kHidden;
+  }
+  flags |= __shfl_xor_sync(kWholeWarp, flags, kCellsPerWarp);
+  flags |= __shfl_xor_sync(kWholeWarp, flags, 2 * kCellsPerWarp);
+  if (!exists) return;
+  *reinterpret_cast<Bits*>(
+      mask.bits + (plane * mask.cell_columns + cell_column) * mask.padded_queries() + query) = bits;
+  if (lane_index() < kCellsPerWarp) mask.cells[strip * mask.cell_columns + cell_column] = flags;
+}
+
+}  // namespace cute_attn::passes

@@ -1,0 +1,134 @@
+// The gradient of an additive mask, after either family's backward.
+//
+// A block owns one tile of that gradient. It recomputes dS for each tile of scores that the mask's
+// tile was broadcast to, and sums them in registers: no atomics, and no tensor of all the scores.
+// Q, K, dO and V stream through in slices of the head dim, so one kernel serves every width.
+#pragma once
+
+#include "attention/gradient.cuh"
+#include "sm80/config.h"
+#include "sm80/copy.cuh"
+#include "sm80/gemm.cuh"
+
+namespace cute_attn::sm80 {
+
+template <class Element, MaskGradientConfig kConfig>
+struct MaskGradientStage {
+  SwizzledTile<Element, kConfig.queries, kConfig.slice> by_query;  // Of Q or dO.
+  SwizzledTile<Element, kConfig.keys, kConfig.slice> by_key;       // Of K or V.
+  QueryStats<kConfig.queries> stats;                               // With the last slice.
+};
+
+// Gathers the statistics of a tile of queries, whose size need not be the workspace's.
+template <int kQueries>
+CUTE_DEVICE void load_stats(QueryStats<kQueries>& stats, const Workspace& workspace,
+                            int64_t flat_head, int first_query) {
+  constexpr int kPerArray = kQueries / 4;
+  if (threadIdx.x >= kStatsPerQuery * kPerArray) return;
+  const int query = first_query + threadIdx.x % kPerArray * 4;
+  SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint128_t>::copy(
+      reinterpret_cast<const uint128_t&>(workspace.stat(flat_head, query, threadIdx.x / kPerArray)),
+      reinterpret_cast<uint128_t*>(&stats)[threadIdx.x], query < workspace.queries);
+}
+
+template <class Element, MaskGradientConfig kConfig, bool kGeneral>
+CUTE_DEVICE void mask_gradient(const MaskGradientParams& params, char* shared_memory) {
+  constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys, kStages = kConfig.stages;
+  constexpr int kThreads = kConfig.geometry().threads;
+  using Stage = MaskGradientStage<Element, kConfig>;
+  using Mma = BlockMma<Element, kConfig.warps, kConfig.query_warps>;
+  static_assert(kStages * sizeof(Stage) == kConfig.geometry().shared_bytes,
+                "config.h counts other bytes");
+  Stage* stages = reinterpret_cast<Stage*>(shared_memory);
+
+  const Problem& problem = params.problem;
+  const MaskGradient& gradient = params.gradient;
+  const Band band = problem.sequence(0).band;
+  const MaskGradient::Block block = gradient.block(blockIdx.x, band);
+  const int score_slices = tiles_in(problem.dim, kConfig.slice);
+  const int slices = score_slices + tiles_in(problem.dim_v, kConfig.slice);
+
+  int loaded = 0, next_term = block.terms.begin, next_slice = 0;
+  auto load_next = [&] {
+    if (next_term < block.terms.end) {
+      const Site site = gradient.site(block, next_term);
+      const bool scores = next_slice < score_slices;
+      const int column = (scores ? next_slice : next_slice - score_slices) * kConfig.slice;
+      auto slice_of = [&](const Operand& operand, int head, int rows) {
+        auto all = head_rows<Element>(operand, site.batch, head, 0, rows,
+                                      scores ? problem.dim : problem.dim_v);
+        return all.from_column(column);
+      };
+      Stage& stage = stages[loaded++ % kStages];
+      load_async<kThreads>(stage.by_query,
+                           slice_of(scores ? params.q : params.grad_out, site.head, band.rows)
+                               .from(site.first_query));
+      load_async<kThreads>(stage.by_key, slice_of(scores ? params.k : params.v,
+                                                  problem.kv_head(site.head), band.columns)
+                                             .from(site.first_key));
+      if (++next_slice == slices) {
+        load_stats(stage.stats, params.workspace, problem.flat_head(site.batch, site.head),
+                   site.first_query);
+        next_slice = 0, ++next_term;
+      }
+    }
+    cp_async_fence();
+  };
+  unsigned used = 0;
+  auto multiply_slices = [&](auto& sum, int count) {
+    CUTE_NO_UNROLL
+    for (int i = 0; i < count; ++i, ++used) {
+      cp_async_wait<kStages - 2>();
+      __syncthreads();
+      load_next();
+      Mma::multiply_add(sum, stages[used % kStages].by_query.view(),
+                        stages[used % kStages].by_key.view());
+    }
+  };
+
+  CUTE_NO_UNROLL
+  for (int i = 1; i < kStages; ++i) load_next();
+  Tensor tSrSum = Mma::template zeros<kQueries, kKeys>();  // ((2, 2), queries, keys)
+  const Matrix sum = Mma::matrix(tSrSum);
+  Tensor tSrMask = Mma::template zeros<kQueries, kKeys>();
+  const Matrix mask = Mma::matrix(tSrMask);
+  // All terms meet the same values of the mask, unless they differ in rows or columns.
+  const bool keeps_mask = gradient.sums_one_tile() && !block.terms.empty();
+  if (keeps_mask) add_mask<Element>(mask, problem.mask, gradient.site(block, block.terms.begin), band);
+  auto add_kept_mask = [&](const auto& scores) {
+    if (keeps_mask) scores.for_each([&](int r, int c) { scores(r, c) += mask(r, c); });
+    return keeps_mask;
+  };
+
+  for (int term = block.terms.begin; term < block.terms.end; ++term) {
+    Tensor tSrP = Mma::template zeros<kQueries, kKeys>();
+    Tensor tSrdS = Mma::template zeros<kQueries, kKeys>();
+    multiply_slices(tSrP, score_slices);
+    multiply_slices(tSrdS, slices - score_slices);
+    const Site site = gradient.site(block, term);
+    const ScoreRule<Element, kGeneral, false> rule(
+        problem, band, {site.first_query, site.first_query + kQueries}, kKeys);
+    const Matrix grads = Mma::matrix(tSrdS);
+    differentiate</*kThroughSoftcap=*/false>(
+        problem, rule, site, stages[(used - 1) % kStages].stats, Mma::matrix(tSrP), grads, [] {}, add_kept_mask);
+    sum.for_each([&](int r, int c) { sum(r, c) += grads(r, c); });
+  }
+
+  auto store = [&](auto* data) {
+    using Value = std::remove_pointer_t<decltype(data)>;
+    sum.for_each([&](int r, int c) {
+      const int row = block.query_tile * kQueries + sum.row(r),
+                column = block.key_tile * kKeys + sum.column(c);
+      if (row < gradient.rows && column < gradient.columns) {
+        data[(block.sheet * gradient.rows + row) * gradient.columns + column] = Value(sum(r, c));
+      }
+    });
+  };
+  if (gradient.is_fp32) {
+    store(static_cast<float*>(gradient.data));
+  } else {
+    store(static_cast<Element*>(gradient.data));
+  }
+}
+
+}  // namespace cute_attn::sm80

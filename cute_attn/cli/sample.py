@@ -1,0 +1,65 @@
+"""Checks a contestant on a part of a workload that is small enough for float64."""
+
+import torch
+from torch import Tensor
+
+from cute_attn import accuracy
+from cute_attn.cli.contestants import Attention
+from cute_attn.cli.workloads import Inputs, Workload
+
+_SCORES_PER_CHUNK = 1 << 25
+
+
+class Sample:
+    """The last K/V head of the last batch entry; of every entry, if a bias sums over them.
+
+    Dropout is left out: each contestant drops other weights.
+    """
+
+    def __init__(self, workload: Workload, inputs: Inputs) -> None:
+        self._workload, self._inputs = workload, inputs
+        self._entries = slice(None if workload.mask == "bias" else -1, None)
+        self._exact = self._unfused(torch.float64)
+        baseline = self._unfused(inputs.query.dtype)
+        self._baseline = {name: x.to(inputs.query.dtype) for name, x in baseline.items()}
+
+    def _unfused(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """A few queries at a time, so that long sequences fit in memory."""
+        workload, inputs = self._workload, self._inputs
+        heads = (self._entries, slice(-(workload.heads // workload.kv_heads), None))
+        query, grad_out = inputs.query[heads], inputs.grad_out[heads]
+        key, value = inputs.key[self._entries, -1:], inputs.value[self._entries, -1:]
+        queries, keys = (torch.arange(x.shape[2], device=x.device) for x in (query, key))
+
+        def chunk(rows: Tensor) -> dict[str, Tensor]:
+            mask = keys <= rows[:, None] if workload.causal else None
+            if workload.mask:
+                mask = inputs.options["attn_mask"][heads].expand(-1, -1, len(queries), -1)[
+                    :, :, rows
+                ]
+            seed = grad_out[:, :, rows] if workload.backward else None
+            tensors = [query[:, :, rows], key, value]
+            return accuracy.results(accuracy.unfused, tensors, seed, dtype, attn_mask=mask)
+
+        per_query = query.shape[0] * query.shape[1] * len(keys)
+        chunks = [chunk(rows) for rows in queries.split(max(_SCORES_PER_CHUNK // per_query, 1))]
+        return {
+            name: torch.stack([part[name] for part in chunks]).sum(0, dtype=torch.float64)
+            if name in ("dK", "dV")
+            else torch.cat([part[name] for part in chunks], dim=2)
+            for name in chunks[0]
+        }
+
+    def judge(self, attention: Attention) -> list[accuracy.Error]:
+        """The errors on the sample. A value that is not finite counts wherever it is."""
+        inputs = self._inputs
+        options = {name: x for name, x in inputs.options.items() if name != "dropout_p"}
+        grad_out = inputs.grad_out if self._workload.backward else None
+        found = {
+            name: result[self._entries, -self._exact[name].shape[1] :]
+            + (0 if result.isfinite().all() else torch.nan)
+            for name, result in accuracy.results(
+                attention, inputs.leaves, grad_out, **options
+            ).items()
+        }
+        return accuracy.errors(found, self._exact, self._baseline)

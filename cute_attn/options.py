@@ -1,0 +1,150 @@
+"""Checks each argument other than by shape, and brings it to the form that the ops take."""
+
+import math
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cute_attn.call import OPEN, working_dtype
+from cute_attn.shapes import Folding, broadcasts_to
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_FAMILIES = {"auto": 0, "sm80": 80, "sm90": 90}
+
+
+def _require_tensor(name: str, tensor: Any, query: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"cute_attn: {name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.device != query.device:
+        raise ValueError(f"cute_attn: {name} is on {tensor.device}, but query on {query.device}")
+    if tensor.is_nested:
+        raise NotImplementedError(f"cute_attn: {name} is a nested tensor; pad it")
+
+
+def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(dtype) if eligible else tensor
+
+
+def checked_operands(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The four after autocast. Raises unless their devices and dtypes go together."""
+    _require_tensor("query", query, query)
+    _require_tensor("key", key, query)
+    _require_tensor("value", value, query)
+    if mask is not None:
+        _require_tensor("attn_mask", mask, query)
+    if not (query.is_cuda or query.is_cpu or query.is_meta):
+        raise ValueError(f"cute_attn: query is on {query.device}; CUDA and CPU are accepted")
+
+    device_type = "cuda" if query.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+        query, key, value = (_autocast(tensor, dtype) for tensor in (query, key, value))
+        mask = None if mask is None else _autocast(mask, dtype)
+    dtype = query.dtype
+    if dtype not in _DTYPES or key.dtype != dtype or value.dtype != dtype:
+        raise TypeError(
+            "cute_attn: the dtypes must be the same floating type, but are: "
+            f"query {dtype}, key {key.dtype}, value {value.dtype}"
+        )
+    if mask is not None and mask.dtype not in (torch.bool, torch.float32, dtype):
+        raise TypeError(
+            f"cute_attn: attn_mask is {mask.dtype}; bool, float32 and query's {dtype} are accepted"
+        )
+    return query, key, value, mask
+
+
+def causal_bias(mask: Any, is_causal: bool, causal_align: str) -> str | None:
+    """The alignment that a `CausalBias` stands for; None for any other mask."""
+    # The module takes seconds to import, and no such mask exists until it has been.
+    bias = None if type(mask) is Tensor else sys.modules.get("torch.nn.attention.bias")
+    if bias is None or not isinstance(mask, bias.CausalBias):
+        return None
+    if is_causal:
+        raise ValueError("cute_attn: pass either a CausalBias or is_causal=True")
+    if mask.variant == bias.CausalVariant.LOWER_RIGHT:
+        return "bottom_right"
+    if causal_align != "top_left":
+        raise ValueError(
+            f"cute_attn: causal_align is {causal_align!r}, but attn_mask is upper left"
+        )
+    return "top_left"
+
+
+def band(is_causal: bool, window: Any, causal_align: str) -> tuple[int, int, bool]:
+    """The reach to the left and to the right, and whether the diagonal ends at the bottom right."""
+    if causal_align != "top_left" and causal_align != "bottom_right":
+        raise ValueError(
+            f"cute_attn: causal_align is {causal_align!r}; it takes 'top_left' or 'bottom_right'"
+        )
+    left = right = OPEN
+    if window is not None:
+        if not (
+            isinstance(window, tuple | list)
+            and len(window) == 2
+            and all(x is None or (isinstance(x, int | torch.SymInt) and x >= 0) for x in window)
+        ):
+            raise ValueError(
+                f"cute_attn: window is {window!r}; it takes (left, right), each None or at least 0"
+            )
+        left, right = (OPEN if side is None else side for side in window)
+    return left, 0 if is_causal else right, causal_align == "bottom_right"
+
+
+def softcap(cap: float) -> float:
+    if not 0 < cap < math.inf:
+        raise ValueError(f"cute_attn: softcap is {cap}; a positive number or None is accepted")
+    return cap
+
+
+def seed(dropout_p: float, query: Tensor) -> Tensor:
+    """Drawn on the device, so that it follows torch's generator through graphs and checkpoints."""
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"cute_attn: dropout_p is {dropout_p}; 0 to 1 is accepted")
+    return torch.randint(2**63 - 1, (1,), device=query.device)
+
+
+def _widened(name: str, tensor: Tensor, query: Tensor) -> Tensor:
+    _require_tensor(name, tensor, query)
+    if not tensor.is_floating_point():
+        raise TypeError(f"cute_attn: {name} is {tensor.dtype}; floating types are accepted")
+    return tensor.to(working_dtype(query)).contiguous()
+
+
+def slopes(tensor: Tensor, query: Tensor, folding: Folding | None) -> Tensor:
+    tensor = _widened("alibi_slopes", tensor, query)
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise NotImplementedError("cute_attn: alibi_slopes gets no gradient; detach it")
+    folding = folding or Folding.of_batch(query)
+    whole = (*folding.batch, query.shape[1])
+    if tensor.shape[-1:] != whole[-1:] or not broadcasts_to(tensor.shape, whole):
+        raise ValueError(
+            f"cute_attn: alibi_slopes has shape {tuple(tensor.shape)}; "
+            f"{whole[-1:]} and {whole} are accepted"
+        )
+    return folding.fold(tensor[..., None, None])[..., 0, 0]
+
+
+def sinks(tensor: Tensor, query: Tensor) -> Tensor:
+    tensor = _widened("sinks", tensor, query)
+    if tensor.shape != query.shape[1:2]:
+        raise ValueError(
+            f"cute_attn: sinks has shape {tuple(tensor.shape)}; it takes ({query.shape[1]},)"
+        )
+    return tensor
+
+
+def family(kernel: str, query: Tensor) -> int:
+    if kernel == "auto":
+        return 0
+    if kernel not in _FAMILIES:
+        raise ValueError(f"cute_attn: kernel is {kernel!r}; {', '.join(_FAMILIES)} are accepted")
+    if query.is_cpu:
+        raise ValueError(
+            f"cute_attn: kernel={kernel!r} needs CUDA tensors, and query is on the CPU"
+        )
+    return _FAMILIES[kernel]

@@ -1,0 +1,82 @@
+"""`explain`, which tells how `sdpa` would run a call."""
+
+import inspect
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from cute_attn.attention import bind, sdpa
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The main kernel of one pass."""
+
+    kernel: str
+    tile: tuple[int, int]  # (queries, keys)
+    blocks: int
+    threads: int
+    splits: int
+    shared_bytes: int
+    workspace_bytes: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.kernel}: tiles of {self.tile[0]} queries x {self.tile[1]} keys, "
+            f"{self.blocks} blocks of {self.threads} threads, {self.splits} split(s), "
+            f"{self.shared_bytes / 2**10:.0f} KiB shared, "
+            f"{self.workspace_bytes / 2**20:.1f} MiB workspace"
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A pass is None if it launches no kernel, as on the CPU or with nothing to compute."""
+
+    copies: tuple[str, ...]
+    forward: Launch | None = None
+    backward: Launch | None = None
+    mask_gradient: Launch | None = None
+
+    def __str__(self) -> str:
+        launches = {
+            name: launch for name, launch in vars(self).items() if isinstance(launch, Launch)
+        }
+        lines = [f"{name:14}{launch}" for name, launch in launches.items()]
+        lines = lines or ["no kernel: the call is empty, or runs as plain PyTorch on the CPU"]
+        return "\n".join([*lines, f"{'copies':14}{', '.join(self.copies) or 'none'}"])
+
+
+def _launch(found: dict[str, Any]) -> Launch:
+    sizes = (
+        found[name] for name in ("blocks", "threads", "splits", "shared_bytes", "scratch_bytes")
+    )
+    return Launch(found["name"], (found["queries"], found["keys"]), *sizes)
+
+
+def explain(*arguments: Any, **keywords: Any) -> Plan:
+    """Prints and returns the plan for `sdpa` with these arguments, without running its kernels."""
+    bound = inspect.signature(sdpa).bind(*arguments, **keywords)
+    bound.apply_defaults()
+    given = bound.arguments
+    del given["return_lse"]
+    on_gpu = isinstance(given["query"], torch.Tensor) and given["query"].is_cuda
+    with torch.random.fork_rng([given["query"].device] if on_gpu else []):  # Dropout draws a seed.
+        call, _ = bind(**given)
+    if call.deterministic is None:
+        call = call._replace(deterministic=torch.are_deterministic_algorithms_enabled())
+
+    copies = [
+        name
+        for name, used in zip(("query", "key", "value", "attn_mask"), call, strict=False)
+        if isinstance(used, torch.Tensor) and used.data_ptr() != given[name].data_ptr()
+    ]
+    found: dict[str, Any] = {"passes": [], "copies": []}
+    if on_gpu:
+        mask_needs_grad = call.mask is not None and call.mask.requires_grad
+        found = json.loads(torch.ops.cute_attn.explain(mask_needs_grad, *call))
+    plan = Plan(tuple(dict.fromkeys(copies + found["copies"])), *map(_launch, found["passes"]))
+    print(plan)
+    return plan
