@@ -27,6 +27,7 @@ add_library(
   csrc/api/introspection.cpp
   csrc/api/merge.cpp
   csrc/api/tensors.cpp
+  csrc/dispatch/blocked.cpp
   csrc/dispatch/launch.cpp
   csrc/dispatch/runtime.cpp
   csrc/dispatch/tensor_map.cpp

@@ -28,14 +28,14 @@ def build_info() -> dict[str, Any]:
 
 
 @contextmanager
-def restricted(variants: str = "", shared_kib: int = 0) -> Iterator[None]:
+def restricted(variants: str = "", shared_kib: int = 0, scratch_kib: int = 0) -> Iterator[None]:
     """Plans use only variants that match a regex and fit a size of shared memory.
 
-    For tests and tuning: `shared_kib=99` runs the tiles of an sm86 on any card. It acts on the
-    whole process, and does not nest.
+    For tests and tuning: `shared_kib=99` runs the tiles of an sm86 on any card, and a small
+    `scratch_kib` cuts a small problem into chunks. It acts on the whole process, and does not nest.
     """
-    torch.ops.cute_attn.restrict_variants(variants, shared_kib * 1024)
+    torch.ops.cute_attn.restrict_variants(variants, shared_kib * 1024, scratch_kib * 1024)
     try:
         yield
     finally:
-        torch.ops.cute_attn.restrict_variants("", 0)
+        torch.ops.cute_attn.restrict_variants("", 0, 0)

@@ -1,10 +1,16 @@
-"""Replaces a model's `scaled_dot_product_attention` by `cute_attn.sdpa`, and checks it in fp16."""
+"""Replaces a model's `scaled_dot_product_attention` by `cute_attn.sdpa`, checks it and times it.
+
+On a GPU the shape is that of KernelBench's level 1 problem 97, which takes about 16 GiB in fp32.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.benchmark import Timer
 
 import cute_attn
+
+TOLERANCES = {torch.float16: 2e-3, torch.float32: 1e-5}
 
 
 class Model(nn.Module):
@@ -18,16 +24,26 @@ class ModelNew(nn.Module):
         return out
 
 
+def milliseconds(model: nn.Module, inputs: list[Tensor]) -> float:
+    return Timer("model(*inputs)", globals={"model": model, "inputs": inputs}).timeit(10).mean * 1e3
+
+
 def main() -> None:
     on_gpu = torch.cuda.is_available()
-    device, shape = ("cuda", (32, 32, 512, 128)) if on_gpu else ("cpu", (2, 4, 128, 64))
+    device, shape = ("cuda", (32, 32, 512, 1024)) if on_gpu else ("cpu", (1, 2, 64, 1024))
     torch.manual_seed(0)
-    # Normal inputs: on uniform ones, the plain mean of V would pass for attention.
-    inputs = [torch.randn(shape, dtype=torch.float16, device=device) for _ in range(3)]
-    expected, found = Model()(*inputs), ModelNew()(*inputs)
-    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
-    difference = (found - expected).abs().max()
-    print(f"ModelNew matches Model at {shape} on {device}: largest difference {difference:.1e}")
+    for dtype, tolerance in TOLERANCES.items():
+        # Uniform inputs alone prove little: the plain mean of V nearly passes for attention on them.
+        for draw in (torch.rand, torch.randn):
+            inputs = [draw(shape, dtype=dtype, device=device) for _ in range(3)]
+            difference = ModelNew()(*inputs).sub_(Model()(*inputs)).abs_().max().item()
+            if not difference <= tolerance:
+                raise SystemExit(f"{dtype}, {draw.__name__}: ModelNew is off by {difference:.1e}")
+        before, after = (milliseconds(model, inputs) for model in (Model(), ModelNew()))
+        print(
+            f"ModelNew matches Model at {shape} in {dtype} on {device}: "
+            f"{before:.2f} ms -> {after:.2f} ms, {before / after:.1f}x"
+        )
 
 
 if __name__ == "__main__":

@@ -44,14 +44,18 @@ def ours(inputs, grad_out, **options):
     return list(named_results(inputs, grad_out, **options).values())
 
 
-def dropout_gains(shape, device, p, seed, dim_v=256):
-    """What dropout multiplies (batch, heads, queries, keys) weights by: V = identity shows it."""
-    query, key = (torch.zeros(*shape[:2], rows, 8, device=device).half() for rows in shape[2:])
+def dropout_gains(inputs, p, seed):
+    """What dropout multiplies the weights of these inputs by: V = identity shows it."""
+    query, key, value = map(torch.zeros_like, inputs)
+    keys, dim_v = value.shape[2:]
+    identity = torch.eye(keys, keys + -keys % dim_v).to(value)
     kept = []
-    for columns in torch.eye(shape[3], device=device).half().split(dim_v, dim=1):
+    for columns in identity.split(dim_v, dim=1):
         torch.manual_seed(seed)
-        kept.append(cute_attn.sdpa(query, key, columns.expand(*shape[:2], -1, -1), dropout_p=p) > 0)
-    return torch.cat(kept, dim=-1).double() / (1 - p)
+        kept.append(
+            cute_attn.sdpa(query, key, columns.expand_as(value), None, p, enable_gqa=True) > 0
+        )
+    return torch.cat(kept, dim=-1)[..., :keys].double() / (1 - p)
 
 
 def assert_accurate(
@@ -65,9 +69,7 @@ def assert_accurate(
     gains = None
     if dropout_p:
         seed = int(torch.randint(1 << 30, ()))
-        gains = dropout_gains(
-            (*shaped.shape[:3], inputs[1].shape[2]), shaped.device, dropout_p, seed, max(shaped.shape[3], 16)
-        )
+        gains = dropout_gains(inputs, dropout_p, seed)
         torch.manual_seed(seed)
     found = named_results(inputs, grad_out, deterministic, dropout_p=dropout_p, **options)
     options["dropout_gains"] = gains

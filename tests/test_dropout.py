@@ -11,7 +11,7 @@ from cute_attn import accuracy
 
 @pytest.mark.parametrize("p", [0.001, 0.2, 0.9])
 def test_rate_and_independence(device, p):
-    dropped = dropout_gains((2, 4, 512, 512), device, p, seed=1) == 0
+    dropped = dropout_gains(operands(device, 2, 4, 512, 128), p, seed=1) == 0
 
     def is_near(events, probability):
         deviation = (probability * (1 - probability) / events.numel()) ** 0.5

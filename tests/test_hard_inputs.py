@@ -8,9 +8,9 @@ import cute_attn
 from cute_attn import accuracy
 
 
-def assert_near_float64(inputs, grad_out=None, **options):
+def assert_near_float64(inputs, **options):
     """For inputs on which unfused 16-bit attention is too wrong to set a bound."""
-    grad_out = torch.randn_like(inputs[0]) if grad_out is None else grad_out
+    grad_out = torch.randn_like(accuracy.unfused(*inputs, **options))
     found = ours(inputs, grad_out, **options)
     exact = [
         *accuracy.results(accuracy.unfused, inputs, grad_out, torch.float64, **options).values()
@@ -26,8 +26,9 @@ def assert_near_float64(inputs, grad_out=None, **options):
 @pytest.mark.parametrize("lengths", [(704, 704), (1, 128), (88, 449)])
 @pytest.mark.parametrize("depth", [-960, -20000, 20000])
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_logits_far_from_zero(device, lengths, depth, is_causal):
-    query, key, value = operands(device, 1, 2, lengths[0] + is_causal, 64, lengths[1])
+@pytest.mark.parametrize("dim_v", [64, 320])
+def test_logits_far_from_zero(device, lengths, depth, is_causal, dim_v):
+    query, key, value = operands(device, 1, 2, lengths[0] + is_causal, 64, lengths[1], dim_v)
     query[..., 0], key[..., 0] = 1, depth
     assert_near_float64([query, key, value], is_causal=is_causal)
 
@@ -51,11 +52,12 @@ def test_sunk_logits_bottom_right(device):
     )
 
 
-def test_rows_with_no_key(device):
+@pytest.mark.parametrize("dim", [64, 320])
+def test_rows_with_no_key(device, dim):
     mask = torch.rand(2, 4, 200, 200, device=device) < 0.5
     mask[:, :, 150:] = False
     out, lse, grad_q, *_ = assert_accurate(
-        operands(device, 2, 4, 200, 64), attn_mask=mask, with_lse=True
+        operands(device, 2, 4, 200, dim), attn_mask=mask, with_lse=True
     )
     assert not out[:, :, 150:].any() and not grad_q[:, :, 150:].any()
     assert (lse[:, :, 150:] == -torch.inf).all()
@@ -63,8 +65,9 @@ def test_rows_with_no_key(device):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("length", [96, 400])
-def test_rows_of_finfo_min(device, dtype, length):
-    inputs = operands(device, 1, 2, length, 64)
+@pytest.mark.parametrize("dim", [64, 320])
+def test_rows_of_finfo_min(device, dtype, length, dim):
+    inputs = operands(device, 1, 2, length, dim)
     mask = torch.zeros(length, length, dtype=dtype, device=device)
     mask[[0, 7, 40, 41, 95]] = torch.finfo(dtype).min
     mask[:, 80:90] = torch.finfo(dtype).min
@@ -84,8 +87,9 @@ def test_fp32_mask_is_read_as_fp32(device):
     assert_accurate(operands(device, 2, 4, 32, 16, dtype=torch.float16), attn_mask=mask)
 
 
-def test_only_the_mask_needs_a_gradient(device):
-    inputs = operands(device, 2, 2, 64, 16)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_only_the_mask_needs_a_gradient(device, dtype):
+    inputs = operands(device, 2, 2, 64, 16, dtype=dtype)
     mask = torch.randn(1, 2, 64, 64, device=device, requires_grad=True)
     expected = assert_accurate(inputs, inputs[0], attn_mask=mask)[-1]
     cute_attn.sdpa(*inputs, mask).backward(inputs[0])
@@ -128,8 +132,9 @@ def test_logits_below_any_sentinel(device):
 
 
 @pytest.mark.parametrize("scale", [None, 0.1])
-def test_huge_equal_logits(device, scale):
-    huge = torch.full((1, 1, 3, 64), 133120, dtype=torch.bfloat16, device=device)
+@pytest.mark.parametrize("dim", [64, 512])
+def test_huge_equal_logits(device, scale, dim):
+    huge = torch.full((1, 1, 3, dim), 133120, dtype=torch.bfloat16, device=device)
     out, grad_q, grad_k, grad_v = ours([huge] * 3, torch.ones_like(huge), scale=scale)
     assert out.equal(huge)
     torch.testing.assert_close(grad_v, torch.ones_like(huge))
@@ -169,8 +174,9 @@ def test_gradient_layouts(device):
     assert_accurate(inputs, row[..., :1].expand_as(inputs[0]))
 
 
-def test_expanded_key_and_value(device):
-    query, key, value = operands(device, 2, 8, 65, 128)
+@pytest.mark.parametrize("dim", [128, 512])
+def test_expanded_key_and_value(device, dim):
+    query, key, value = operands(device, 2, 8, 65, dim)
     assert_accurate(
         [query, key[:1, :1].expand_as(key), value[:, :1].expand_as(value)],
         attn_mask=torch.rand(65, 65, device=device) < 0.5,
@@ -189,7 +195,7 @@ def test_empty(device, sizes):
     assert_accurate(inputs, attn_mask=bias, sinks=sinks, with_lse=True)
 
 
-@pytest.mark.parametrize("dim", [40, 128, 256])
+@pytest.mark.parametrize("dim", [40, 128, 256, 520])
 def test_nan_past_the_end(device, dim):
     def inside_nan(x):
         larger = x.new_full((2, 2, x.shape[2] + 200, dim + 24), torch.nan)

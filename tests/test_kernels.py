@@ -16,12 +16,19 @@ import cute_attn
 from cute_attn import library
 
 PASSES = ("forward", "backward", "mask_gradient")
+
+
+def with_test_dims(variant):
+    """Those that loop over the head dim get one that takes a few steps."""
+    if "mask_gradient" in variant["name"]:
+        return variant | {"dim": 72, "dim_v": 40}
+    return variant | {"dim": 328, "dim_v": 280} if variant["dim"] > 256 else variant
+
+
 VARIANTS = [
-    pytest.param(
-        variant | {"dim": 72, "dim_v": 40} if PASSES[2] in variant["name"] else variant,
-        id=variant["name"],
-    )
-    for variant in library.build_info()["variants"]
+    pytest.param(with_test_dims(x), id=x["name"])
+    for x in library.build_info()["variants"]
+    if "short_backward" not in x["name"]
 ]
 
 
@@ -38,6 +45,7 @@ def only(variant):
 
 def inputs_for(variant, heads, queries, keys, dtype=torch.bfloat16, narrower=0):
     keys = min(keys, variant["keys"]) if variant["all_keys"] else keys
+    dtype = torch.float32 if variant["fp32"] else dtype
     dim, dim_v = variant["dim"] - narrower, variant["dim_v"] - 2 * narrower
     return operands("cuda", 2, heads, queries, dim, keys, dim_v, heads // 2, dtype)
 
@@ -61,7 +69,7 @@ def option_sets(variant, inputs):
 def test_lengths_around_tile_edges(variant, dtype):
     rows, columns = variant["queries"], variant["keys"]
     lengths = [(rows + q, columns + k) for q, k in [(-1, 1), (0, 0), (1, -1), (1, 1)]]
-    lengths += [(1, 3 * columns + 5), (3 * rows + 7, 2), (4 * rows, 5 * columns), (777, 777)]
+    lengths += [(1, 3 * columns + 5), (3 * rows + 7, 5), (4 * rows, 5 * columns), (777, 777)]
     with only(variant):
         for queries, keys in lengths:
             inputs = inputs_for(variant, 4, queries, keys, dtype)
@@ -93,6 +101,28 @@ def test_more_tiles_than_the_card_runs_at_once(variant):
             assert_accurate(inputs, **options)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize(
+    ("sizes", "mask"),
+    [
+        pytest.param((5, 2, 49, 24, 53), (1, 1, 49, 53), marks=pytest.mark.sanitize),
+        ((2000, 4, 49, 32, 49), (1, 4, 49, 49)),
+        ((7, 3, 64, 32, 64), (7, 3, 64, 64)),
+        ((900, 3, 17, 16, 63), (1, 1, 1, 63)),
+        ((900, 3, 33, 8, 20), (900, 1, 33, 20)),
+    ],
+    ids=str,
+)
+def test_short_backward(sizes, mask, dtype):
+    inputs = operands("cuda", *sizes, dtype=dtype)
+    bias = torch.randn(mask, device="cuda", dtype=dtype).requires_grad_()
+    with library.restricted("forward|d32_short|short_backward"):
+        assert "short_backward" in cute_attn.explain(*inputs, bias).mask_gradient.kernel
+        assert_accurate(inputs, attn_mask=bias)
+        assert_accurate(inputs, attn_mask=bias, is_causal=True, dropout_p=0.2, with_lse=True)
+
+
 def test_every_head_dim(gpu):
     for dim in range(1, 257):
         assert_accurate(
@@ -100,24 +130,27 @@ def test_every_head_dim(gpu):
         )
 
 
-@pytest.mark.parametrize("dim", [24, 64, 96, 128, 160, 256])
+@pytest.mark.parametrize("dim", [24, 64, 96, 128, 160, 256, 512])
 def test_each_kind_of_card_has_tiles(any_card, dim):
     assert_accurate(operands(any_card, 2, 4, 300, dim, kv_heads=2), is_causal=True, enable_gqa=True)
 
 
-@pytest.mark.parametrize("dims", [(192, 128), (128, 192), (8, 256), (256, 8), (64, 33), (40, 96)])
+@pytest.mark.parametrize(
+    "dims", [(192, 128), (128, 192), (8, 256), (256, 8), (64, 33), (40, 96), (576, 512), (64, 300)]
+)
 def test_value_head_dim_differs(gpu, dims):
     assert_accurate(operands(gpu, 2, 2, 200, dims[0], 150, dims[1]), is_causal=True)
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-def test_maximum_keeps_rising(gpu, dtype):
-    query, key, value = operands(gpu, 1, 2, 200, 64, 2000, dtype=dtype)
+@pytest.mark.parametrize("dim_v", [64, 320])
+def test_maximum_keeps_rising(gpu, dtype, dim_v):
+    query, key, value = operands(gpu, 1, 2, 200, 64, 2000, dim_v, dtype=dtype)
     query[..., 0], key[..., 0] = 8, torch.linspace(-30, 30, 2000)
     assert_accurate([query, key, value])
 
 
-@pytest.mark.parametrize("dim", [64, 128, 192, 256])
+@pytest.mark.parametrize("dim", [64, 128, 192, 256, 512])
 def test_repeats_agree(gpu, dim):
     """A race shows as a result that moves. Only dQ's order of additions may vary."""
     inputs = operands(gpu, 3, 16, 1500, dim)

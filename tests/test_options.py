@@ -77,7 +77,7 @@ def test_lse_is_fp32_and_finer_than_the_inputs(device):
     torch.testing.assert_close(lse, exact.float(), atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("dim", [32, 64, 96, 128, 192, 256])
+@pytest.mark.parametrize("dim", [32, 64, 96, 128, 192, 256, 320])
 @pytest.mark.parametrize("mask", [None, "bool", "bias"])
 def test_determinism(gpu, dim, mask):
     inputs = operands(gpu, 2, 8, 2048, dim, kv_heads=2)

@@ -31,9 +31,9 @@ def check_random_call(seed, device, longest):
     draw = random.Random(seed)
     torch.manual_seed(seed)
     batch, kv_heads, group = draw.randint(1, 3), draw.randint(1, 3), draw.choice([1, 1, 2, 4])
-    heads, dtype = kv_heads * group, draw.choice(HALVES)
+    heads, dtype = kv_heads * group, draw.choice([*HALVES, *HALVES, torch.float32])
     queries, keys = (draw.randint(1, draw.choice([70, longest, longest])) for _ in range(2))
-    dim = draw.choice([draw.randint(1, 256), 32, 64, 128])
+    dim = draw.choice([draw.randint(1, 256), draw.randint(257, 1024), 32, 64, 128])
     dim_v = draw.choice([dim, dim, draw.randint(1, 256)])
     inputs = operands(device, batch, heads, queries, dim, keys, dim_v, kv_heads, dtype)
     choices = {

@@ -19,10 +19,10 @@ std::optional<Tensor> allocate_scratch(Plan& plan, const Tensor& like) {
 
 // Plans first, so that a call that cannot be served launches nothing, not even a copy.
 Plan plan_call(Pass pass, Call& call, Problem problem, int device) {
-  const Plan plan = plan_for(pass, problem, device, call.forced_family());
+  Plan plan = plan_for(pass, problem, device, call.forced_family());
   if (!call.must_copy_mask()) return plan;
   call.make_mask_readable(problem);
-  return {*plan.variant, problem, card_of(device)};
+  return plan_for(pass, problem, device, call.forced_family());
 }
 
 // Fills in `lse` if there is one.
@@ -96,9 +96,11 @@ Gradients differentiate(Call call, const Tensor& grad_out, std::optional<Tensor>
             torch::stable::zero_(sink_terms)};
   }
 
-  std::optional<MaskGradientPlan> mask_plan;
-  if (mask_needs_grad) mask_plan = plan_mask_gradient(problem, shape, queue.device);
   Plan plan = plan_call(Pass::backward, call, problem, queue.device);
+  std::optional<MaskGradientPlan> mask_plan;
+  const bool sums_in_fp32 = mask_needs_grad && problem.dtype == Dtype::fp32;
+  if (mask_needs_grad && !sums_in_fp32) mask_plan = plan_mask_gradient(plan, shape, queue.device);
+
   const Input q(query), k(call.key), v(call.value), o(out), grad_o(grad_out);
   const Tensor packed_lse = torch::stable::contiguous(lse);
   if (grad_lse) grad_lse = torch::stable::contiguous(*grad_lse);
@@ -120,7 +122,10 @@ Gradients differentiate(Call call, const Tensor& grad_out, std::optional<Tensor>
       .schedule = plan.schedule,
       .query_links = plan.query_links,
       .key_links = plan.key_links};
-  run_backward(plan, params, queue);
+  Fp32MaskGradient fp32_grad_mask;
+  if (sums_in_fp32)
+    fp32_grad_mask = {static_cast<float*>(torch::stable::zero_(grad_mask).data_ptr()), shape};
+  run_backward(plan, params, fp32_grad_mask, queue);
   if (mask_plan) differentiate_mask(*mask_plan, params, shape, grad_mask, queue);
   return {grad_q.finish(), grad_k.finish(), grad_v.finish(), grad_mask, sink_terms};
 }

@@ -9,7 +9,7 @@
 namespace cute_attn::api {
 namespace {
 
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 1024;
 
 int checked_head_dim(const char* name, const Tensor& tensor) {
   const int64_t dim = tensor.size(3);
@@ -75,8 +75,7 @@ Problem Call::problem() const {
   require(query.dim() == 4 && key.dim() == 4 && value.dim() == 4, "the op takes 4-d tensors");
   require(query.is_cuda(), "query is not on the CUDA device of the others");
   const ScalarType dtype = query.scalar_type();
-  require(dtype == ScalarType::Half || dtype == ScalarType::BFloat16, "query has dtype ", dtype,
-          "; on CUDA the kernels take float16 and bfloat16");
+  const Dtype kernel_dtype = checked_dtype("query", query);
   const int64_t batch = query.size(0), heads = query.size(1), kv_heads = key.size(1);
   require_tensor("key", key, query, dtype, {batch, kv_heads, key.size(2), query.size(3)});
   require_tensor("value", value, query, dtype, {batch, kv_heads, key.size(2), value.size(3)});
@@ -84,7 +83,7 @@ Problem Call::problem() const {
           " heads do not divide query's ", heads);
   require(query.size(3) > 0 && value.size(3) > 0, "the op takes no head dim of 0");
 
-  Problem result{.dtype = dtype == ScalarType::Half ? Dtype::fp16 : Dtype::bf16,
+  Problem result{.dtype = kernel_dtype,
                  .batch = int(batch),
                  .heads = int(heads),
                  .group = heads > 0 ? int(heads / kv_heads) : 1,
@@ -95,6 +94,7 @@ Problem Call::problem() const {
                  .scale = float(scale),
                  .window = {window_side(left), window_side(right), bottom_right},
                  .softcap = float(softcap),
+                 .softcap_scale = softcap > 0 ? float(scale / softcap) : 0,
                  .deterministic = deterministic.value_or(false)};
   if (mask) result.mask = checked_mask(*mask, query, result);
   if (slopes) {

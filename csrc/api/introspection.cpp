@@ -39,6 +39,7 @@ Json described(const Variant& variant) {
       .add("queries", geometry.queries)
       .add("keys", geometry.keys);
   json.add("dim", geometry.dim).add("dim_v", geometry.dim_v).add("all_keys", geometry.all_keys);
+  json.add("blocked", geometry.columns > 0).add("fp32", geometry.parts > 1);
   json.add("threads", geometry.threads).add("shared_bytes", geometry.shared_bytes);
   return json;
 }
@@ -70,12 +71,17 @@ std::string explained(const Call& call, bool mask_needs_grad) {
                      .add("scratch_bytes", scratch_bytes)
                      .object());
     };
-    for (Pass pass : {Pass::forward, Pass::backward}) {
-      Plan plan = plan_for(pass, problem, device, call.forced_family());
-      add(*plan.variant, plan.blocks, 1, plan.place(nullptr));
+    Plan forward = plan_for(Pass::forward, problem, device, call.forced_family());
+    Plan backward = plan_for(Pass::backward, problem, device, call.forced_family());
+    std::optional<MaskGradientPlan> mask_plan;
+    if (mask_needs_grad && problem.dtype != Dtype::fp32)
+      mask_plan = plan_mask_gradient(backward, call.mask_shape(), device);
+    for (Plan* plan : {&forward, &backward}) {
+      add(*plan->variant, plan->blocks, plan->is_blocked() ? plan->chunking.count(problem) : 1,
+          plan->place(nullptr));
     }
-    if (mask_needs_grad) {
-      const auto [variant, gradient] = plan_mask_gradient(problem, call.mask_shape(), device);
+    if (mask_plan) {
+      const auto& [variant, gradient] = *mask_plan;
       const int64_t floats = int64_t{gradient.splits} * gradient.batches * gradient.heads *
                              gradient.rows * gradient.columns;
       add(*variant, gradient.blocks(), gradient.splits,
@@ -97,8 +103,8 @@ struct ExplainOver {
   }
 };
 
-void restrict_variants(std::string pattern, int64_t shared_bytes) {
-  restrict_plans(pattern, shared_bytes);
+void restrict_variants(std::string pattern, int64_t shared_bytes, int64_t scratch_bytes) {
+  restrict_plans(pattern, shared_bytes, scratch_bytes);
 }
 
 }  // namespace
@@ -106,7 +112,7 @@ void restrict_variants(std::string pattern, int64_t shared_bytes) {
 STABLE_TORCH_LIBRARY_FRAGMENT(cute_attn, library) {
   library.def("build_info() -> str");
   library.def(("explain(bool mask_needs_grad, " + std::string(Call::kSchema) + ") -> str").c_str());
-  library.def("restrict_variants(str pattern, int shared_bytes) -> ()");
+  library.def("restrict_variants(str pattern, int shared_bytes, int scratch_bytes) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(cute_attn, CompositeExplicitAutograd, library) {

@@ -8,18 +8,13 @@
 namespace cute_attn::api {
 namespace {
 
-std::string_view checked_dtype(const Tensor& outs, const Tensor& lses) {
+Dtype checked_parts(const Tensor& outs, const Tensor& lses) {
   require(outs.dim() == 3 && outs.is_cuda(), "the op takes 3-d outputs on the LSEs' device");
   require_tensor("lses", lses, outs, ScalarType::Float, {outs.size(0), outs.size(1)});
-  const ScalarType dtype = outs.scalar_type();
-  if (dtype == ScalarType::Half) return "fp16";
-  if (dtype == ScalarType::BFloat16) return "bf16";
-  require(dtype == ScalarType::Float, "outs have dtype ", dtype,
-          "; on CUDA the kernels take float16, bfloat16 and float32");
-  return "fp32";
+  return checked_dtype("outs", outs);
 }
 
-void run(Pass pass, std::string_view dtype, std::initializer_list<Tensor> tensors) {
+void run(Pass pass, Dtype dtype, std::initializer_list<Tensor> tensors) {
   const Tensor& outs = *tensors.begin();
   if (outs.size(1) == 0) return;
   const DeviceScope scope(outs);
@@ -38,7 +33,7 @@ void run(Pass pass, std::string_view dtype, std::initializer_list<Tensor> tensor
 }
 
 std::tuple<Tensor, Tensor> merge(const Tensor& outs, const Tensor& lses) {
-  const std::string_view dtype = checked_dtype(outs, lses);
+  const Dtype dtype = checked_parts(outs, lses);
   const Tensor out = empty_of_dtype(outs, {outs.size(1), outs.size(2)});
   const Tensor lse = empty_floats(outs, {outs.size(1)});
   run(Pass::forward, dtype, {outs, lses, out, lse});
@@ -47,7 +42,7 @@ std::tuple<Tensor, Tensor> merge(const Tensor& outs, const Tensor& lses) {
 
 std::tuple<Tensor, Tensor> merge_backward(const Tensor& grad_out, const Tensor& grad_lse,
                                           const Tensor& outs, const Tensor& lses) {
-  const std::string_view dtype = checked_dtype(outs, lses);
+  const Dtype dtype = checked_parts(outs, lses);
   require_tensor("grad_out", grad_out, outs, outs.scalar_type(), {outs.size(1), outs.size(2)});
   require_tensor("grad_lse", grad_lse, outs, ScalarType::Float, {outs.size(1)});
   const Tensor grad_outs = empty_of_dtype(outs, {outs.size(0), outs.size(1), outs.size(2)});

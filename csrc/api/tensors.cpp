@@ -74,6 +74,15 @@ Tensor empty_of_dtype(const Tensor& like, std::initializer_list<int64_t> sizes) 
   return allocate_contiguous(like, dtype_code(like), sizes);
 }
 
+Dtype checked_dtype(const char* name, const Tensor& tensor) {
+  const ScalarType dtype = tensor.scalar_type();
+  if (dtype == ScalarType::Half) return Dtype::fp16;
+  if (dtype == ScalarType::BFloat16) return Dtype::bf16;
+  require(dtype == ScalarType::Float, name, " has dtype ", dtype,
+          "; on CUDA the kernels take float16, bfloat16 and float32");
+  return Dtype::fp32;
+}
+
 void require_tensor(const char* name, const Tensor& tensor, const Tensor& like, ScalarType dtype,
                     std::initializer_list<int64_t> sizes) {
   require(tensor.is_cuda() && tensor.get_device_index() == like.get_device_index(), name,

@@ -40,6 +40,9 @@ class DeviceScope {
 Tensor empty_floats(const Tensor& like, std::initializer_list<int64_t> sizes);
 Tensor empty_of_dtype(const Tensor& like, std::initializer_list<int64_t> sizes);
 
+// Throws if the kernels have no such dtype.
+Dtype checked_dtype(const char* name, const Tensor& tensor);
+
 // Throws unless `tensor` is on `like`'s device and has this dtype and these sizes.
 void require_tensor(const char* name, const Tensor& tensor, const Tensor& like, ScalarType dtype,
                     std::initializer_list<int64_t> sizes);

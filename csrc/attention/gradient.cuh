@@ -13,14 +13,15 @@ CUTE_DEVICE float centered(float grad_weight, float dropout_gain, float delta) {
 }
 
 // Turns `products` into the weights that multiplied V, short of dropout's gain, and `grads` into
-// the gradient of scale * q . k; or, unless kThroughSoftcap, into that of an additive mask. `grads`
+// the gradient of scale * q . k; or, unless through_softcap, into that of an additive mask. `grads`
 // is not touched before await_grads().
-template <bool kThroughSoftcap = true, class Element, bool kGeneral, bool kRowsAreKeys, class Tile,
-          int kQueries, class Await, class Staged = NothingStaged>
+template <class Element, bool kGeneral, bool kRowsAreKeys, class Tile, int kQueries, class Await,
+          class Staged = NothingStaged>
 CUTE_DEVICE void differentiate(const Problem& problem,
                                const ScoreRule<Element, kGeneral, kRowsAreKeys>& rule,
                                const Site& site, const QueryStats<kQueries>& stats,
-                               const Tile& products, const Tile& grads, Await await_grads, Staged staged = {}) {
+                               const Tile& products, const Tile& grads, Await await_grads,
+                               Staged staged = {}, bool through_softcap = true) {
   const auto p = rule.by_query(products), ds = rule.by_query(grads);
   auto center = [&](int r, int c, float gain) {
     ds(r, c) = centered(ds(r, c), gain, stats.delta[ds.row(r)]);
@@ -29,7 +30,7 @@ CUTE_DEVICE void differentiate(const Problem& problem,
 
   if constexpr (!kGeneral) {
     rule.apply(products, site);
-    recompute_probabilities(p, stats, rule.softmax_scale(problem));
+    recompute_probabilities<Element>(p, stats, rule.softmax_scale(problem));
     await_grads();
     center_all();
     ds.for_each([&](int r, int c) { ds(r, c) *= p(r, c); });
@@ -47,9 +48,9 @@ CUTE_DEVICE void differentiate(const Problem& problem,
       center_all();
     }
     rule.apply(products, site, staged, [&](int r, int c, float derivative) {
- if constexpr (kThroughSoftcap) ds(r, c) *= derivative;
+      if (through_softcap) ds(r, c) *= derivative;
     });
-    recompute_probabilities(p, stats, rule.softmax_scale(problem));
+    recompute_probabilities<Element>(p, stats, rule.softmax_scale(problem));
     ds.for_each([&](int r, int c) { ds(r, c) *= p(r, c); });
     if (problem.dropout.seed) {
       p.for_each([&](int r, int c) {
@@ -69,8 +70,9 @@ CUTE_DEVICE void weights_and_factors(const Problem& problem,
                                      const Site& site, const QueryStats<kQueries>& stats,
                                      const Tile& products, const Tile& factors) {
   factors.for_each([&](int r, int c) { factors(r, c) = 1; });
-  rule.apply(products, site, NothingStaged{}, [&](int r, int c, float derivative) { factors(r, c) = fmaxf(derivative, 0); });
-  recompute_probabilities(products, stats, rule.softmax_scale(problem));
+  rule.apply(products, site, NothingStaged{},
+             [&](int r, int c, float derivative) { factors(r, c) = fmaxf(derivative, 0); });
+  recompute_probabilities<Element>(products, stats, rule.softmax_scale(problem));
   factors.for_each([&](int r, int c) { factors(r, c) *= products(r, c); });
   if (kGeneral && problem.dropout.seed) {
     draw_dropout(products, problem.dropout, site, [&](int r, int c, bool kept) {

@@ -52,7 +52,9 @@ struct Mask {
   }
 
   // Whether TMA can load tiles of it.
-  CUTE_ATTN_HOST_DEVICE constexpr bool is_tileable() const { return type == Type::element && alignment == 16; }
+  CUTE_ATTN_HOST_DEVICE constexpr bool is_tileable() const {
+    return type == Type::element && alignment == 16;
+  }
 
   // Of a tile that was not classified.
   CUTE_ATTN_HOST_DEVICE constexpr TileKind any_tile() const {

@@ -50,7 +50,9 @@ struct MaskGradient {
     return repeat * summed_heads * summed_query_tiles * summed_key_tiles;
   }
 
-  CUTE_ATTN_HOST_DEVICE constexpr bool sums_one_tile() const { return summed_query_tiles * summed_key_tiles == 1; }
+  CUTE_ATTN_HOST_DEVICE constexpr bool sums_one_tile() const {
+    return summed_query_tiles * summed_key_tiles == 1;
+  }
 
   // Whether nothing is left to sum.
   constexpr bool is_final(MaskShape shape) const {

@@ -54,6 +54,8 @@ struct MaskGradientParams : BackwardParams {
   MaskGradient gradient;
 };
 
+enum class Pass { forward, backward, mask_gradient };
+
 // What the host needs to know of a kernel's configuration.
 struct Geometry {
   int dim, dim_v;     // The largest head dims it serves.
@@ -61,6 +63,9 @@ struct Geometry {
   int threads;
   int shared_bytes;
   bool all_keys = false;  // It serves only calls whose keys fit one tile.
+  int columns = 0;        // Of a blocked variant's products; 0 for a fused one.
+  int parts = 1;          // Of a value; more than 1 for fp32.
+  int slice = 0;          // Columns of the head dim that it takes at a time, if not all.
 };
 
 }  // namespace cute_attn

@@ -6,7 +6,7 @@
 
 namespace cute_attn {
 
-enum class Dtype { fp16, bf16 };
+enum class Dtype { fp16, bf16, fp32 };
 
 // One batch entry: where its rows start in the tensors, and which keys its queries see.
 struct Sequence {
@@ -26,7 +26,8 @@ struct Dropout {
 
 struct Problem {
   Dtype dtype;
-  int batch, heads;
+  int batch;
+  Divisor heads;
   Divisor group;  // Query heads per K/V head.
   int queries, keys;
   int dim, dim_v;  // Multiples of 8.
@@ -36,8 +37,8 @@ struct Problem {
   // The rest is for the general variants. A plain one is compiled without it.
   Mask mask = {};
   Dropout dropout = {};
-  float softcap = 0;
-  const float* slopes = nullptr;  // Of ALiBi: (batch, heads), with this batch stride.
+  float softcap = 0, softcap_scale = 0;  // The second is scale / softcap.
+  const float* slopes = nullptr;         // Of ALiBi: (batch, heads), with this batch stride.
   int slopes_stride = 0;
   const float* sinks = nullptr;  // (heads)
   bool deterministic = false;

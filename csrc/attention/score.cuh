@@ -45,7 +45,8 @@ class ScoreRule {
 
   // A softcap calls capped(query, key, derivative) for each score.
   template <class Scores, class Staged = NothingStaged, class Capped = IgnoreDerivative>
-  CUTE_DEVICE void apply(const Scores& scores, const Site& site, Staged staged = {}, Capped capped = {}) const {
+  CUTE_DEVICE void apply(const Scores& scores, const Site& site, Staged staged = {},
+                         Capped capped = {}) const {
     if constexpr (kGeneral) modify(scores, site, staged, capped);
     const int first_row = kRowsAreKeys ? site.first_key : site.first_query;
     const int first_column = kRowsAreKeys ? site.first_query : site.first_key;
@@ -54,29 +55,31 @@ class ScoreRule {
     }
   }
 
-  
-
  private:
   CUTE_DEVICE Band oriented_band() const { return kRowsAreKeys ? band_.transposed() : band_; }
 
   template <class Scores, class Staged, class Capped>
- CUTE_DEVICE void modify(const Scores& tile, const Site& site, Staged staged, Capped capped) const {
- auto scores = by_query(tile);
+  CUTE_DEVICE void modify(const Scores& tile, const Site& site, Staged staged,
+                          Capped capped) const {
+    auto scores = by_query(tile);
     const Problem& problem = problem_;
     scores.first_row = not_hoisted(scores.first_row);
     scores.first_column = not_hoisted(scores.first_column);
     if (problem.scales_early()) {
       if (problem.softcap > 0) {
-        const float inner = __fdividef(problem.scale, problem.softcap);
+        const float inner = problem.softcap_scale;
         scores.for_each([&](int r, int c) {
-          const float squashed = fast_tanh(scores(r, c) * inner);
+          const float x = scores(r, c) * inner;
+          const float squashed = is_same_v<Element, float> ? tanhf(x) : fast_tanh(x);
           scores(r, c) = squashed * problem.softcap;
           capped(r, c, 1 - squashed * squashed);
         });
       } else {
         scores.scale(problem.scale);
       }
-      if (site.kind == TileKind::values && !staged(tile)) { add_mask<Element>(scores, problem.mask, site, band_); }
+      if (site.kind == TileKind::values && !staged(tile)) {
+        add_mask<Element>(scores, problem.mask, site, band_);
+      }
       if (problem.slopes) add_alibi(scores, site);
     }
     if (site.kind == TileKind::bits) mask_bits(scores, problem.mask, site);

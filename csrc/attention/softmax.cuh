@@ -9,9 +9,37 @@
 
 namespace cute_attn {
 
+CUTE_DEVICE bool is_far(float score) { return fabsf(score) > 256.f; }
+
 // Not fused: the row's maximum was rounded the same way, and must come out as exactly 0.
 CUTE_DEVICE float shifted(float score, float scale, float shift) {
   return __fmul_rn(score, scale) - shift;
+}
+
+// Replaces each score by exp(score * scale - shift(r)) / 2^offset(r), as precisely as inputs of
+// type Element need. Unless `any_shift`, all shifts are 0.
+template <class Element, class Scores, class Shift, class Offset>
+CUTE_DEVICE void exponentiate(const Scores& scores, float scale, bool any_shift, Shift shift,
+                              Offset offset) {
+  constexpr bool kPrecise = is_same_v<Element, float>;
+  float gain = scale * kLog2e;
+  if (kPrecise || any_shift) {
+    scores.for_each([&](int r, int c) { scores(r, c) = shifted(scores(r, c), scale, shift(r)); });
+    gain = kLog2e;
+  }
+  scores.for_each([&](int r, int c) {
+    float& score = scores(r, c);
+    score = kPrecise ? precise_exp(score, offset(r)) : fast_exp2(score * gain - offset(r));
+  });
+}
+
+// Over this thread's columns.
+template <class Scores>
+CUTE_DEVICE float row_max(const Scores& scores, int r) {
+  float peak = scores(r, 0);
+  CUTE_UNROLL
+  for (int c = 1; c < Scores::kColumns; ++c) peak = fmaxf(peak, scores(r, c));
+  return peak;
 }
 
 // The running softmax of the kRows rows that a thread holds.
@@ -41,9 +69,7 @@ class OnlineSoftmax {
     bool unsettled = false;
     CUTE_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      peak[r] = scores(r, 0);
-      CUTE_UNROLL
-      for (int c = 1; c < Scores::kColumns; ++c) peak[r] = fmaxf(peak[r], scores(r, c));
+      peak[r] = row_max(scores, r);
       unsettled |= peak[r] * scale_ - reference_[r] > kHeadroom || is_far(reference_[r]);
       offset[r] = reference_[r] * kLog2e;
     }
@@ -103,8 +129,6 @@ class OnlineSoftmax {
   // the rescaling. Weights stay below 2^8, well inside fp16.
   static constexpr float kHeadroom = 5.5f;
 
-  CUTE_DEVICE static bool is_far(float reference) { return fabsf(reference) > 256.f; }
-
   CUTE_DEVICE float shift(int r) const {
     return is_far(reference_[r]) && reference_[r] != -kInfinity ? reference_[r] : 0.f;
   }
@@ -115,24 +139,53 @@ class OnlineSoftmax {
   float sum_[kRows];        // Of this thread's columns, until normalize.
 };
 
+// Weights as exp(score - shift) / 2^offset, for scaled scores up to `peak`. Offsets are multiples
+// of 16, so that the tiles of a row mostly agree on one, while the largest weight stays within
+// fp16.
+struct TileReference {
+  float shift, offset;
+};
+
+CUTE_DEVICE TileReference tile_reference(float peak) {
+  constexpr float kStep = 16, kLargest = 15;
+  if (is_far(peak)) return {peak == -kInfinity ? 0 : peak, 0};
+  return {0, ceilf((peak * kLog2e - kLargest) / kStep) * kStep};
+}
+
+// Replaces a tile of (query, key) scores by such weights, without regard to other tiles, and has
+// one lane call report(r, shift, offset, sum) for each row.
+template <class Element, class Scores, class Report>
+CUTE_DEVICE void weigh_tile(const Scores& scores, float scale, Report report) {
+  float shift[Scores::kRows], offset[Scores::kRows], sum[Scores::kRows] = {};
+  bool far = false;
+  CUTE_UNROLL
+  for (int r = 0; r < Scores::kRows; ++r) {
+    const TileReference reference =
+        tile_reference(__fmul_rn(lanes_max<kQuad>(row_max(scores, r)), scale));
+    shift[r] = reference.shift, offset[r] = reference.offset;
+    far |= shift[r] != 0;
+  }
+  exponentiate<Element>(
+      scores, scale, any_lane(far), [&](int r) { return shift[r]; },
+      [&](int r) { return offset[r]; });
+  scores.for_each([&](int r, int c) { sum[r] += scores(r, c); });
+  CUTE_UNROLL
+  for (int r = 0; r < Scores::kRows; ++r) {
+    const float total = lanes_sum<kQuad>(sum[r]);
+    if (lane_index() % kQuad == 0) report(r, shift[r], offset[r], total);
+  }
+}
+
 // Replaces (query, key) scores by the probabilities that the forward gave them.
-template <class Scores, int kQueries>
+template <class Element, class Scores, int kQueries>
 CUTE_DEVICE void recompute_probabilities(const Scores& scores, const QueryStats<kQueries>& stats,
                                          float scale) {
   bool far = false;
   CUTE_UNROLL
   for (int first = 0; first < kQueries; first += 32) far |= stats.shift[first + lane_index()] != 0;
-
-  float gain = scale * kLog2e;
-  if (any_lane(far)) {
-    scores.for_each([&](int r, int c) {
-      scores(r, c) = shifted(scores(r, c), scale, stats.shift[scores.row(r)]);
-    });
-    gain = kLog2e;
-  }
-  scores.for_each([&](int r, int c) {
-    scores(r, c) = fast_exp2(scores(r, c) * gain - stats.log2_sum[scores.row(r)]);
-  });
+  exponentiate<Element>(
+      scores, scale, any_lane(far), [&](int r) { return stats.shift[scores.row(r)]; },
+      [&](int r) { return stats.log2_sum[scores.row(r)]; });
 }
 
 }  // namespace cute_attn

@@ -28,6 +28,19 @@ class TileWalk {
     return {tile - 1, unlinked_};
   }
 
+  // The visit of this very tile; its index is negative if the walk passes it by.
+  CUTE_ATTN_HOST_DEVICE constexpr Visit at(int tile) const {
+    const Visit visit = tiles_.contains(tile) ? before(tile + 1) : Visit{-1, unlinked_};
+    return visit.tile == tile ? visit : Visit{-1, unlinked_};
+  }
+
+  // The first of the visited tiles that lead up to `tile` with no gap.
+  CUTE_ATTN_HOST_DEVICE constexpr int start_of_run(int tile) const {
+    if (!links_) return tiles_.begin;
+    while (at(tile - 1).tile >= 0) --tile;
+    return tile;
+  }
+
   // For a kernel that must take one step: a walk with no tile starts on one that is all masked.
   CUTE_ATTN_HOST_DEVICE constexpr Visit first_or_masked() const {
     const Visit visit = first();

@@ -21,7 +21,7 @@ struct Strips {
     band = by_keys ? problem.sequence(0).band.transposed() : problem.sequence(0).band;
     height = by_keys ? geometry.keys : geometry.queries;
     width = by_keys ? geometry.queries : geometry.keys;
-    heads = by_keys ? problem.kv_heads() : problem.heads;
+    heads = by_keys ? problem.kv_heads() : int{problem.heads};
     per_head = tiles_in(band.rows, height);
   }
 
@@ -37,13 +37,22 @@ struct Strips {
   }
 };
 
+constexpr int kWidestFused = 256;
+
 constexpr bool serves(const Variant& variant, const Problem& problem, const Card& card) {
   const Geometry& geometry = variant.geometry;
-  return geometry.dim >= problem.dim && geometry.dim_v >= problem.dim_v &&
-         geometry.shared_bytes <= card.shared_bytes &&
+  const bool needs_blocks =
+      problem.dtype == Dtype::fp32 || greater(problem.dim, problem.dim_v) > kWidestFused;
+  return (geometry.parts > 1) == (problem.dtype == Dtype::fp32) &&
+         (needs_blocks || geometry.columns == 0) && geometry.dim >= problem.dim &&
+         geometry.dim_v >= problem.dim_v && geometry.shared_bytes <= card.shared_bytes &&
          (variant.family == Family::sm80 || card.capability == 90) &&
          (variant.general || !problem.needs_general_variant(variant.pass != Pass::forward)) &&
          (!geometry.all_keys || problem.keys <= geometry.keys);
+}
+
+constexpr bool is_short_backward(const Variant& variant) {
+  return variant.pass == Pass::mask_gradient && variant.geometry.all_keys;
 }
 
 // In microseconds, as if the card's SMs were an H100's. Only the order of two estimates matters.
@@ -53,8 +62,10 @@ constexpr double estimated_time(const Variant& variant, const Problem& problem, 
   const Geometry& geometry = variant.geometry;
   const Strips strips(variant.pass, problem, geometry);
   const bool backward = variant.pass == Pass::backward;
-  const double tile_flop = (backward ? 5 : 2) * double(geometry.queries) * geometry.keys *
-                           (geometry.dim + geometry.dim_v);
+  const int step = greater(geometry.columns, geometry.slice);
+  const int dims = step ? padded(problem.dim, step) + padded(problem.dim_v, step)
+                        : geometry.dim + geometry.dim_v;
+  const double tile_flop = (backward ? 5 : 2) * double(geometry.queries) * geometry.keys * dims;
   const double tile_time =
       tile_flop * kReferenceSms / (variant.tflops * 1e6) * (variant.general ? kGeneralSlowdown : 1);
   const double steps = strips.mean_tiles() * (problem.heads / strips.heads) + kStepsToStartAndEnd;
@@ -63,7 +74,7 @@ constexpr double estimated_time(const Variant& variant, const Problem& problem, 
   const double waves =
       strips.band.is_uneven() ? std::max(double(count) / card.sms, 1.0) : tiles_in(count, card.sms);
   // dQ's accumulators are cleared, updated and read.
-  const double workspace_bytes = backward && !geometry.all_keys
+  const double workspace_bytes = backward && !geometry.all_keys && geometry.columns == 0
                                      ? 12.0 * problem.batch * problem.heads *
                                            padded(problem.queries, geometry.queries) * geometry.dim
                                      : 0;
@@ -93,8 +104,8 @@ inline const Variant& choose(Pass pass, const Problem& problem, const Card& card
   const Variant* best = nullptr;
   double best_time = 0;
   for (const Variant* variant : available) {
-    if (variant->pass != pass || forced.value_or(variant->family) != variant->family ||
-        !serves(*variant, problem, card)) {
+    if (variant->pass != pass || is_short_backward(*variant) ||
+        forced.value_or(variant->family) != variant->family || !serves(*variant, problem, card)) {
       continue;
     }
     const double time = estimated_time(*variant, problem, card);
@@ -102,6 +113,21 @@ inline const Variant& choose(Pass pass, const Problem& problem, const Card& card
   }
   if (!best) refuse(pass, problem, card, forced);
   return *best;
+}
+
+// The kernel for an additive mask's gradient. A short backward, which takes over the work of
+// `backward` too, wherever one serves.
+inline const Variant& choose_mask_gradient(const Variant& backward, const Problem& problem,
+                                           const Card& card,
+                                           std::span<const Variant* const> available) {
+  for (const Variant* variant : available) {
+    if (is_short_backward(*variant) && backward.geometry.all_keys &&
+        serves(*variant, problem, card) && problem.queries <= variant->geometry.queries &&
+        problem.group == 1 && problem.softcap == 0) {
+      return *variant;
+    }
+  }
+  return choose(Pass::mask_gradient, problem, card, available, {});
 }
 
 }  // namespace cute_attn

@@ -3,29 +3,18 @@
 #include <regex>
 #include <vector>
 
+#include "dispatch/blocked.h"
 #include "dispatch/tensor_map.h"
 
 namespace cute_attn {
 namespace {
 
+int64_t scratch_limit = blocked::kScratchLimit;
+
 std::vector<const Variant*>& allowed_variants() {
   static std::vector<const Variant*> allowed(compiled_variants().begin(),
                                              compiled_variants().end());
   return allowed;
-}
-
-std::string_view name_of(Dtype dtype) { return dtype == Dtype::fp16 ? "fp16" : "bf16"; }
-
-Kernel kernel_of(const Variant& variant, Dtype dtype, int device) {
-  return Kernel::find(variant.name, variant.name, name_of(dtype), variant.geometry.shared_bytes,
-                      device);
-}
-
-template <class Params>
-void run_pass(std::string_view name, std::string_view dtype, int64_t blocks, int threads,
-              const Params& params, Queue queue) {
-  Kernel::find("passes", name, dtype, 0, queue.device)
-      .launch(blocks, threads, &params, queue.stream);
 }
 
 template <class Params>
@@ -44,10 +33,11 @@ void summarize_mask(const Plan& plan, Queue queue) {
   if (!plan.summarizes_mask()) return;
   const Mask& mask = plan.problem.mask;
   constexpr int kWarps = passes::kMaskThreads / 32;
-  const std::string_view dtype = mask.type == Mask::Type::boolean ? "bool" : mask.type == Mask::Type::fp32 ? "fp32" : name_of(plan.problem.dtype);
- run_pass("summarize", dtype,
-           (passes::summary_warps(mask) + kWarps - 1) / kWarps, passes::kMaskThreads, plan.problem,
-           queue);
+  const std::string_view dtype = mask.type == Mask::Type::boolean ? "bool"
+                                 : mask.type == Mask::Type::fp32  ? "fp32"
+                                                                  : name_of(plan.problem.dtype);
+  run_pass("summarize", dtype, (passes::summary_warps(mask) + kWarps - 1) / kWarps,
+           passes::kMaskThreads, plan.problem, queue);
   for (const Links& links : {plan.query_links, plan.key_links}) {
     if (!links.data) continue;
     run_pass("link", "tiles", mask.planes() * links.rows, passes::kMaskThreads,
@@ -57,8 +47,9 @@ void summarize_mask(const Plan& plan, Queue queue) {
 
 }  // namespace
 
-void restrict_plans(const std::string& pattern, int shared_bytes) {
+void restrict_plans(const std::string& pattern, int shared_bytes, int64_t scratch_bytes) {
   const std::regex expression(pattern);
+  scratch_limit = scratch_bytes ? scratch_bytes : blocked::kScratchLimit;
   allowed_variants().clear();
   for (const Variant* variant : compiled_variants()) {
     if (std::regex_search(variant->name.begin(), variant->name.end(), expression) &&
@@ -70,12 +61,15 @@ void restrict_plans(const std::string& pattern, int shared_bytes) {
 
 Plan plan_for(Pass pass, const Problem& problem, int device, std::optional<Family> forced) {
   const Card& card = card_of(device);
-  return {choose(pass, problem, card, allowed_variants(), forced), problem, card};
+  return {choose(pass, problem, card, allowed_variants(), forced), problem, card, scratch_limit};
 }
 
-MaskGradientPlan plan_mask_gradient(const Problem& problem, MaskShape shape, int device) {
+MaskGradientPlan plan_mask_gradient(Plan& backward, MaskShape shape, int device) {
   const Card& card = card_of(device);
-  return {choose(Pass::mask_gradient, problem, card, allowed_variants(), {}), problem, shape, card};
+  const Variant& variant =
+      choose_mask_gradient(*backward.variant, backward.problem, card, allowed_variants());
+  if (is_short_backward(variant)) backward.blocks = 0;
+  return {variant, backward.problem, shape, card};
 }
 
 void run_forward(const Plan& plan, const ForwardParams& params, Queue queue) {
@@ -83,15 +77,18 @@ void run_forward(const Plan& plan, const ForwardParams& params, Queue queue) {
     check_cuda(cudaMemsetAsync(tickets, 0, sizeof(int), queue.stream), "clearing the schedule");
   }
   summarize_mask(plan, queue);
+  if (plan.is_blocked()) return run_blocked_forward(plan, params, queue);
   run_attention(plan, params, queue);
 }
 
-void run_backward(const Plan& plan, const BackwardParams& params, Queue queue) {
+void run_backward(const Plan& plan, const BackwardParams& params, Fp32MaskGradient grad_mask,
+                  Queue queue) {
   const std::string_view dtype = name_of(params.problem.dtype);
   const int64_t query_blocks = passes::query_blocks(params);
   summarize_mask(plan, queue);
   run_pass("prepare", dtype, query_blocks, passes::prepare_threads(params.problem), params, queue);
-  run_attention(plan, params, queue);
+  if (plan.is_blocked()) return run_blocked_backward(plan, params, grad_mask, queue);
+  if (plan.blocks > 0) run_attention(plan, params, queue);
   if (params.workspace.grad_q) {
     run_pass("finalize", dtype, query_blocks, passes::kFinalizeThreads, params, queue);
   }
@@ -103,8 +100,8 @@ void run_mask_gradient(const MaskGradientPlan& plan, const BackwardParams& param
       .launch(plan.gradient.blocks(), plan.variant->geometry.threads, &extended, queue.stream);
 }
 
-void run_merge(Pass pass, std::string_view dtype, const passes::MergeParams& params, Queue queue) {
-  run_pass(pass == Pass::forward ? "merge" : "merge_backward", dtype,
+void run_merge(Pass pass, Dtype dtype, const passes::MergeParams& params, Queue queue) {
+  run_pass(pass == Pass::forward ? "merge" : "merge_backward", name_of(dtype),
            (params.rows + passes::kMergeRows - 1) / passes::kMergeRows, passes::kMergeThreads,
            params, queue);
 }

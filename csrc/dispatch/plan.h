@@ -2,28 +2,11 @@
 // choose.h: the tests run both on the host.
 #pragma once
 
+#include "blocked/chunks.h"
 #include "dispatch/choose.h"
 #include "passes/config.h"
 
 namespace cute_attn {
-
-// Hands out consecutive, aligned pieces of one buffer. Without a buffer it only counts.
-class Arena {
- public:
-  explicit Arena(void* base) : base_(static_cast<char*>(base)) {}
-
-  template <class T>
-  void place(T*& pointer, int64_t count) {
-    pointer = base_ && count ? reinterpret_cast<T*>(base_ + bytes_) : nullptr;
-    bytes_ += (count * sizeof(T) + 255) / 256 * 256;
-  }
-
-  int64_t bytes() const { return bytes_; }
-
- private:
-  char* base_;
-  int64_t bytes_ = 0;
-};
 
 struct Plan {
   const Variant* variant;
@@ -33,11 +16,14 @@ struct Plan {
   Workspace workspace = {};
   Links query_links = {}, key_links = {};  // Those with no columns are not used.
   bool draws_tickets;
+  blocked::Chunking chunking = {};  // Of a blocked variant, which has a schedule for each launch.
 
-  Plan(const Variant& chosen, const Problem& posed, const Card& card)
+  Plan(const Variant& chosen, const Problem& posed, const Card& card,
+       int64_t scratch_limit = blocked::kScratchLimit)
       : variant(&chosen), problem(posed) {
     const Geometry& geometry = chosen.geometry;
-    const bool backward = chosen.pass == Pass::backward, persistent = chosen.family == Family::sm90;
+    const bool backward = chosen.pass == Pass::backward,
+               persistent = chosen.family == Family::sm90 || is_blocked();
     const Strips strips(chosen.pass, problem, geometry);
     const int resident = card.sms * chosen.blocks_per_sm;
     const bool skips_tiles = problem.mask.type != Mask::Type::none && problem.keys > geometry.keys;
@@ -48,7 +34,8 @@ struct Plan {
                               /*last_tile_first=*/!backward, resident);
     schedule.strictly_ordered = persistent && backward && problem.deterministic;
     // Heads that lie side by side are better read together, unless the bias is the larger part.
-    schedule.batch_inside = problem.mask.heads > problem.mask.batches && problem.mask.query_stride && problem.keys > geometry.keys;
+    schedule.batch_inside = problem.mask.heads > problem.mask.batches &&
+                            problem.mask.query_stride && problem.keys > geometry.keys;
     blocks = persistent ? lesser(schedule.size(), resident) : schedule.size();
     draws_tickets = schedule.strictly_ordered || (blocks < schedule.size() && (uneven || backward));
 
@@ -58,14 +45,21 @@ struct Plan {
                          geometry.queries, geometry.keys);
     };
     if (skips_tiles && backward) query_links = links(true);
-    if (skips_tiles && (!backward || problem.deterministic)) key_links = links(false);
+    if (skips_tiles && (!backward || problem.deterministic || is_blocked()))
+      key_links = links(false);
     if (backward) {
       workspace = {.tile_queries = geometry.queries,
                    .queries = padded(problem.queries, geometry.queries),
-                   .dim = geometry.all_keys ? 0 : geometry.dim,
+                   .dim = geometry.all_keys || is_blocked() ? 0 : geometry.dim,
                    .run = persistent ? 4 : 1};
     }
+    if (is_blocked()) {
+      chunking = blocked::Chunking::make(problem, geometry, backward, scratch_limit);
+      draws_tickets = false;
+    }
   }
+
+  bool is_blocked() const { return variant->geometry.columns > 0; }
 
   bool summarizes_mask() const {
     return problem.mask.type == Mask::Type::boolean || query_links.columns || key_links.columns;
@@ -86,11 +80,20 @@ struct Plan {
       arena.place(query_links.data, query_links.size(problem.mask));
       arena.place(key_links.data, key_links.size(problem.mask));
     }
+    if (is_blocked())
+      chunking.place(arena, problem, variant->geometry, variant->pass == Pass::backward);
     arena.place(schedule.tickets, draws_tickets);
     return arena.bytes();
   }
 };
 
+// In fp32 the backward sums a mask's gradient itself, into zeros. Null for none.
+struct Fp32MaskGradient {
+  float* data = nullptr;
+  MaskShape shape = {};
+};
+
+// In 16 bits a kernel of its own does.
 struct MaskGradientPlan {
   const Variant* variant;
   MaskGradient gradient;

@@ -62,16 +62,22 @@ struct Extents {
 sm90::TensorMap mask_map(const Problem& p, const Geometry& geometry) {
   const Mask& mask = p.mask;
   if (!mask.is_tileable()) return {};
-  const Operand operand{const_cast<void*>(mask.data), mask.batch_stride, mask.head_stride, mask.query_stride};
-  return Extent{p.batch / mask.repeat, p.heads, p.queries, p.keys, geometry.keys}.map(operand, geometry.queries);
+  const Operand operand{const_cast<void*>(mask.data), mask.batch_stride, mask.head_stride,
+                        mask.query_stride};
+  return Extent{p.batch / mask.repeat, p.heads, p.queries, p.keys, geometry.keys}.map(
+      operand, geometry.queries);
 }
 
 }  // namespace
 
 sm90::ForwardParams with_tensor_maps(const ForwardParams& params, const Geometry& geometry) {
   const auto [q, k, v, out] = Extents(params.problem, geometry);
-  return {params, q.map(params.q, geometry.queries), k.map(params.k, geometry.keys),
-          v.map(params.v, geometry.keys), out.map(params.out, sm90::kWarpRows), mask_map(params.problem, geometry)};
+  return {params,
+          q.map(params.q, geometry.queries),
+          k.map(params.k, geometry.keys),
+          v.map(params.v, geometry.keys),
+          out.map(params.out, sm90::kWarpRows),
+          mask_map(params.problem, geometry)};
 }
 
 sm90::BackwardParams with_tensor_maps(const BackwardParams& params, const Geometry& geometry) {
@@ -82,7 +88,26 @@ sm90::BackwardParams with_tensor_maps(const BackwardParams& params, const Geomet
           v.map(params.v, geometry.keys),
           out.map(params.grad_out, geometry.queries),
           k.map(params.grad_k, sm90::kWarpRows),
-          v.map(params.grad_v, sm90::kWarpRows), mask_map(params.problem, geometry)};
+          v.map(params.grad_v, sm90::kWarpRows),
+          mask_map(params.problem, geometry)};
+}
+
+sm90::BlockedParams with_tensor_maps(const blocked::Params& params, int inputs) {
+  constexpr int kBox = 64;
+  auto map = [](const blocked::Source& source, int rows) {
+    return Extent{source.batch, source.heads, source.rows, source.columns, kBox}.map(source.operand,
+                                                                                     rows);
+  };
+  sm90::BlockedParams extended{params};
+  for (int i = 0; i < inputs; ++i) extended.input_maps[i] = map(params.inputs[i], kBox);
+  for (int i = 0; i < inputs / 2; ++i) {
+    if (params.phase == blocked::Phase::scores) {
+      extended.output_maps[i] = map(params.scores[i], sm90::kWarpRows);
+    } else if (params.problem.dtype != Dtype::fp32) {
+      extended.output_maps[i] = map(params.products[i].result, sm90::kWarpRows);
+    }
+  }
+  return extended;
 }
 
 }  // namespace cute_attn

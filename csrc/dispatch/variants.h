@@ -2,7 +2,6 @@
 #pragma once
 
 #include <string_view>
-#include <type_traits>
 
 #include "sm80/config.h"
 #include "sm90/config.h"
@@ -10,7 +9,6 @@
 namespace cute_attn {
 
 enum class Family { sm80 = 80, sm90 = 90 };
-enum class Pass { forward, backward, mask_gradient };
 
 struct Variant {
   std::string_view name;
@@ -25,15 +23,12 @@ struct Variant {
 template <class Config>
 constexpr Variant describe(std::string_view name, bool general, Family family, int tflops,
                            Config config) {
-  using Params = typename Config::Params;
-  const Pass pass = std::is_base_of_v<MaskGradientParams, Params> ? Pass::mask_gradient
-                    : std::is_base_of_v<BackwardParams, Params>   ? Pass::backward
-                                                                  : Pass::forward;
-  return {name, family, pass, general, config.geometry(), config.blocks_per_sm, tflops};
+  return {name, family, Config::pass, general, config.geometry(), config.blocks_per_sm, tflops};
 }
 
 #define BUILD_plain(name, ...) describe(name, false, __VA_ARGS__),
 #define BUILD_general(name, ...) describe(name "_general", true, __VA_ARGS__),
+#define BUILD_fp32(name, ...) BUILD_general(name, __VA_ARGS__)
 #define BUILD_both(...) BUILD_plain(__VA_ARGS__) BUILD_general(__VA_ARGS__)
 #define VARIANT(family, kernel, label, builds, tflops, ...)              \
   BUILD_##builds(#family "_" #kernel "_" #label, Family::family, tflops, \
@@ -45,6 +40,7 @@ inline constexpr Variant kVariants[] = {
 
 #undef VARIANT
 #undef BUILD_both
+#undef BUILD_fp32
 #undef BUILD_general
 #undef BUILD_plain
 

@@ -10,7 +10,9 @@ constexpr int kQueriesPerBlock = 32;
 constexpr int kMaxPrepareThreads = 256;
 constexpr int kFinalizeThreads = 128;
 
-constexpr int prepare_threads(const Problem& problem) { return kMaxPrepareThreads / (problem.dim_v <= 32 ? 2 : 1); }
+constexpr int prepare_threads(const Problem& problem) {
+  return kMaxPrepareThreads / (problem.dim_v <= 32 ? 2 : 1);
+}
 
 struct QueryBlock {
   int64_t flat_head;

@@ -54,7 +54,7 @@ CUTE_DEVICE void prepare(const BackwardParams& params) {
   workspace.stat(flat_head, query, 2) = sees_keys ? delta : 0;
   if (params.sink_terms && query < sequence.band.rows) {
     // A sink is a key whose value is 0.
-    const float probability = __expf(problem.sinks[head] - lse.shift - lse.rest);
+    const float probability = expf(problem.sinks[head] - lse.shift - lse.rest);
     params.sink_terms[index] = sees_keys ? -probability * delta : 0;
   }
   if (workspace.tokens && query - first < Workspace::kTokensPerTile) {

@@ -31,10 +31,12 @@ CUTE_DEVICE Word whole_word(const Value* values) {
     if constexpr (sizeof(Value) == 1) {
       // The product gathers the lowest bit of four bytes.
       auto nibble = [](uint32_t bytes) { return __vsetne4(bytes, 0) * 0x10204080 >> 28; };
-      word.visible = nibble(vector.x) | nibble(vector.y) << 4 | nibble(vector.z) << 8 | nibble(vector.w) << 12;
+      word.visible =
+          nibble(vector.x) | nibble(vector.y) << 4 | nibble(vector.z) << 8 | nibble(vector.w) << 12;
     } else {
       CUTE_UNROLL
-      for (int i = 0; i < kVector<Value>; ++i) word.note(first + i, reinterpret_cast<const Value*>(&vector)[i]);
+      for (int i = 0; i < kVector<Value>; ++i)
+        word.note(first + i, reinterpret_cast<const Value*>(&vector)[i]);
     }
   }
   return word;

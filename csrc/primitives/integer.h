@@ -34,7 +34,7 @@ class Divisor {
  public:
   constexpr Divisor(int value = 1) : value_(value) {
     while (int64_t{1} << (shift_ - 31) < value) ++shift_;
-    multiplier_ = ((uint64_t{1} << shift_) + value - 1) / value;
+    if (value > 0) multiplier_ = ((uint64_t{1} << shift_) + value - 1) / value;
   }
 
   CUTE_ATTN_HOST_DEVICE constexpr operator int() const { return value_; }

@@ -31,6 +31,14 @@ CUTE_DEVICE float fast_exp2(float x) {
   return y;
 }
 
+// exp(x) / 2^offset to fp32's precision: it restores what rounding x * log2(e) loses.
+CUTE_DEVICE float precise_exp(float x, float offset) {
+  constexpr float kLog2eTail = 1.925963e-8f, kLn2 = 0.69314718f;
+  const float exponent = __fmul_rn(x, kLog2e), power = fast_exp2(exponent - offset);
+  const float lost = fmaf(x, kLog2eTail, fmaf(x, kLog2e, -exponent));
+  return power == 0 ? 0 : fmaf(power, lost * kLn2, power);
+}
+
 // One MUFU instruction, good to 2^-11: finer than a 16-bit score.
 CUTE_DEVICE float fast_tanh(float x) {
   float y;

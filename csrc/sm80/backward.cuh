@@ -37,21 +37,6 @@ CUTE_DEVICE void add_grad_q(float* strip, const Grad& grad) {
   });
 }
 
-// Writes a (queries, dim) accumulator straight to its rows.
-template <class Element, class Grad>
-CUTE_DEVICE void write_grad_q(const GlobalRows<Element>& global, const Grad& grad, float scale) {
-  using Pair = cutlass::Array<Element, 2>;
-  grad.for_each([&](int r, int c) {
-    const int row = global.first + grad.row(r);
-    if (c % 2 != 0 || row >= global.rows || grad.column(c) >= global.columns) return;
-    const Pair pair = cutlass::NumericArrayConverter<Element, float, 2>{}(
-        {grad(r, c) * scale, grad(r, c + 1) * scale});
-    char* start = reinterpret_cast<char*>(global.data + grad.column(c));
-    *reinterpret_cast<uint32_t*>(start + uint64_t{global.stride} * unsigned(row)) =
-        reinterpret_cast<const uint32_t&>(pair);
-  });
-}
-
 template <class Element, BackwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
   constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys, kDim = kConfig.dim;
@@ -135,8 +120,9 @@ CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
     Tensor tQrdQ = QueryMma::template zeros<kQueries, kDim>();  // ((2, 2), queries, dim)
     QueryMma::multiply_add(tQrdQ, shared.grad_scores().transposed(), shared.k.transposed());
     if constexpr (kConfig.all_keys) {
-      write_grad_q(query_rows(params.grad_q, problem.dim, step), QueryMma::matrix(tQrdQ),
-                   problem.scale);
+      QueryMma::matrix(tQrdQ).scale(problem.scale);
+      Tensor grad_q = rounded<Element>(tQrdQ);
+      store_pairs(QueryMma::matrix(grad_q), query_rows(params.grad_q, problem.dim, step));
     } else {
       const Turnstile<kGeneral> turnstile(params, site, kQueries, kKeys, warp_index());
       add_grad_q<kDim>(

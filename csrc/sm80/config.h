@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/params.h"
+#include "blocked/params.h"
 
 namespace cute_attn::sm80 {
 
@@ -9,6 +10,7 @@ constexpr int kElementBytes = 2;
 
 struct ForwardConfig {
   using Params = ForwardParams;
+  static constexpr Pass pass = Pass::forward;
 
   int dim, dim_v = dim;
   int queries, keys;
@@ -24,6 +26,7 @@ struct ForwardConfig {
 
 struct BackwardConfig {
   using Params = BackwardParams;
+  static constexpr Pass pass = Pass::backward;
 
   int dim, dim_v = dim;
   int queries, keys;
@@ -50,6 +53,7 @@ struct BackwardConfig {
 
 struct MaskGradientConfig {
   using Params = MaskGradientParams;
+  static constexpr Pass pass = Pass::mask_gradient;
   static constexpr int kAnyDim = 1 << 16;
 
   int queries, keys;
@@ -61,13 +65,53 @@ struct MaskGradientConfig {
   constexpr Geometry geometry() const {
     const int stage =
         (queries + keys) * slice * kElementBytes + queries * kStatsPerQuery * int{sizeof(float)};
-    return {kAnyDim, kAnyDim, queries, keys, 32 * warps, stages * stage};
+    return {.dim = kAnyDim,
+            .dim_v = kAnyDim,
+            .queries = queries,
+            .keys = keys,
+            .threads = 32 * warps,
+            .shared_bytes = stages * stage,
+            .slice = slice};
+  }
+};
+
+// It stands in for the mask's gradient, and leaves the backward nothing to do.
+struct ShortBackwardConfig {
+  using Params = MaskGradientParams;
+  static constexpr Pass pass = Pass::mask_gradient;
+  static constexpr int length = 64, warps = 4;
+
+  int dim;
+  int blocks_per_sm;
+
+  constexpr Geometry geometry() const {
+    const int elements = (2 * 4 + 3) * length * dim + 2 * length * length;
+    const int stats_bytes = 2 * length * kStatsPerQuery * int{sizeof(float)};
+    return {dim, dim, length, length, 32 * warps, elements * kElementBytes + stats_bytes, true};
+  }
+};
+
+template <Pass kPass>
+struct BlockedConfig {
+  using Params = blocked::Params;
+  static constexpr Pass pass = kPass;
+  static constexpr int warps = 8, depth = 32;  // Of a stage.
+
+  blocked::Config shape;
+  int blocks_per_sm = 1;
+
+  constexpr Geometry geometry() const {
+    const int stage = shape.parts * (shape.queries + shape.widest()) * depth * kElementBytes;
+    return shape.geometry(32 * warps, shape.stages * stage);
   }
 };
 
 // By the kernels' names, for variants.def.
 using forward_config = ForwardConfig;
 using backward_config = BackwardConfig;
+using blocked_forward_config = BlockedConfig<Pass::forward>;
+using blocked_backward_config = BlockedConfig<Pass::backward>;
+using short_backward_config = ShortBackwardConfig;
 using mask_gradient_config = MaskGradientConfig;
 
 }  // namespace cute_attn::sm80

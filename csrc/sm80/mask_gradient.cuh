@@ -31,6 +31,31 @@ CUTE_DEVICE void load_stats(QueryStats<kQueries>& stats, const Workspace& worksp
       reinterpret_cast<uint128_t*>(&stats)[threadIdx.x], query < workspace.queries);
 }
 
+template <class Sum, class Term>
+CUTE_DEVICE void add_matrix(const Sum& sum, const Term& term) {
+  sum.for_each([&](int r, int c) { sum(r, c) += term(r, c); });
+}
+
+template <class Element, class Sum>
+CUTE_DEVICE void store_mask_gradient(const MaskGradient& gradient, const MaskGradient::Block& block,
+                                     const Sum& sum) {
+  auto store = [&](auto* data) {
+    using Value = std::remove_pointer_t<decltype(data)>;
+    sum.for_each([&](int r, int c) {
+      const int row = block.query_tile * gradient.tile_queries + sum.row(r),
+                column = block.key_tile * gradient.tile_keys + sum.column(c);
+      if (row < gradient.rows && column < gradient.columns) {
+        data[(block.sheet * gradient.rows + row) * gradient.columns + column] = Value(sum(r, c));
+      }
+    });
+  };
+  if (gradient.is_fp32) {
+    store(static_cast<float*>(gradient.data));
+  } else {
+    store(static_cast<Element*>(gradient.data));
+  }
+}
+
 template <class Element, MaskGradientConfig kConfig, bool kGeneral>
 CUTE_DEVICE void mask_gradient(const MaskGradientParams& params, char* shared_memory) {
   constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys, kStages = kConfig.stages;
@@ -94,9 +119,10 @@ CUTE_DEVICE void mask_gradient(const MaskGradientParams& params, char* shared_me
   const Matrix mask = Mma::matrix(tSrMask);
   // All terms meet the same values of the mask, unless they differ in rows or columns.
   const bool keeps_mask = gradient.sums_one_tile() && !block.terms.empty();
-  if (keeps_mask) add_mask<Element>(mask, problem.mask, gradient.site(block, block.terms.begin), band);
+  if (keeps_mask)
+    add_mask<Element>(mask, problem.mask, gradient.site(block, block.terms.begin), band);
   auto add_kept_mask = [&](const auto& scores) {
-    if (keeps_mask) scores.for_each([&](int r, int c) { scores(r, c) += mask(r, c); });
+    if (keeps_mask) add_matrix(scores, mask);
     return keeps_mask;
   };
 
@@ -109,26 +135,13 @@ CUTE_DEVICE void mask_gradient(const MaskGradientParams& params, char* shared_me
     const ScoreRule<Element, kGeneral, false> rule(
         problem, band, {site.first_query, site.first_query + kQueries}, kKeys);
     const Matrix grads = Mma::matrix(tSrdS);
-    differentiate</*kThroughSoftcap=*/false>(
-        problem, rule, site, stages[(used - 1) % kStages].stats, Mma::matrix(tSrP), grads, [] {}, add_kept_mask);
-    sum.for_each([&](int r, int c) { sum(r, c) += grads(r, c); });
+    differentiate(
+        problem, rule, site, stages[(used - 1) % kStages].stats, Mma::matrix(tSrP), grads, [] {},
+        add_kept_mask, /*through_softcap=*/false);
+    add_matrix(sum, grads);
   }
 
-  auto store = [&](auto* data) {
-    using Value = std::remove_pointer_t<decltype(data)>;
-    sum.for_each([&](int r, int c) {
-      const int row = block.query_tile * kQueries + sum.row(r),
-                column = block.key_tile * kKeys + sum.column(c);
-      if (row < gradient.rows && column < gradient.columns) {
-        data[(block.sheet * gradient.rows + row) * gradient.columns + column] = Value(sum(r, c));
-      }
-    });
-  };
-  if (gradient.is_fp32) {
-    store(static_cast<float*>(gradient.data));
-  } else {
-    store(static_cast<Element*>(gradient.data));
-  }
+  store_mask_gradient<Element>(gradient, block, sum);
 }
 
 }  // namespace cute_attn::sm80

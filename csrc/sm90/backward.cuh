@@ -88,8 +88,9 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
       step = tile.walk.after(step);
 
       finish<1>(tSrP);
-      differentiate(problem, rule, site, rings.stats[stage], matrix(tSrP, warp),
-                    matrix(tSrdS, warp), [&] { finish<0>(tSrdS); }, rings.mask.template adder<true>(stage, problem.mask, warp));
+      differentiate(
+          problem, rule, site, rings.stats[stage], matrix(tSrP, warp), matrix(tSrdS, warp),
+          [&] { finish<0>(tSrdS); }, rings.mask.template adder<true>(stage, problem.mask, warp));
       const Tensor ds = rounded<Element>(tSrdS);
       start_multiply_add(tVrdV, rounded<Element>(tSrP), operand(sdO.transposed()));
       start_multiply_add(tKrdK, ds, operand(sQ.transposed()));

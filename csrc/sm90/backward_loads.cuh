@@ -50,7 +50,6 @@ struct BackwardTiles {
   SwizzledTile<Element, kConfig.keys, kConfig.dim_v> v[kConfig.kv_stages];
   SwizzledTile<Element, kConfig.queries, kConfig.dim> q[kConfig.stages];
   SwizzledTile<Element, kConfig.queries, kConfig.dim_v> grad_out[kConfig.grad_out_stages()];
-  
 };
 
 // Tiles of keys count the items of the first two rings, and steps those of the others.
@@ -90,7 +89,8 @@ CUTE_DEVICE void produce_queries(const BackwardParams& params,
       auto& stats = rings.stats[rings.q.stage(count)];
       const Mask& mask = params.problem.mask;
       const Site site = tile.site(step);
-      uint64_t* barrier = rings.q.acquire(count).arrive_expecting(sizeof(sQ) + sizeof(stats) + rings.mask.bytes(mask, site));
+      uint64_t* barrier = rings.q.acquire(count).arrive_expecting(sizeof(sQ) + sizeof(stats) +
+                                                                  rings.mask.bytes(mask, site));
       rings.mask.load(rings.q.stage(count), mask, params.mask_map, site, barrier);
       load_async(sQ, params.q_map, tile.query_origin(step), barrier);
       const int64_t flat_head = params.problem.flat_head(work.batch, step.head);

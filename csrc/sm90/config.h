@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/params.h"
+#include "blocked/params.h"
 
 namespace cute_attn::sm90 {
 
@@ -24,8 +25,14 @@ struct BackwardParams : cute_attn::BackwardParams {
   TensorMap q_map, k_map, v_map, grad_out_map, grad_k_map, grad_v_map, mask_map;
 };
 
+struct BlockedParams : blocked::Params {
+  TensorMap input_maps[4];  // Boxes of 64 x 64.
+  TensorMap output_maps[2];
+};
+
 struct ForwardConfig {
   using Params = ForwardParams;
+  static constexpr Pass pass = Pass::forward;
   static constexpr int blocks_per_sm = 1;
 
   int dim, dim_v = dim;
@@ -40,8 +47,8 @@ struct ForwardConfig {
   constexpr int q_stages() const { return bridge ? 2 : 1; }
 
   constexpr Geometry geometry() const {
-    const int elements =
-        queries * (q_stages() * dim + (bridge ? dim_v : 0)) + stages * keys * (dim + dim_v + (stages_mask ? queries : 0));
+    const int elements = queries * (q_stages() * dim + (bridge ? dim_v : 0)) +
+                         stages * keys * (dim + dim_v + (stages_mask ? queries : 0));
     return {dim,
             dim_v,
             queries,
@@ -54,6 +61,7 @@ struct ForwardConfig {
 // Each of two consumer warpgroups owns 64 keys.
 struct BackwardConfig {
   using Params = BackwardParams;
+  static constexpr Pass pass = Pass::backward;
   static constexpr int blocks_per_sm = 1;
   static constexpr int keys = 2 * kWarpgroupRows;
   static constexpr int queries = kWarpgroupRows;
@@ -67,7 +75,8 @@ struct BackwardConfig {
   constexpr int grad_out_stages() const { return stages; }
 
   constexpr Geometry geometry() const {
-    const int elements = (kv_stages * keys + stages * queries) * (dim + dim_v) + (2 + (stages_mask ? stages : 0)) * keys * queries;
+    const int elements = (kv_stages * keys + stages * queries) * (dim + dim_v) +
+                         (2 + (stages_mask ? stages : 0)) * keys * queries;
     const int floats = keys * dim + stages * queries * kStatsPerQuery;
     return {dim,
             dim_v,
@@ -81,6 +90,7 @@ struct BackwardConfig {
 // One consumer warpgroup owns dV, the other dK.
 struct WideBackwardConfig {
   using Params = BackwardParams;
+  static constexpr Pass pass = Pass::backward;
   static constexpr int blocks_per_sm = 1;
   static constexpr int queries = kWarpgroupRows;
   static constexpr int stages = 2;  // Of Q.
@@ -111,9 +121,29 @@ struct WideBackwardConfig {
   }
 };
 
+template <Pass kPass>
+struct BlockedConfig {
+  using Params = BlockedParams;
+  static constexpr Pass pass = kPass;
+  static constexpr int blocks_per_sm = 1;
+  static constexpr int depth = 64;         // Of a stage.
+  static constexpr int staging_tiles = 2;  // For each warp, of 16 x 64.
+
+  blocked::Config shape;
+
+  constexpr Geometry geometry() const {
+    const int elements = (shape.stages * shape.parts * (shape.queries + shape.widest()) +
+                          staging_tiles * shape.queries) *
+                         depth;
+    return shape.geometry(3 * kWarpgroupThreads, elements * kElementBytes + kBarrierBytes);
+  }
+};
+
 // By the kernels' names, for variants.def.
 using forward_config = ForwardConfig;
 using backward_config = BackwardConfig;
+using blocked_forward_config = BlockedConfig<Pass::forward>;
+using blocked_backward_config = BlockedConfig<Pass::backward>;
 using backward_wide_config = WideBackwardConfig;
 
 }  // namespace cute_attn::sm90

@@ -21,7 +21,8 @@ CUTE_DEVICE void load_async(Tile& tile, const TensorMap& map, Origin at, uint64_
   CUTE_UNROLL
   for (int column = 0; column < Tile::kColumns; column += Tile::kPanel) {
     SM90_TMA_LOAD_4D::copy(&map, barrier, uint64_t(TMA::CacheHintSm90::EVICT_NORMAL),
-                           tile.data + column * Tile::kRows, at.column + column, at.row, at.head, at.batch);
+                           tile.data + column * Tile::kRows, at.column + column, at.row, at.head,
+                           at.batch);
   }
 }
 
@@ -46,8 +47,8 @@ CUTE_DEVICE void store_async(const Tile& tile, const TensorMap& map, Origin at) 
   for (int row = 0; row < Tile::kRows; row += kWarpRows) {
     CUTE_UNROLL
     for (int column = 0; column < Tile::kColumns; column += Tile::kPanel) {
-      SM90_TMA_STORE_4D::copy(&map, tile.data + column * Tile::kRows + row * Tile::kPanel, column,
-                              at.row + row, at.head, at.batch);
+      SM90_TMA_STORE_4D::copy(&map, tile.data + column * Tile::kRows + row * Tile::kPanel,
+                              at.column + column, at.row + row, at.head, at.batch);
     }
   }
   tma_store_arrive();
@@ -55,9 +56,10 @@ CUTE_DEVICE void store_async(const Tile& tile, const TensorMap& map, Origin at) 
 
 // The rest are for a whole warp.
 
-// Waits until the stores and additions of this warp's elected lane have read their source.
+// Waits until all but the last kPending of this warp's stores and additions have read their source.
+template <int kPending = 0>
 CUTE_DEVICE void await_stores() {
-  tma_store_wait<0>();
+  tma_store_wait<kPending>();
   __syncwarp();
 }
 
@@ -94,13 +96,19 @@ CUTE_DEVICE auto load_rows(const View& view, int first) {
   return fragment;
 }
 
-// Rounds a warp's rows of an accumulator, and sends them off through a tile of its own.
+// Sends a warp's rows off through a tile of its own.
+template <class Tensor, class Tile>
+CUTE_DEVICE void send_rounded_rows(const Tensor& fragment, Tile& staging, const TensorMap& map,
+                                   Origin at) {
+  store_rows(fragment, staging.view(), 0);
+  publish_to_async();
+  if (elect_one_sync()) store_async(staging, map, at);
+}
+
 template <class Tensor, class Tile>
 CUTE_DEVICE void send_rows(const Tensor& accumulator, Tile& staging, const TensorMap& map,
                            Origin at) {
-  store_rows(rounded<typename Tile::Element>(accumulator), staging.view(), 0);
-  publish_to_async();
-  if (elect_one_sync()) store_async(staging, map, at);
+  send_rounded_rows(rounded<typename Tile::Element>(accumulator), staging, map, at);
 }
 
 // 16 x 8 values of an accumulator, as the workspace orders them.

@@ -92,13 +92,14 @@ CUTE_DEVICE void produce_q_and_k(const ForwardParams& params, Shared& shared) {
     CUTE_NO_UNROLL
     for (Visit visit = tile.walk.first_or_masked(); tile.walk.has(visit); ++step) {
       const Origin origin = tile.key_origin(kv_head, visit);
- const Site site = tile.site(visit);
+      const Site site = tile.site(visit);
       visit = tile.walk.before(visit.tile);
       // Drawing late balances the blocks best; the wait for K's buffer hides its latency.
       if (!tile.walk.has(visit)) index = WorkQueue::draw(params.schedule, index);
       const Mask& mask = params.problem.mask;
       const unsigned stage = shared.k_ring.stage(step);
-      uint64_t* barrier = shared.k_ring.acquire(step).arrive_expecting(sizeof(shared.k[0]) + shared.mask.bytes(mask, site));
+      uint64_t* barrier = shared.k_ring.acquire(step).arrive_expecting(
+          sizeof(shared.k[0]) + shared.mask.bytes(mask, site));
       load_async(shared.k[stage], params.k_map, origin, barrier);
       shared.mask.load(stage, mask, params.mask_map, site, barrier);
       if (!kConfig.bridge && step == first_step) load_q();
@@ -202,7 +203,8 @@ CUTE_DEVICE void consume(const ForwardParams& params, Shared& shared, unsigned w
     finish<with_output ? 1 : 0>(tSrS);
     if constexpr (!kConfig.stages_mask) shared.k_ring.release(step);
     if (!tile.walk.has(visit)) shared.q_ring.release(item);
-    rule.apply(scores, site, shared.mask.template adder<false>(shared.k_ring.stage(step), problem.mask, warp));
+    rule.apply(scores, site,
+               shared.mask.template adder<false>(shared.k_ring.stage(step), problem.mask, warp));
     if constexpr (kConfig.stages_mask) shared.k_ring.release(step);
     softmax.update(scores, rescale);
     if constexpr (kGeneral) drop_weights(scores, problem.dropout, site);

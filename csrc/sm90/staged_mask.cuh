@@ -1,5 +1,5 @@
-// Tiles of an additive mask in shared memory, for kernels that have the room. Read from global memory
-// in the order of the fragments, a mask takes as long as the rest of a step at head dim 64.
+// Tiles of an additive mask in shared memory, for kernels that have the room. Read from global
+// memory in the order of the fragments, a mask takes as long as the rest of a step at head dim 64.
 #pragma once
 
 #include "attention/score.cuh"
@@ -16,9 +16,12 @@ struct StagedMask {
     return mask.is_tileable() && site.kind == TileKind::values ? sizeof(tiles[0]) : 0;
   }
 
-  CUTE_DEVICE void load(unsigned stage, const Mask& mask, const TensorMap& map, const Site& site, uint64_t* barrier) {
+  CUTE_DEVICE void load(unsigned stage, const Mask& mask, const TensorMap& map, const Site& site,
+                        uint64_t* barrier) {
     if (!bytes(mask, site)) return;
-    load_async(tiles[stage], map, {mask.repeat.quotient(site.batch), site.head, site.first_query, site.first_key}, barrier);
+    load_async(tiles[stage], map,
+               {mask.repeat.quotient(site.batch), site.head, site.first_query, site.first_key},
+               barrier);
   }
 
   // For ScoreRule::apply.

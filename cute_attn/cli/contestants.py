@@ -11,12 +11,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import cute_attn
 from cute_attn.cli import masks
-from cute_attn.cli.workloads import Workload
+from cute_attn.cli.workloads import DTYPES, Workload
 
 Attention = Callable[..., Tensor]
 Entry = Callable[[Workload], Attention]  # Does, outside the timing, what a peer may do in advance.
 
 OURS = "cute_attn"
+_MOST_SCORES = 1 << 31
 
 
 def _forced(backend: SDPBackend) -> Entry:
@@ -47,12 +48,33 @@ def _flex(workload: Workload) -> Attention:
     return lambda query, key, value, **options: compiled(query, key, value, block_mask=blocks)
 
 
+def _unfused(workload: Workload) -> Attention:
+    """Two matmuls and a softmax, with nothing between them that could be left out."""
+    if workload.mask or workload.dropout:
+        raise NotImplementedError("runs without masks and dropout only")
+    if workload.batch * workload.heads * workload.seq_q * workload.seq_k > _MOST_SCORES:
+        raise NotImplementedError("the score matrix is too large")
+    shape, dtype = (workload.seq_q, workload.seq_k), DTYPES[workload.dtype]
+    hidden = torch.full(shape, -torch.inf, dtype=dtype, device="cuda").triu(1)
+    group = workload.heads // workload.kv_heads
+
+    def attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        if group > 1:
+            key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+        pair = query.flatten(0, 1), key.flatten(0, 1).mT
+        scores = torch.baddbmm(hidden, *pair, beta=int(workload.causal), alpha=workload.dim**-0.5)
+        return scores.softmax(-1).unflatten(0, query.shape[:2]) @ value
+
+    return attention
+
+
 PEERS: dict[str, Entry] = {
     "default": lambda workload: F.scaled_dot_product_attention,
     "cudnn": _forced(SDPBackend.CUDNN_ATTENTION),
     "fa2": _forced(SDPBackend.FLASH_ATTENTION),
     "efficient": _forced(SDPBackend.EFFICIENT_ATTENTION),
     "flex": _flex,
+    "unfused": _unfused,
 }
 
 

@@ -33,6 +33,7 @@ void check(const Variant& variant, const Problem& problem, const Card& card) {
   if (variant.pass == Pass::mask_gradient) return;
 
   Plan plan(variant, problem, card);
+  if (plan.is_blocked()) return;
   EXPECT(plan.blocks == plan.schedule.size() || plan.blocks == card.sms);
   if (variant.pass == Pass::forward) {
     EXPECT(plan.schedule.size() ==
@@ -46,6 +47,28 @@ void check(const Variant& variant, const Problem& problem, const Card& card) {
     EXPECT(geometry.all_keys ? problem.keys <= geometry.keys : plan.workspace.dim >= problem.dim);
     EXPECT(plan.place(nullptr) >= 4 * plan.workspace.grad_q_size(problem.batch * problem.heads));
   }
+}
+
+// Chunks tile the scores, keep groups whole or evenly cut, and stay within the memory bound.
+void check_chunks(const Variant& variant, const Problem& problem) {
+  Plan plan(variant, problem, kCards[3]);
+  const bool backward = variant.pass == Pass::backward;
+  const double heads = problem.batch * problem.heads;
+  const double accumulators =
+      4 * heads *
+      (double(problem.queries) * problem.dim +
+       double(problem.keys) * (problem.dim + problem.dim_v) / problem.group);
+  EXPECT(plan.place(nullptr) <= blocked::kScratchLimit + backward * accumulators);
+  double area = 0;
+  plan.chunking.for_each(problem, [&](const blocked::Chunk& chunk) {
+    area += double(chunk.heads.size()) * chunk.queries.size() * chunk.keys.size();
+    EXPECT(chunk.queries.begin % variant.geometry.queries == 0 &&
+           chunk.keys.begin % variant.geometry.keys == 0);
+    EXPECT(chunk.kv_heads(problem).size() <= plan.chunking.kv_heads);
+    EXPECT(!backward || chunk.kv_heads(problem).size() == 1 ||
+           (chunk.heads.begin % problem.group == 0 && chunk.heads.end % problem.group == 0));
+  });
+  EXPECT(area == heads * problem.queries * problem.keys);
 }
 
 void check_targets() {
@@ -64,15 +87,28 @@ int main() {
 
   std::set<const Variant*> picked;
   for (const Card& card : kCards) {
-    for (int dim = 8; dim <= 256; dim += 8) {
-      for (int dim_v = 8; dim_v <= 256; dim_v += 8) {
+    for (int dim = 8; dim <= 1024; dim += dim < 256 ? 8 : 192) {
+      for (int dim_v = 32; dim_v <= 1024; dim_v += dim_v < 256 ? 32 : 248) {
         for (int length : {1, 77, 256, 1024, 20000}) {
-          for (int options = 0; options < 4; ++options) {
-            Problem problem{Dtype::bf16, 16, 16, 4, length, length + 3, dim, dim_v, 1};
+          for (int options = 0; options < 8; ++options) {
+            Problem problem{options & 4 ? Dtype::fp32 : Dtype::bf16,
+                            16,
+                            16,
+                            length == 1 ? 1 : 4,
+                            length,
+                            length + 3,
+                            dim,
+                            dim_v,
+                            1};
             if (options & 1) problem.window.right = 0;
             if (options & 2) problem.mask.type = Mask::Type::element;
             for (Pass pass : {Pass::forward, Pass::backward, Pass::mask_gradient}) {
-              const Variant& variant = choose(pass, problem, card, all, {});
+              if (pass == Pass::mask_gradient && problem.dtype == Dtype::fp32) continue;
+              const Variant& variant =
+                  pass == Pass::mask_gradient
+                      ? choose_mask_gradient(choose(Pass::backward, problem, card, all, {}),
+                                             problem, card, all)
+                      : choose(pass, problem, card, all, {});
               EXPECT(variant.pass == pass);
               check(variant, problem, card);
               picked.insert(&variant);
@@ -86,6 +122,18 @@ int main() {
     if (!picked.contains(variant)) std::fprintf(stderr, "never picked: %s\n", variant->name.data());
   }
   EXPECT(picked.size() == all.size());
+
+  for (const Variant* variant : all) {
+    if (variant->geometry.columns == 0) continue;
+    for (int queries : {1, 500, 3000, 8192, 163840}) {
+      for (int keys : {1, 500, 5000, 163840, 3000000}) {
+        for (int group : {1, 6, 24}) {
+          const int dim = variant->geometry.dim;
+          check_chunks(*variant, {Dtype::bf16, 3, 24, group, queries, keys, dim, dim, 1});
+        }
+      }
+    }
+  }
 
   const Problem problem{Dtype::bf16, 1, 1, 1, 1, 1, 64, 64, 1, {}};
   EXPECT(throws("no forward kernel", [&] { choose(Pass::forward, problem, kCards[0], {}, {}); }));

@@ -98,9 +98,9 @@ int main() {
     for (int heads = 1; heads <= 7; ++heads) {
       for (int tiles = 1; tiles <= 9; ++tiles) {
         for (int flags = 0; flags < 8; ++flags) {
- Schedule schedule = Schedule::make(batch, heads, tiles, flags & 1, flags & 2, 4);
- schedule.batch_inside = flags & 4;
- check_schedule(schedule);
+          Schedule schedule = Schedule::make(batch, heads, tiles, flags & 1, flags & 2, 4);
+          schedule.batch_inside = flags & 4;
+          check_schedule(schedule);
         }
       }
     }

@@ -1,0 +1,167 @@
+// Attention as separate products over bounded scratch: for head dims whose output does not fit a
+// block's registers, and for fp32.
+//
+// The scores are cut into chunks. For each, one launch writes the weights (and dS) to scratch, and
+// others multiply them by V (or by K, Q and dO). fp32 values travel as the sum of three bf16 parts.
+#pragma once
+
+#include "attention/params.h"
+#include "attention/walk.h"
+
+namespace cute_attn::blocked {
+
+constexpr int kFp32Parts = 3;
+
+// Heads count through the whole batch. They are whole groups or lie within one, and the other two
+// ranges start on a tile.
+struct Chunk {
+  Range heads, queries, keys;
+
+  CUTE_ATTN_HOST_DEVICE constexpr Range kv_heads(const Problem& problem) const {
+    return {problem.kv_head(heads.begin), problem.kv_head(heads.end - 1) + 1};
+  }
+};
+
+// A position in a Source, in the terms of the whole problem.
+struct Position {
+  int head, row, column;
+};
+
+// A tensor that the products read or write: the user's, or scratch that holds a part of the
+// problem. Scratch has the parts of fp32 values as its batch.
+struct Source {
+  Operand operand;
+  int batch;
+  Divisor heads;
+  int rows, columns;
+  Position first = {};
+
+  struct Index {
+    int batch, head, row, column;
+  };
+
+  CUTE_ATTN_HOST_DEVICE constexpr Index index(Position at, int part = 0) const {
+    int flat = at.head - first.head;
+    const int head = heads.take(flat);
+    return {flat + part, head, at.row - first.row, at.column - first.column};
+  }
+
+  template <class Value>
+  CUTE_ATTN_HOST_DEVICE Value* address(Position at, int part = 0) const {
+    const Index i = index(at, part);
+    return operand.row<Value>(i.batch, i.head, i.row) + i.column;
+  }
+};
+
+// The weights of one query in one tile are exp(score - shift) / 2^offset. `sum` is 0 if it sees
+// none of the keys.
+struct alignas(16) TileSum {
+  float shift, offset, sum;
+};
+
+// One of the matrices that a launch of products computes.
+struct Product {
+  Source result;
+  Source partial;  // fp32 sums of earlier chunks, if the result takes more than one.
+  float scale;
+  int column_tiles;
+};
+
+enum class Phase {
+  scores,    // inputs Q, K, and in the backward dO, V; writes P, and in the backward dS
+  by_query,  // inputs P, V or dS, K
+  by_key,    // inputs P, dO, dS, Q
+};
+
+struct Params {
+  Problem problem;
+  Phase phase;
+  Chunk chunk;
+  Schedule schedule;     // Its heads count from the chunk's first.
+  Divisor column_tiles;  // For each tile of rows in the schedule.
+  Links links;
+  Source inputs[4];
+
+  // Of the scores.
+  Source scores[2];
+  int tile_keys;
+
+  TileSum* tile_sums;  // (key tile, head, query) of the chunk.
+  TileSum* row_sums;   // (head, query), over the chunks so far.
+  SplitLse* lse;
+  Workspace workspace;          // For its statistics.
+  bool through_softcap = true;  // Or dS is the gradient of an additive mask.
+
+  // Of the products.
+  Product products[2];
+
+  bool is_first, is_last;  // Of the chunks that add to the result.
+  float* row_factors;      // Forward: (2, head, query), for the earlier sum and for the result.
+
+  constexpr int key_tiles() const { return tiles_in(chunk.keys.size(), tile_keys); }
+  CUTE_ATTN_HOST_DEVICE constexpr int64_t rows() const {
+    return int64_t{chunk.heads.size()} * chunk.queries.size();
+  }
+  CUTE_ATTN_HOST_DEVICE constexpr int64_t row_index(int head, int query) const {
+    return int64_t{head - chunk.heads.begin} * chunk.queries.size() + query - chunk.queries.begin;
+  }
+
+  // The tiles that one row of tiles meets within the chunk.
+  template <bool kByKey>
+  CUTE_ATTN_HOST_DEVICE constexpr TileWalk walk(int flat_head, int row, int height,
+                                                int width) const {
+    const int batch = problem.heads.quotient(flat_head), head = problem.heads.remainder(flat_head);
+    const Band band = problem.sequence(batch).band;
+    const Range seen =
+        (kByKey ? band.transposed() : band).tiles_seen_by(tile_range(row, height), width);
+    const Range within = kByKey ? chunk.queries : chunk.keys;
+    const Range tiles{greater(seen.begin, tile_of(within.begin, width)),
+                      lesser(seen.end, tiles_in(within.end, width))};
+    return TileWalk::along<true>(tiles, problem.mask, links, batch, head, row);
+  }
+};
+
+constexpr int kPassThreads = 256;
+
+struct SplitParams {
+  Source whole, parts;
+  Divisor vectors, rows;  // Of a row, and of a head.
+};
+
+struct MaskSumParams : Params {
+  float* gradient;
+  MaskShape shape;
+
+  CUTE_ATTN_HOST_DEVICE constexpr int threads_across() const {
+    return shape.keys > 1 ? tiles_in(chunk.keys.size(), 8) : 1;
+  }
+  CUTE_ATTN_HOST_DEVICE constexpr int threads() const {
+    return threads_across() * (shape.queries > 1 ? chunk.queries.size() : 1);
+  }
+};
+
+// The shape of a variant. dispatch/variants.def holds the chosen values.
+struct Config {
+  static constexpr int queries = 128;
+
+  int dim = 1024;
+  int keys = 128;  // Of a tile of scores.
+  int columns;     // Of a tile of a product.
+  int parts = 1;
+  int stages;
+
+  constexpr int widest() const { return greater(keys, columns); }
+
+  constexpr Geometry geometry(int threads, int shared_bytes) const {
+    return {.dim = dim,
+            .dim_v = dim,
+            .queries = queries,
+            .keys = keys,
+            .threads = threads,
+            .shared_bytes = shared_bytes,
+            .columns = columns,
+            .parts = parts};
+  }
+};
+
+}  // namespace cute_attn::blocked

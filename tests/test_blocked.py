@@ -1,0 +1,118 @@
+"""Head dims over 256, and fp32: the kernels that work through bounded scratch."""
+
+import itertools
+
+import pytest
+import torch
+from support import HALVES, additive, assert_accurate, operands, ours, patchy_mask, peak_bytes
+
+import cute_attn
+from cute_attn import accuracy, library
+
+KINDS = [(torch.bfloat16, 320), (torch.float32, 48), (torch.float32, 136)]
+
+
+def assert_within_rule(found, inputs, grad_out, rows=slice(None), **options):
+    exact, baseline = (
+        {
+            name: x[:, :, rows]
+            for name, x in accuracy.results(
+                accuracy.unfused, inputs, grad_out, dtype, **options
+            ).items()
+        }
+        for dtype in (torch.float64, inputs[0].dtype)
+    )
+    assert [error for error in accuracy.errors(found, exact, baseline) if not error.ok] == []
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("dim", [257, 264, 320, 511, 512, 576, 777, 1024])
+def test_wide_heads(gpu, dtype, dim):
+    assert_accurate(operands(gpu, 2, 2, 200, dim, 333, dtype=dtype), is_causal=dim % 2 == 1)
+
+
+@pytest.mark.parametrize("dim", [1, 7, 16, 64, 65, 128, 256, 500, 1024])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_fp32(any_card, dim, is_causal):
+    assert_accurate(
+        operands(any_card, 2, 4, 300, dim, 450, dtype=torch.float32), is_causal=is_causal
+    )
+
+
+def test_fp32_does_not_drift_over_a_long_sum(gpu):
+    inputs = operands(gpu, 1, 1, 8192, 64, dtype=torch.float32)
+    assert_accurate(inputs)
+    inputs[2] += 3  # Truncation would show most in an output whose sum keeps its sign.
+    assert_within_rule({"out": cute_attn.sdpa(*inputs)}, inputs, None)
+
+
+@pytest.mark.parametrize(
+    "exponents", [(90, -90, 0, 0), (-90, 90, 0, 0), (0, 0, 90, -90), (0, 0, -90, 90)], ids=str
+)
+def test_fp32_over_its_range(gpu, exponents):
+    """Powers of two that cancel change no digit, in whatever tensors they are."""
+    inputs = [
+        *operands(gpu, 1, 2, 200, 64, dtype=torch.float32),
+        torch.randn(1, 2, 200, 64, device=gpu),
+    ]
+    expected = assert_accurate(inputs[:3], inputs[3])
+    q, k, v, grad_out = exponents
+    *scaled, scaled_grad_out = (x * 2.0**e for x, e in zip(inputs, exponents, strict=True))
+    for found, result, e in zip(
+        ours(scaled, scaled_grad_out), expected, (v, k, q, grad_out), strict=True
+    ):
+        torch.testing.assert_close(found * 2.0**-e, result, atol=1e-7, rtol=0)
+
+
+def test_fp32_rows_of_unlike_magnitude(gpu):
+    query, key, value = operands(gpu, 1, 2, 200, 64, dtype=torch.float32)
+    expected = cute_attn.sdpa(query, key, value, is_causal=True)
+    value[:, :, 100:] *= 1e30
+    assert cute_attn.sdpa(query, key, value, is_causal=True)[:, :, :100].equal(expected[:, :, :100])
+
+
+@pytest.mark.parametrize("shape", itertools.product((1, 2), (1, 3), (1, 150), (1, 300)), ids=str)
+@pytest.mark.parametrize("softcap", [None, 2.0])
+def test_fp32_mask_gradient(gpu, shape, softcap):
+    mask = additive(patchy_mask(shape, gpu), torch.float32) + torch.randn(shape, device=gpu)
+    inputs = operands(gpu, 2, 3, 150, 32, 300, dtype=torch.float32)
+    assert_accurate(inputs, attn_mask=mask.requires_grad_(), softcap=softcap, with_lse=True)
+
+
+@pytest.mark.parametrize(("dtype", "dim"), KINDS, ids=str)
+@pytest.mark.parametrize("scratch_kib", [300, 2000, 9000, 40000])
+@pytest.mark.parametrize("family", ["sm80", "sm90"])
+@pytest.mark.gpu
+def test_in_many_chunks(family, dtype, dim, scratch_kib):
+    if family == "sm90" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    inputs = operands("cuda", 2, 8, 400, dim, 700, kv_heads=2, dtype=dtype)
+    bias = additive(patchy_mask((8, 400, 700), "cuda"), dtype) + 8 * torch.randn(8, 400, 700).to(
+        inputs[0]
+    )
+    sinks = torch.randn(8, device="cuda", requires_grad=True)
+    with library.restricted(f"^{family}|mask_gradient", scratch_kib=scratch_kib):
+        assert scratch_kib > 2000 or cute_attn.explain(*inputs, enable_gqa=True).forward.splits > 1
+        assert_accurate(inputs, enable_gqa=True, is_causal=True, causal_align="bottom_right")
+        assert_accurate(
+            inputs,
+            enable_gqa=True,
+            attn_mask=bias.requires_grad_(),
+            sinks=sinks,
+            dropout_p=0.1,
+            with_lse=True,
+        )
+
+
+@pytest.mark.parametrize(("dtype", "dim"), [(torch.bfloat16, 512), (torch.float32, 64)], ids=str)
+def test_memory_at_163840_tokens(gpu, dtype, dim):
+    query, key, value = inputs = operands(gpu, 1, 1, 163840, dim, dtype=dtype)
+    scratch, found = 512 << 20, []
+    used = peak_bytes(lambda: found.extend(ours(inputs, value, is_causal=True)))
+    assert used <= 4 * query.nbytes + 3 * 4 * query.numel() + scratch
+    assert peak_bytes(lambda: cute_attn.sdpa(*inputs, is_causal=True)) <= query.nbytes + scratch
+    # Under the causal mask, the last rows of the results depend on the last queries alone.
+    last = slice(-100, None)
+    found = {name: x[:, :, last] for name, x in zip(("out", "dQ", "dK", "dV"), found, strict=True)}
+    options = {"is_causal": True, "causal_align": "bottom_right"}
+    assert_within_rule(found, [query[:, :, last], key, value], value[:, :, last], last, **options)
