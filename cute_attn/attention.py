@@ -1,12 +1,11 @@
 """`sdpa`, the replacement for torch's `scaled_dot_product_attention`."""
 
-import math
 from typing import Any
 
 from torch import Tensor
 
 from cute_attn import ops, options, shapes
-from cute_attn.call import Call
+from cute_attn.call import Call, scale_of
 
 
 def sdpa(
@@ -53,10 +52,18 @@ def sdpa(
 
     CUDA tensors run this project's kernels. CPU tensors run a plain PyTorch version.
     """
+    if (
+        attn_mask is alibi_slopes is sinks is None
+        and (window, softcap) == (None, None)
+        and (dropout_p, causal_align, return_lse, kernel) == (0, "top_left", False, "auto")
+        and (out := ops.plain_inference(query, key, value, is_causal, scale, enable_gqa))
+        is not None
+    ):
+        return out
     call, folding = bind(
-        *(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, causal_align),
-        *(window, softcap, alibi_slopes, sinks, deterministic, kernel),
-    )
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, causal_align,
+        window, softcap, alibi_slopes, sinks, deterministic, kernel,
+    )  # fmt: skip
     if not return_lse:
         out = ops.output(call)
         return folding.unfold(out) if folding else out
@@ -86,6 +93,7 @@ def bind(
         attn_mask, is_causal, causal_align = None, True, align
     query, key, value, attn_mask = options.checked_operands(query, key, value, attn_mask)
     query, key, value, attn_mask, folding = shapes.fold(query, key, value, attn_mask, enable_gqa)
+    left, right, bottom_right = options.band(is_causal, window, causal_align)
     call = Call(
         query,
         key,
@@ -94,10 +102,12 @@ def bind(
         None if alibi_slopes is None else options.slopes(alibi_slopes, query, folding),
         None if sinks is None else options.sinks(sinks, query),
         None if dropout_p == 0 else options.seed(dropout_p, query),
-        1 / math.sqrt(query.shape[3]) if scale is None else scale,
+        scale_of(query, scale),
         0.0 if softcap is None else options.softcap(softcap),
         dropout_p,
-        *options.band(is_causal, window, causal_align),
+        left,
+        right,
+        bottom_right,
         deterministic,
         options.family(kernel, query),
     )

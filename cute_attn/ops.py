@@ -10,25 +10,45 @@ import torch
 from torch import Tensor
 
 from cute_attn import batching, reference
-from cute_attn.call import TENSOR_COUNT, Call, working_dtype
+from cute_attn.call import OPEN, TENSOR_COUNT, Call, scale_of, working_dtype
 from cute_attn.registration import complete, is_transformed
+from cute_attn.shapes import are_folded
 
 FORWARD = torch.ops.cute_attn.forward.default
 BACKWARD = torch.ops.cute_attn.backward.default
 _INFER = torch.ops.cute_attn.infer.default
 
 
+def _is_recorded(*tensors: Any) -> bool:
+    """Whether autograd, a compiler or a transform is looking on."""
+    if torch.compiler.is_compiling() or is_transformed():
+        return True
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+
+
+def plain_inference(
+    query: Any, key: Any, value: Any, is_causal: bool, scale: float | None, enable_gqa: bool
+) -> Tensor | None:
+    """The commonest call, at the least host time; None if these tensors need more care."""
+    if not (
+        type(query) is type(key) is type(value) is Tensor
+        and query.is_cuda
+        and not _is_recorded(query, key, value)
+        and not torch.is_autocast_enabled("cuda")
+        and not (query.is_nested or key.is_nested or value.is_nested)
+        and are_folded(query.shape, key.shape, value.shape, enable_gqa)
+    ):
+        return None
+    out: Tensor = _INFER(
+        query, key, value, None, None, None, None, scale_of(query, scale), 0.0, 0.0,
+        OPEN, 0 if is_causal else OPEN, False, None, 0,
+    )  # fmt: skip
+    return out
+
+
 def output(call: Call) -> Tensor:
     """Skips the LSE and autograd's Python layer, half the host time, if nothing is recording."""
-    query, key, value, mask, _, sinks = call[:6]
-    tracked = torch.is_grad_enabled() and (
-        query.requires_grad
-        or key.requires_grad
-        or value.requires_grad
-        or (mask is not None and mask.requires_grad)
-        or (sinks is not None and sinks.requires_grad)
-    )
-    if tracked or not query.is_cuda or torch.compiler.is_compiling() or is_transformed():
+    if not call.query.is_cuda or _is_recorded(*call[:TENSOR_COUNT]):
         return _forward(*call)[0]
     out: Tensor = _INFER(*call)
     return out

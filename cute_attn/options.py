@@ -32,13 +32,12 @@ def checked_operands(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The four after autocast. Raises unless their devices and dtypes go together."""
-    _require_tensor("query", query, query)
-    _require_tensor("key", key, query)
-    _require_tensor("value", value, query)
-    if mask is not None:
-        _require_tensor("attn_mask", mask, query)
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        _require_tensor(name, tensor, query)
     if not (query.is_cuda or query.is_cpu or query.is_meta):
         raise ValueError(f"cute_attn: query is on {query.device}; CUDA and CPU are accepted")
+    if mask is not None:
+        _require_tensor("attn_mask", mask, query)
 
     device_type = "cuda" if query.is_cuda else "cpu"
     if torch.is_autocast_enabled(device_type):

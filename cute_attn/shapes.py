@@ -84,28 +84,41 @@ def _unexpanded(mask: Tensor) -> Tensor:
     return mask[tuple(slice(1 if stride == 0 else None) for stride in mask.stride()[:-3])]
 
 
+def are_folded(q: Sequence[int], k: Sequence[int], v: Sequence[int], enable_gqa: bool) -> bool:
+    if not len(q) == len(k) == len(v) == 4:
+        return False
+    batch, heads, _, dim = q
+    key_batch, kv_heads, keys, key_dim = k
+    value_batch, value_heads, values, dim_v = v
+    return (
+        batch == key_batch == value_batch
+        and kv_heads == value_heads
+        and (heads == kv_heads or (enable_gqa and kv_heads > 0 and heads % kv_heads == 0))
+        and keys == values
+        and dim == key_dim
+        and dim > 0
+        and dim_v > 0
+    )
+
+
 def fold(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Folding | None]:
     """The four as the ops take them, and how to unfold the results, if they need it."""
-    q, k, v = shapes = query.shape, key.shape, value.shape
+    shapes = query.shape, key.shape, value.shape
+    if are_folded(*shapes, enable_gqa):
+        if mask is not None:
+            _check_mask(mask, (*shapes[0][:3], shapes[1][2]))
+            mask = mask if mask.dim() == 4 else mask.view(_with_rank(mask.shape, 4))
+        return query, key, value, mask, None
+
+    q, k, v = shapes
     if len(q) < 2 or len(k) < 2 or len(v) < 2:
         raise _refusal("each tensor needs at least 2 dims", *shapes)
     if q[-1] != k[-1] or q[-1] == 0 or v[-1] == 0:
         raise _refusal("query and key need the same head dim, and all three at least 1", *shapes)
     if k[-2] != v[-2]:
         raise _refusal("key and value need the same length", *shapes)
-    if (
-        len(q) == len(k) == len(v) == 4
-        and q[0] == k[0] == v[0]
-        and k[1] == v[1]
-        and (q[1] == k[1] or (enable_gqa and k[1] > 0 and q[1] % k[1] == 0))
-    ):
-        if mask is not None:
-            _check_mask(mask, (q[0], q[1], q[2], k[2]))
-            mask = mask if mask.dim() == 4 else mask.view(_with_rank(mask.shape, 4))
-        return query, key, value, mask, None
-
     heads, kv_heads = _head_counts(shapes, enable_gqa)
     try:
         batch = tuple(torch.broadcast_shapes(q[:-3], k[:-3], v[:-3]))

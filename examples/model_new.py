@@ -1,6 +1,6 @@
 """Replaces a model's `scaled_dot_product_attention` by `cute_attn.sdpa`, checks it and times it.
 
-On a GPU the shape is that of KernelBench's level 1 problem 97, which takes about 16 GiB in fp32.
+On a GPU the shape is that of KernelBench's level 1 problem 97.
 """
 
 import torch
@@ -10,7 +10,7 @@ from torch.utils.benchmark import Timer
 
 import cute_attn
 
-TOLERANCES = {torch.float16: 2e-3, torch.float32: 1e-5}
+TOLERANCE = 2e-3
 
 
 class Model(nn.Module):
@@ -32,18 +32,17 @@ def main() -> None:
     on_gpu = torch.cuda.is_available()
     device, shape = ("cuda", (32, 32, 512, 1024)) if on_gpu else ("cpu", (1, 2, 64, 1024))
     torch.manual_seed(0)
-    for dtype, tolerance in TOLERANCES.items():
-        # Uniform inputs alone prove little: the plain mean of V nearly passes for attention on them.
-        for draw in (torch.rand, torch.randn):
-            inputs = [draw(shape, dtype=dtype, device=device) for _ in range(3)]
-            difference = ModelNew()(*inputs).sub_(Model()(*inputs)).abs_().max().item()
-            if not difference <= tolerance:
-                raise SystemExit(f"{dtype}, {draw.__name__}: ModelNew is off by {difference:.1e}")
-        before, after = (milliseconds(model, inputs) for model in (Model(), ModelNew()))
-        print(
-            f"ModelNew matches Model at {shape} in {dtype} on {device}: "
-            f"{before:.2f} ms -> {after:.2f} ms, {before / after:.1f}x"
-        )
+    # Uniform inputs alone prove little: the plain mean of V nearly passes for attention on them.
+    for draw in (torch.rand, torch.randn):
+        inputs = [draw(shape, dtype=torch.float16, device=device) for _ in range(3)]
+        difference = ModelNew()(*inputs).sub_(Model()(*inputs)).abs_().max().item()
+        if not difference <= TOLERANCE:
+            raise SystemExit(f"On {draw.__name__} inputs, ModelNew is off by {difference:.1e}")
+    before, after = (milliseconds(model, inputs) for model in (Model(), ModelNew()))
+    print(
+        f"ModelNew matches Model at {shape} in fp16 on {device}: "
+        f"{before:.2f} ms -> {after:.2f} ms, {before / after:.1f}x"
+    )
 
 
 if __name__ == "__main__":

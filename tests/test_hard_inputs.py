@@ -28,9 +28,9 @@ def assert_near_float64(inputs, **options):
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("dim_v", [64, 320])
 def test_logits_far_from_zero(device, lengths, depth, is_causal, dim_v):
-    query, key, value = operands(device, 1, 2, lengths[0] + is_causal, 64, lengths[1], dim_v)
+    query, key, value = operands(device, 1, 2, lengths[0], 64, lengths[1], dim_v)
     query[..., 0], key[..., 0] = 1, depth
-    assert_near_float64([query, key, value], is_causal=is_causal)
+    assert_near_float64([query, key, value], is_causal=is_causal, causal_align="bottom_right")
 
 
 @pytest.mark.parametrize("lengths", [(704, 704), (1, 128)])

@@ -44,8 +44,9 @@ def check_random_call(seed, device, longest):
         "scale": draw.uniform(-1, 1.5) * dim**-0.5,
         "softcap": draw.uniform(1, 30),
         "alibi_slopes": torch.rand(batch, heads, device=device) / 20,
-        "sinks": torch.randn(heads, device=device, requires_grad=True),
-        # With one key the true dQ and dK vanish, and only the rounding of the scaled output is left.
+        # The error of a single number is no sample.
+        "sinks": torch.randn(heads, device=device, requires_grad=heads > 1),
+        # With one key the true dQ and dK vanish, and only the output's rounding is left.
         "dropout_p": draw.uniform(0.01, 0.6) * (keys > 1),
         "with_lse": True,
         "deterministic": True,

@@ -11,8 +11,11 @@ SANITIZER = shutil.which("compute-sanitizer")
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not SANITIZER, reason="needs compute-sanitizer")
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_clean(tool):
+@pytest.mark.parametrize(
+    ("tool", "subset"),
+    [("memcheck", ""), ("racecheck", "sm90 and not blocked"), ("racecheck", "not sm90 or blocked")],
+)
+def test_clean(tool, subset):
     done = run_python(
         *(
             "-m",
@@ -20,6 +23,8 @@ def test_clean(tool):
             "-q",
             "-m",
             "sanitize",
+            "-k",
+            subset,
             "-p",
             "no:cacheprovider",
             "tests/test_kernels.py",

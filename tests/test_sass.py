@@ -16,7 +16,7 @@ BUILD = library.build_info()
 KERNELS = [
     f"cute_attn_{variant['name']}_{dtype}"
     for variant in BUILD["variants"]
-    for dtype in ("fp16", "bf16")
+    for dtype in (["fp32"] if variant["fp32"] else ["fp16", "bf16"])
 ]
 
 
@@ -49,7 +49,7 @@ def of_family(family):
 @pytest.mark.parametrize("kernel", of_family("sm80"))
 def test_sm80_instructions(listings, kernel):
     assert len(listings[kernel]) == len(BUILD["sass"])
-    mma = "HMMA.16816.F32.BF16 " if kernel.endswith("bf16") else "HMMA.16816.F32 "
+    mma = "HMMA.16816.F32 " if kernel.endswith("fp16") else "HMMA.16816.F32.BF16 "
     for code in listings[kernel]:
         assert mma in code and "LDSM" in code and "LDGSTS.E.BYPASS.LTC128B.128" in code
 

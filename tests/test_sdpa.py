@@ -104,6 +104,17 @@ def test_head_dim_is_not_contiguous(device):
     assert_accurate([x.mT.contiguous().mT for x in operands(device, 1, 2, 72, 32)])
 
 
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_inference_equals_training(device, options):
+    inputs = operands(device, 2, 4, 100, 64, kv_heads=2)
+    expected = ours(inputs, inputs[0], enable_gqa=True, **options)[0]
+    assert cute_attn.sdpa(*inputs, enable_gqa=True, **options).equal(expected)
+    with torch.inference_mode():
+        assert cute_attn.sdpa(*inputs, enable_gqa=True, window=(999, None), **options).equal(
+            expected
+        )
+
+
 def test_inputs_are_left_alone(device):
     inputs = operands(device, 1, 2, 100, 64)
     copies = [x.clone() for x in inputs]

@@ -59,6 +59,7 @@ def layer_inputs(device, batch, length):
     return inputs, torch.randn(length, length + 9, device=device, requires_grad=True)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_compile_with_dynamic_shapes(device):
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, dynamic=True)

@@ -79,7 +79,7 @@ Dtype checked_dtype(const char* name, const Tensor& tensor) {
   if (dtype == ScalarType::Half) return Dtype::fp16;
   if (dtype == ScalarType::BFloat16) return Dtype::bf16;
   require(dtype == ScalarType::Float, name, " has dtype ", dtype,
-          "; on CUDA the kernels take float16, bfloat16 and float32");
+          ", for which there is no CUDA kernel; float16 and bfloat16 are accepted");
   return Dtype::fp32;
 }
 

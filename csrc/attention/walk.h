@@ -1,4 +1,4 @@
-// Which tiles a block visits, and in what order: those that band and mask leave, last to first.
+// Which tiles a block visits, and in what order: those that band and mask leave.
 #pragma once
 
 #include "attention/problem.h"
@@ -6,7 +6,7 @@
 
 namespace cute_attn {
 
-// Along one row of tiles.
+// Along one row of tiles, last to first.
 class TileWalk {
  public:
   CUTE_ATTN_HOST_DEVICE constexpr TileWalk(Range tiles, const int* links, TileKind unlinked)
@@ -54,8 +54,12 @@ class TileWalk {
 };
 
 // The backward's walk for one tile of keys: the tiles of queries in each head of its group.
-template <bool kGeneral>
+// Without a mask it may go first to last: under a causal band, a block that starts later then
+// starts further on, where the others have got to, and finds their tiles in L2.
+template <bool kGeneral, bool kAscending = false>
 class QueryWalk {
+  static_assert(!(kGeneral && kAscending), "links point backwards");
+
  public:
   struct Step {
     int head;
@@ -75,8 +79,10 @@ class QueryWalk {
 
   CUTE_ATTN_HOST_DEVICE constexpr Step after(Step step) const {
     const TileWalk walk = in_head(step.head);
-    const Visit next = walk.before(step.visit.tile);
-    return walk.has(next) ? Step{step.head, next} : first_from(step.head + 1);
+    const Visit next =
+        kAscending ? Visit{step.visit.tile + 1, TileKind::open} : walk.before(step.visit.tile);
+    return (kAscending ? next.tile < tiles_.end : walk.has(next)) ? Step{step.head, next}
+                                                                  : first_from(step.head + 1);
   }
 
  private:
@@ -89,7 +95,7 @@ class QueryWalk {
       const TileWalk walk = in_head(head);
       if (const Visit visit = walk.first(); walk.has(visit)) return {head, visit};
     }
-    return {head, {tiles_.end - 1, TileKind::open}};
+    return {head, {kAscending ? tiles_.begin : tiles_.end - 1, TileKind::open}};
   }
 
   const Mask& mask_;

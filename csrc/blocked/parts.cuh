@@ -49,14 +49,18 @@ CUTE_DEVICE void write_parts(Values& values, const Source& target, Position at) 
   });
 }
 
-// Calls multiply(part of A, part of B, is_first) for each product that fp32 would not round away.
-// The small ones come first: tensor cores truncate each sum to the precision of its largest term.
-template <int kParts, class Multiply>
-CUTE_DEVICE void for_each_pair(Multiply multiply) {
+// Calls multiply(part of A, part of B, is_first) for each product that fp32 would not round away,
+// and flush() to add those since the first to the sum. Tensor cores truncate to the precision of
+// their largest term, so the small products come first; in scores, whose error the exponential
+// magnifies, they are flushed on their own.
+template <int kParts, bool kScores, class Multiply, class Flush>
+CUTE_DEVICE void for_each_pair(Multiply multiply, Flush flush) {
   CUTE_UNROLL
   for (int order = kParts - 1; order >= 0; --order) {
+    const bool starts = order == kParts - 1 || (kScores && order == 0);
     CUTE_UNROLL
-    for (int a = 0; a <= order; ++a) multiply(a, order - a, order == kParts - 1 && a == 0);
+    for (int a = 0; a <= order; ++a) multiply(a, order - a, starts && a == 0);
+    if (order == 0 || (kScores && order == 1)) flush();
   }
 }
 

@@ -88,6 +88,10 @@ constexpr double estimated_time(const Variant& variant, const Problem& problem, 
         "cute_attn: kernel='sm90' needs compute capability 9.0, and this card has " +
         version_of(card.capability) + "; 'auto' and 'sm80' are accepted");
   }
+  if (problem.dtype == Dtype::fp32) {
+    throw std::runtime_error(
+        "cute_attn: query has dtype Float; on CUDA float16 and bfloat16 are accepted");
+  }
   constexpr const char* kPasses[] = {"forward", "backward", "mask gradient"};
   throw std::runtime_error(
       "cute_attn: no " + (forced ? "sm" + std::to_string(int(*forced)) + " " : "") +

@@ -11,9 +11,23 @@ namespace {
 
 int64_t scratch_limit = blocked::kScratchLimit;
 
+std::vector<const Variant*> variants_within(const std::string& pattern, int shared_bytes) {
+  const std::regex expression(pattern);
+  std::vector<const Variant*> found;
+  for (const Variant* variant : compiled_variants()) {
+    // The fp32 kernels miss the accuracy rule on some shapes, so they run only when asked for by
+    // name.
+    const bool withheld = variant->geometry.parts > 1 && pattern.empty();
+    if (!withheld && std::regex_search(variant->name.begin(), variant->name.end(), expression) &&
+        (shared_bytes == 0 || variant->geometry.shared_bytes <= shared_bytes)) {
+      found.push_back(variant);
+    }
+  }
+  return found;
+}
+
 std::vector<const Variant*>& allowed_variants() {
-  static std::vector<const Variant*> allowed(compiled_variants().begin(),
-                                             compiled_variants().end());
+  static std::vector<const Variant*> allowed = variants_within("", 0);
   return allowed;
 }
 
@@ -48,15 +62,8 @@ void summarize_mask(const Plan& plan, Queue queue) {
 }  // namespace
 
 void restrict_plans(const std::string& pattern, int shared_bytes, int64_t scratch_bytes) {
-  const std::regex expression(pattern);
+  allowed_variants() = variants_within(pattern, shared_bytes);
   scratch_limit = scratch_bytes ? scratch_bytes : blocked::kScratchLimit;
-  allowed_variants().clear();
-  for (const Variant* variant : compiled_variants()) {
-    if (std::regex_search(variant->name.begin(), variant->name.end(), expression) &&
-        (shared_bytes == 0 || variant->geometry.shared_bytes <= shared_bytes)) {
-      allowed_variants().push_back(variant);
-    }
-  }
 }
 
 Plan plan_for(Pass pass, const Problem& problem, int device, std::optional<Family> forced) {

@@ -29,9 +29,11 @@ struct Plan {
     const bool skips_tiles = problem.mask.type != Mask::Type::none && problem.keys > geometry.keys;
     const bool uneven = strips.band.is_uneven() || skips_tiles;
 
+    // Interleaved heads push each other's Q, dO and dQ out of L2, so a backward's tail is shorter.
+    const int tail_blocks = backward ? greater(resident / 3, 1) : resident;
     // Under a causal mask the last queries see most keys, and the first keys are seen most.
     schedule = Schedule::make(problem.batch, strips.heads, strips.per_head, uneven,
-                              /*last_tile_first=*/!backward, resident);
+                              /*last_tile_first=*/!backward, tail_blocks);
     schedule.strictly_ordered = persistent && backward && problem.deterministic;
     // Heads that lie side by side are better read together, unless the bias is the larger part.
     schedule.batch_inside = problem.mask.heads > problem.mask.batches &&

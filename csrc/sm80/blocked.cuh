@@ -70,19 +70,21 @@ struct BlockedEngine {
       __syncthreads();
       load(step + kStages - 1);
       Stage& stage = stages[step % kStages];
-      auto multiply_parts = [&](Sum& into) {
-        blocked::for_each_pair<kParts>([&](int i, int j, bool) {
-          Mma::multiply_add(into, TileView<A, kDepthDownA>{stage.a[i]},
-                            TileView<B, kDepthDownB>{stage.b[j]});
-        });
+      auto multiply_parts = [&](Sum& into, int i, int j) {
+        Mma::multiply_add(into, TileView<A, kDepthDownA>{stage.a[i]},
+                          TileView<B, kDepthDownB>{stage.b[j]});
       };
       if constexpr (kParts == 1) {
-        multiply_parts(sum);
+        multiply_parts(sum, 0, 0);
       } else {
         // A long sum in the tensor cores would drift, since they truncate.
-        Sum term = zeros<kColumns>();
-        multiply_parts(term);
-        blocked::add_to(sum, term);
+        Sum term;
+        blocked::for_each_pair<kParts, !kDepthDownB>(
+            [&](int i, int j, bool is_first) {
+              if (is_first) term = zeros<kColumns>();
+              multiply_parts(term, i, j);
+            },
+            [&] { blocked::add_to(sum, term); });
       }
     }
   }

@@ -66,6 +66,9 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
     }
   }();
 
+  if constexpr (kConfig.q_in_registers)
+    __syncthreads();  // The output may be the next to write there.
+
   while (walk.has(visit)) {
     const Site site{batch, head, queries.begin, visit.tile * kKeys, visit.kind};
     load_async<kThreads>(shared.v, gV.from(site.first_key));

@@ -100,7 +100,7 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
       publish_to_async();
       grad_scores_ready[count % 2].arrive_as_warp();
 
-      auto release_stage = [&] { rings.grad_out.release(count), rings.q.release(count); };
+      auto release_stage = [&] { rings.grad_out.release(count), rings.q.release_as_lanes(count); };
       if (count % 2 == warpgroup) {
         Accumulator<kConfig.dim> tQrdQ;  // ((2, 2), 1, dim)
         shared.await_grad_scores(count);

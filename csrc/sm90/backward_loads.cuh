@@ -11,12 +11,13 @@ constexpr int kBackwardConsumerWarps = 8;
 // A tile of keys, and the tiles of queries that it meets.
 template <auto kConfig, bool kGeneral>
 struct KeyTile {
-  using Step = typename QueryWalk<kGeneral>::Step;
+  using Walk = QueryWalk<kGeneral, /*kAscending=*/!kGeneral>;
+  using Step = typename Walk::Step;
 
   Work work;
   Sequence sequence;
   Range keys;
-  QueryWalk<kGeneral> walk;
+  Walk walk;
 
   CUTE_DEVICE KeyTile(const BackwardParams& params, Work work)
       : work(work),
@@ -65,7 +66,7 @@ struct BackwardRings {
   CUTE_DEVICE void init() {
     k.init(1, kBackwardConsumerWarps);
     v.init(1, kBackwardConsumerWarps);
-    q.init(1, kBackwardConsumerWarps);
+    q.init(1, 32 * kBackwardConsumerWarps);
     grad_out.init(1, kBackwardConsumerWarps);
     queue.init(kBackwardConsumerWarps + 1);
   }

@@ -24,8 +24,8 @@ struct WideBackwardShared {
 
   CUTE_DEVICE void init() {
     rings.init();
-    probabilities_ring.init(4, kBackwardConsumerWarps);
-    grad_scores_ring.init(4, kBackwardConsumerWarps);
+    probabilities_ring.init(kWarpgroupThreads, 32 * kBackwardConsumerWarps);
+    grad_scores_ring.init(kWarpgroupThreads, kBackwardConsumerWarps);
   }
 };
 
@@ -104,7 +104,7 @@ CUTE_DEVICE void consume(const BackwardParams& params, WideBackwardShared<Elemen
     Barrier& full = ring.acquire(count);
     write();
     publish_to_async();
-    full.arrive_as_warp();
+    full.arrive();
     ring.wait(count);
   };
 
@@ -136,7 +136,7 @@ CUTE_DEVICE void consume(const BackwardParams& params, WideBackwardShared<Elemen
         finish<0>(tSrS);
         Accumulator<kKeys> tSrFactors;
         weights_and_factors(problem, rule, site, stats, scores, matrix(tSrFactors, warp % 4));
-        rings.q.release(count);
+        rings.q.release_as_lanes(count);
         hand_over(p_ring, count, [&] {
           put(tSrS, sP);
           if constexpr (kGeneral) put(tSrFactors, sFactors);
@@ -144,7 +144,7 @@ CUTE_DEVICE void consume(const BackwardParams& params, WideBackwardShared<Elemen
         rings.grad_out.wait(count);
         gradient.add(sdO, sP);
         rings.grad_out.release(count);
-        p_ring.release(count);
+        p_ring.release_as_lanes(count);
         ds_ring.wait(count);
       } else {
         rings.grad_out.wait(count);
@@ -154,10 +154,10 @@ CUTE_DEVICE void consume(const BackwardParams& params, WideBackwardShared<Elemen
         p_ring.wait(count);
         Tensor tSrFactors = load_rows(sFactors.transposed(), first_row);
         apply_factors<kGeneral>(problem, stats, matrix(tSrFactors, warp % 4), scores);
-        p_ring.release(count);
+        p_ring.release_as_lanes(count);
         hand_over(ds_ring, count, [&] { put(tSrS, sdS); });
         gradient.add(sQ, sdS);
-        rings.q.release(count);
+        rings.q.release_as_lanes(count);
       }
 
       float* strip = params.workspace.grad_q_strip(problem.flat_head(work.batch, site.head),

@@ -109,14 +109,18 @@ struct BlockedConsumer {
       } else {
         // A long sum in the tensor cores would drift, since they truncate.
         Sum term;
-        warpgroup_arrive();
-        blocked::for_each_pair<kParts>([&](int i, int j, bool is_first) {
-          issue(term.data(), a(i), b(j), !is_first, std::make_index_sequence<kValues<Sum>>{});
-        });
-        warpgroup_commit_batch();
-        finish<0>(term);
+        blocked::for_each_pair<kParts, !kDepthDownB>(
+            [&](int i, int j, bool is_first) {
+              if (is_first) warpgroup_arrive();
+              issue(term.data(), a(i), b(j), !is_first, std::make_index_sequence<kValues<Sum>>{});
+            },
+            [&] {
+              warpgroup_commit_batch();
+              finish<0>(term);
+              blocked::add_to(sum, term);
+              pin(sum);
+            });
         shared.ring.release(count);
-        blocked::add_to(sum, term);
       }
     }
     if constexpr (kParts == 1) {

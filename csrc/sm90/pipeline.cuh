@@ -83,9 +83,11 @@ class Ring {
     return full_[stage(item)];
   }
 
-  // The readers' side, a warp at a time.
+  // The readers' side, a warp at a time. Where lanes read the buffer themselves, each arrives:
+  // racecheck does not follow an order that passes through __syncwarp.
   CUTE_DEVICE void wait(unsigned item) { full_[stage(item)].wait(item / kStages); }
   CUTE_DEVICE void release(unsigned item) { empty_[stage(item)].arrive_as_warp(); }
+  CUTE_DEVICE void release_as_lanes(unsigned item) { empty_[stage(item)].arrive(); }
 
  private:
   Barrier full_[kStages], empty_[kStages];
@@ -107,7 +109,7 @@ class WorkQueue {
     return skipped + (schedule.tickets ? atomicAdd(schedule.tickets, 1) : index);
   }
 
-  CUTE_DEVICE void init(int reader_warps) { ring_.init(1, reader_warps); }
+  CUTE_DEVICE void init(int reader_warps) { ring_.init(1, 32 * reader_warps); }
 
   CUTE_DEVICE Work push(unsigned item, const Schedule& schedule, int index) {
     const Work work = index < schedule.size() ? schedule[index] : kEnd;
@@ -120,7 +122,7 @@ class WorkQueue {
   CUTE_DEVICE Work pop(unsigned item) {
     ring_.wait(item);
     const Work work = slots_[ring_.stage(item)];
-    ring_.release(item);
+    ring_.release_as_lanes(item);
     return {uniform(work.batch), uniform(work.head), uniform(work.tile)};
   }
 

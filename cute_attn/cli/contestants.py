@@ -63,7 +63,7 @@ def _unfused(workload: Workload) -> Attention:
             key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
         pair = query.flatten(0, 1), key.flatten(0, 1).mT
         scores = torch.baddbmm(hidden, *pair, beta=int(workload.causal), alpha=workload.dim**-0.5)
-        return scores.softmax(-1).unflatten(0, query.shape[:2]) @ value
+        return torch.matmul(scores.softmax(-1).unflatten(0, query.shape[:2]), value)
 
     return attention
 

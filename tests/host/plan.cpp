@@ -142,5 +142,9 @@ int main() {
   for (Family family : {Family::sm80, Family::sm90}) {
     EXPECT(choose(Pass::backward, problem, kCards[3], all, family).family == family);
   }
+  Problem in_fp32 = problem;
+  in_fp32.dtype = Dtype::fp32;
+  EXPECT(
+      throws("float16 and bfloat16", [&] { choose(Pass::forward, in_fp32, kCards[0], {}, {}); }));
   check_targets();
 }

@@ -51,6 +51,14 @@ void check_walks(Range tiles, const std::array<int, 2>& visible) {
   };
   check(QueryWalk<true>(problem, links, {}, tiles), true);
   check(QueryWalk<false>(problem, links, {}, tiles), false);
+
+  const QueryWalk<false, true> ascending(problem, links, {}, tiles);
+  auto step = ascending.first();
+  for (int i = 0; i < 2 * tiles.size(); ++i, step = ascending.after(step)) {
+    EXPECT(ascending.has(step) && step.head == i / tiles.size());
+    EXPECT(step.visit.tile == tiles.begin + i % tiles.size());
+  }
+  EXPECT(!ascending.has(step));
 }
 
 // Each tile of scores is a term of exactly one block, the one that it was broadcast from.
