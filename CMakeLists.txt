@@ -23,12 +23,14 @@ include(cmake/kernels.cmake)
 add_library(
   cute_attn MODULE
   csrc/api/attention.cpp
+  csrc/api/cache.cpp
   csrc/api/call.cpp
   csrc/api/introspection.cpp
   csrc/api/merge.cpp
   csrc/api/tensors.cpp
   csrc/dispatch/blocked.cpp
   csrc/dispatch/launch.cpp
+  csrc/dispatch/packing.cpp
   csrc/dispatch/runtime.cpp
   csrc/dispatch/tensor_map.cpp
   ${IMAGES_SOURCE})

@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from cute_attn import ops, options, shapes
-from cute_attn.call import Call, scale_of
+from cute_attn.call import Call
+from cute_attn.packed import jagged_sdpa
 
 
 def sdpa(
@@ -30,7 +31,7 @@ def sdpa(
     """softmax(scale * query @ key^T + attn_mask) @ value, with the arguments of torch's function.
 
     Args:
-        query: (..., heads, queries, dim).
+        query: (..., heads, queries, dim). All three may be jagged nested tensors.
         key: (..., heads, keys, dim). Leading dims broadcast as in `matmul`.
         value: (..., heads, keys, dim_v).
         attn_mask: bool (True attends), additive, or a `CausalBias`. Broadcasts to the scores.
@@ -60,6 +61,13 @@ def sdpa(
         is not None
     ):
         return out
+    if getattr(query, "is_nested", False):
+        return jagged_sdpa(
+            query, key, value, attn_mask, dropout_p=dropout_p, is_causal=is_causal, scale=scale,
+            enable_gqa=enable_gqa, causal_align=causal_align, window=window, softcap=softcap,
+            alibi_slopes=alibi_slopes, sinks=sinks, return_lse=return_lse,
+            deterministic=deterministic, kernel=kernel,
+        )  # fmt: skip
     call, folding = bind(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, causal_align,
         window, softcap, alibi_slopes, sinks, deterministic, kernel,
@@ -93,22 +101,8 @@ def bind(
         attn_mask, is_causal, causal_align = None, True, align
     query, key, value, attn_mask = options.checked_operands(query, key, value, attn_mask)
     query, key, value, attn_mask, folding = shapes.fold(query, key, value, attn_mask, enable_gqa)
-    left, right, bottom_right = options.band(is_causal, window, causal_align)
-    call = Call(
-        query,
-        key,
-        value,
-        attn_mask,
-        None if alibi_slopes is None else options.slopes(alibi_slopes, query, folding),
-        None if sinks is None else options.sinks(sinks, query),
-        None if dropout_p == 0 else options.seed(dropout_p, query),
-        scale_of(query, scale),
-        0.0 if softcap is None else options.softcap(softcap),
-        dropout_p,
-        left,
-        right,
-        bottom_right,
-        deterministic,
-        options.family(kernel, query),
-    )
+    call = options.call(
+        query, key, value, attn_mask, folding, dropout_p, is_causal, scale, causal_align, window,
+        softcap, alibi_slopes, sinks, deterministic, kernel,
+    )  # fmt: skip
     return call, folding

@@ -27,6 +27,15 @@ class Call(NamedTuple):
     family: int  # 80, 90, or 0 for the faster.
 
 
+class Packing(NamedTuple):
+    """Leads the arguments of the ops on packed sequences, whose Call has a batch of 1."""
+
+    query_offsets: Tensor
+    key_offsets: Tensor
+    longest_query: int
+    longest_key: int
+
+
 TENSOR_COUNT = Call._fields.index("scale")
 
 

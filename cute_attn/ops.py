@@ -9,13 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_attn import batching, reference
-from cute_attn.call import OPEN, TENSOR_COUNT, Call, scale_of, working_dtype
-from cute_attn.registration import complete, is_transformed
+from cute_attn import batching, ragged_reference, reference
+from cute_attn.call import OPEN, TENSOR_COUNT, Call, Packing, scale_of, working_dtype
+from cute_attn.registration import complete, complete_for_inference, is_transformed
 from cute_attn.shapes import are_folded
 
 FORWARD = torch.ops.cute_attn.forward.default
 BACKWARD = torch.ops.cute_attn.backward.default
+PACKED_FORWARD = torch.ops.cute_attn.varlen_forward.default
+PACKED_BACKWARD = torch.ops.cute_attn.varlen_backward.default
+CACHED = torch.ops.cute_attn.cached.default
 _INFER = torch.ops.cute_attn.infer.default
 
 
@@ -35,6 +38,9 @@ def plain_inference(
         and query.is_cuda
         and not _is_recorded(query, key, value)
         and not torch.is_autocast_enabled("cuda")
+        and query.dtype == key.dtype == value.dtype
+        and key.is_cuda
+        and value.is_cuda
         and not (query.is_nested or key.is_nested or value.is_nested)
         and are_folded(query.shape, key.shape, value.shape, enable_gqa)
     ):
@@ -49,16 +55,33 @@ def plain_inference(
 def output(call: Call) -> Tensor:
     """Skips the LSE and autograd's Python layer, half the host time, if nothing is recording."""
     if not call.query.is_cuda or _is_recorded(*call[:TENSOR_COUNT]):
-        return _forward(*call)[0]
+        return forward(*call)[0]
     out: Tensor = _INFER(*call)
     return out
 
 
 def output_and_lse(call: Call) -> tuple[Tensor, Tensor]:
-    out, lse = _forward(*call)
+    out, lse = forward(*call)
+    return out, whole_lse(call, lse)
+
+
+def whole_lse(call: Call, lse: Tensor) -> Tensor:
     if call.sinks is not None and call.key.shape[2] == 0:  # No kernel has run.
-        return out, call.sinks[:, None].expand(out.shape[:3]).clone()
-    return out, lse.sum(-1)
+        return call.sinks[:, None].expand(lse.shape[:3]).clone()
+    return lse.sum(-1)
+
+
+def split_lse(lse: Tensor) -> Tensor:
+    """For a backward whose LSE came from elsewhere. Far from 0 the kernels want it as the shift."""
+    shift = lse.where((lse.abs() > 128) & lse.isfinite(), 0)
+    return torch.stack([shift, lse - shift], dim=-1)
+
+
+def settled(call: Call) -> Call:
+    """With torch's setting, where the caller left determinism to it."""
+    if call.deterministic is not None:
+        return call
+    return call._replace(deterministic=torch.are_deterministic_algorithms_enabled())
 
 
 def _empty_in_order_of(like: Tensor, dim: int) -> Tensor:
@@ -89,32 +112,48 @@ def _fake_backward(
     )
 
 
+def _after_packing(fake: Any) -> Any:
+    return lambda *arguments: fake(*arguments[len(Packing._fields) :])
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:TENSOR_COUNT])
-    ctx.options = inputs[TENSOR_COUNT:]
+    packing, call = inputs[: -len(Call._fields)], inputs[-len(Call._fields) :]
+    ctx.save_for_backward(*output, *call[:TENSOR_COUNT], *packing[:2])
+    ctx.options, ctx.longest = call[TENSOR_COUNT:], packing[2:]
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
     out, lse, *tensors = ctx.saved_tensors
-    call, needs_grad = Call(*tensors, *ctx.options), Call(*ctx.needs_input_grad)
-    if call.deterministic is None:
-        call = call._replace(deterministic=torch.are_deterministic_algorithms_enabled())
-    *grads, grad_mask, sink_terms = _backward(
+    call = settled(Call(*tensors[:TENSOR_COUNT], *ctx.options))
+    packing = (*tensors[TENSOR_COUNT:], *ctx.longest)
+    needs_grad = Call(*ctx.needs_input_grad[len(packing) :])
+    *grads, grad_mask, sink_terms = (packed_backward if packing else backward)(
+        *packing,
         torch.zeros_like(out) if grad_out is None else grad_out,
         None if grad_lse is None else grad_lse[..., 1],  # The other part counts as a constant.
         *(out, lse, needs_grad.mask, *call),
     )
     grad_sinks = sink_terms.sum((0, 2)) if needs_grad.sinks else None
-    others = (None,) * (1 + len(ctx.options))
-    return *grads, grad_mask if needs_grad.mask else None, None, grad_sinks, *others
+    of_tensors = (*grads, grad_mask if needs_grad.mask else None, None, grad_sinks, None)
+    return (None,) * len(packing) + of_tensors + (None,) * len(ctx.options)
 
 
-_forward = complete(FORWARD, _fake_forward, reference.forward, _save, _differentiate)
-_backward = complete(BACKWARD, _fake_backward, reference.backward)
+forward = complete(FORWARD, _fake_forward, reference.forward, _save, _differentiate)
+backward = complete(BACKWARD, _fake_backward, reference.backward)
 batching.register(FORWARD)
 batching.register(BACKWARD)
-
-torch.library.register_fake(_INFER, lambda *arguments: _fake_forward(*arguments)[0])
-_LIBRARY = torch.library.Library("cute_attn", "IMPL")
-_LIBRARY.impl("infer", torch.library.fallthrough_kernel, "Autograd")
+packed_forward = complete(
+    PACKED_FORWARD,
+    _after_packing(_fake_forward),
+    ragged_reference.packed_forward,
+    _save,
+    _differentiate,
+)
+packed_backward = complete(
+    PACKED_BACKWARD, _after_packing(_fake_backward), ragged_reference.packed_backward
+)
+complete_for_inference(_INFER, lambda *arguments: _fake_forward(*arguments)[0])
+complete_for_inference(
+    CACHED, lambda counts, pages, key, value, *call: _fake_forward(*call), ragged_reference.cached
+)

@@ -2,12 +2,13 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cute_attn.call import OPEN, working_dtype
+from cute_attn.call import OPEN, Call, scale_of, working_dtype
 from cute_attn.shapes import Folding, broadcasts_to
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -20,7 +21,9 @@ def _require_tensor(name: str, tensor: Any, query: Tensor) -> None:
     if tensor.device != query.device:
         raise ValueError(f"cute_attn: {name} is on {tensor.device}, but query on {query.device}")
     if tensor.is_nested:
-        raise NotImplementedError(f"cute_attn: {name} is a nested tensor; pad it")
+        raise NotImplementedError(
+            f"cute_attn: {name} is a nested tensor, which this call does not take"
+        )
 
 
 def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -57,6 +60,46 @@ def checked_operands(
     return query, key, value, mask
 
 
+def checked_for_cache(
+    query: Tensor, key_cache: Tensor, value_cache: Tensor, key: Tensor | None, value: Tensor | None
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The three that are no cache. Under autocast they take the cache's dtype, which stays."""
+    given = {"query": query, "key_cache": key_cache, "value_cache": value_cache}
+    if key is not None and value is not None:
+        given |= {"key": key, "value": value}
+    for name, tensor in given.items():
+        _require_tensor(name, tensor, query)
+    dtype = key_cache.dtype
+    if torch.is_autocast_enabled("cuda" if query.is_cuda else "cpu"):
+        given = {name: x if "cache" in name else _autocast(x, dtype) for name, x in given.items()}
+    if dtype not in _DTYPES or any(tensor.dtype != dtype for tensor in given.values()):
+        listed = ", ".join(f"{name} {tensor.dtype}" for name, tensor in given.items())
+        raise TypeError(f"cute_attn: the dtypes must be the same floating type, but are: {listed}")
+    return given["query"], given.get("key"), given.get("value")
+
+
+def indices(name: str, tensor: Tensor, query: Tensor, shape: Sequence[int | None]) -> Tensor:
+    """Lengths, offsets or pages, in int32. None in `shape` stands for any size."""
+    _require_tensor(name, tensor, query)
+    if tensor.dtype == torch.int64:
+        tensor = tensor.clamp(-1, 2**31 - 1).int()
+    if tensor.dtype != torch.int32:
+        raise TypeError(f"cute_attn: {name} is {tensor.dtype}; int32 and int64 are accepted")
+    pairs = zip(shape, tensor.shape, strict=False)
+    if tensor.dim() != len(shape) or any(a is not None and a != b for a, b in pairs):
+        wanted = str(tuple(shape)).replace("None", "any")
+        raise ValueError(f"cute_attn: {name} has shape {tuple(tensor.shape)}; it takes {wanted}")
+    return tensor.contiguous()
+
+
+def count(name: str, number: int) -> int:
+    if not isinstance(number, int | torch.SymInt):
+        raise TypeError(f"cute_attn: {name} must be an int, not {type(number).__name__}")
+    if number < 0:
+        raise ValueError(f"cute_attn: {name} is {number}; 0 or more is accepted")
+    return number
+
+
 def causal_bias(mask: Any, is_causal: bool, causal_align: str) -> str | None:
     """The alignment that a `CausalBias` stands for; None for any other mask."""
     # The module takes seconds to import, and no such mask exists until it has been.
@@ -74,7 +117,7 @@ def causal_bias(mask: Any, is_causal: bool, causal_align: str) -> str | None:
     return "top_left"
 
 
-def band(is_causal: bool, window: Any, causal_align: str) -> tuple[int, int, bool]:
+def _band(is_causal: bool, window: Any, causal_align: str) -> tuple[int, int, bool]:
     """The reach to the left and to the right, and whether the diagonal ends at the bottom right."""
     if causal_align != "top_left" and causal_align != "bottom_right":
         raise ValueError(
@@ -94,13 +137,13 @@ def band(is_causal: bool, window: Any, causal_align: str) -> tuple[int, int, boo
     return left, 0 if is_causal else right, causal_align == "bottom_right"
 
 
-def softcap(cap: float) -> float:
+def _softcap(cap: float) -> float:
     if not 0 < cap < math.inf:
         raise ValueError(f"cute_attn: softcap is {cap}; a positive number or None is accepted")
     return cap
 
 
-def seed(dropout_p: float, query: Tensor) -> Tensor:
+def _seed(dropout_p: float, query: Tensor) -> Tensor:
     """Drawn on the device, so that it follows torch's generator through graphs and checkpoints."""
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"cute_attn: dropout_p is {dropout_p}; 0 to 1 is accepted")
@@ -114,11 +157,11 @@ def _widened(name: str, tensor: Tensor, query: Tensor) -> Tensor:
     return tensor.to(working_dtype(query)).contiguous()
 
 
-def slopes(tensor: Tensor, query: Tensor, folding: Folding | None) -> Tensor:
+def _slopes(tensor: Tensor, query: Tensor, folding: Folding | None) -> Tensor:
     tensor = _widened("alibi_slopes", tensor, query)
     if tensor.requires_grad and torch.is_grad_enabled():
         raise NotImplementedError("cute_attn: alibi_slopes gets no gradient; detach it")
-    folding = folding or Folding.of_batch(query)
+    folding = folding or Folding.of_batch(query.shape[0])
     whole = (*folding.batch, query.shape[1])
     if tensor.shape[-1:] != whole[-1:] or not broadcasts_to(tensor.shape, whole):
         raise ValueError(
@@ -128,7 +171,7 @@ def slopes(tensor: Tensor, query: Tensor, folding: Folding | None) -> Tensor:
     return folding.fold(tensor[..., None, None])[..., 0, 0]
 
 
-def sinks(tensor: Tensor, query: Tensor) -> Tensor:
+def _sinks(tensor: Tensor, query: Tensor) -> Tensor:
     tensor = _widened("sinks", tensor, query)
     if tensor.shape != query.shape[1:2]:
         raise ValueError(
@@ -137,7 +180,7 @@ def sinks(tensor: Tensor, query: Tensor) -> Tensor:
     return tensor
 
 
-def family(kernel: str, query: Tensor) -> int:
+def _family(kernel: str, query: Tensor) -> int:
     if kernel == "auto":
         return 0
     if kernel not in _FAMILIES:
@@ -147,3 +190,41 @@ def family(kernel: str, query: Tensor) -> int:
             f"cute_attn: kernel={kernel!r} needs CUDA tensors, and query is on the CPU"
         )
     return _FAMILIES[kernel]
+
+
+def call(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    folding: Folding | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    causal_align: str,
+    window: Any,
+    softcap: float | None,
+    alibi_slopes: Tensor | None,
+    sinks: Tensor | None,
+    deterministic: bool | None,
+    kernel: str,
+) -> Call:
+    """Checks the options, for tensors that are already as the ops take them."""
+    left, right, bottom_right = _band(is_causal, window, causal_align)
+    return Call(
+        query,
+        key,
+        value,
+        mask,
+        None if alibi_slopes is None else _slopes(alibi_slopes, query, folding),
+        None if sinks is None else _sinks(sinks, query),
+        None if dropout_p == 0 else _seed(dropout_p, query),
+        scale_of(query, scale),
+        0.0 if softcap is None else _softcap(softcap),
+        dropout_p,
+        left,
+        right,
+        bottom_right,
+        deterministic,
+        _family(kernel, query),
+    )

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from cute_attn import ops
 from cute_attn.attention import bind, sdpa
 
 
@@ -65,8 +66,7 @@ def explain(*arguments: Any, **keywords: Any) -> Plan:
     on_gpu = isinstance(given["query"], torch.Tensor) and given["query"].is_cuda
     with torch.random.fork_rng([given["query"].device] if on_gpu else []):  # Dropout draws a seed.
         call, _ = bind(**given)
-    if call.deterministic is None:
-        call = call._replace(deterministic=torch.are_deterministic_algorithms_enabled())
+    call = ops.settled(call)
 
     copies = [
         name

@@ -11,6 +11,8 @@ import cute_attn.library  # noqa: F401  (defines the ops)
 
 Kernel = Callable[..., tuple[Tensor, ...]]
 
+_LIBRARY = torch.library.Library("cute_attn", "IMPL")
+
 
 def is_transformed() -> bool:
     """Whether torch.func or forward-mode AD is at work."""
@@ -25,6 +27,24 @@ def _refuse_double_backward(ctx: Any, *grads: Any) -> Any:
     raise NotImplementedError("cute_attn: double backward is not supported")
 
 
+def _register_on_cpu(op: Any, fake: Kernel, plain: Kernel) -> None:
+    def on_cpu(*arguments: Any) -> tuple[Tensor, ...]:
+        with torch.autocast("cpu", enabled=False):
+            # The results take the dtypes and strides that the fake kernel promises.
+            pairs = zip(fake(*arguments), plain(*arguments), strict=True)
+            return tuple(empty.copy_(result) for empty, result in pairs)
+
+    torch.library.register_kernel(op, "cpu", on_cpu)
+
+
+def complete_for_inference(op: Any, fake: Callable[..., Any], plain: Kernel | None = None) -> None:
+    """For an op whose callers see to it that no gradient is needed."""
+    torch.library.register_fake(op, fake)
+    _LIBRARY.impl(op, torch.library.fallthrough_kernel, "Autograd")
+    if plain:
+        _register_on_cpu(op, fake, plain)
+
+
 def complete(
     op: Any,
     fake: Kernel,
@@ -34,14 +54,8 @@ def complete(
 ) -> Kernel:
     """Registers the kernels, and returns the way to call the op."""
 
-    def on_cpu(*arguments: Any) -> tuple[Tensor, ...]:
-        with torch.autocast("cpu", enabled=False):
-            # The results take the dtypes and strides that the fake kernel promises.
-            pairs = zip(fake(*arguments), plain(*arguments), strict=True)
-            return tuple(empty.copy_(result) for empty, result in pairs)
-
     torch.library.register_fake(op, fake)
-    torch.library.register_kernel(op, "cpu", on_cpu)
+    _register_on_cpu(op, fake, plain)
     torch.library.register_autograd(op, differentiate, setup_context=save)
 
     class Transformable(torch.autograd.Function):

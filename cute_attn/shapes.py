@@ -17,8 +17,8 @@ class Folding:
     has_heads: bool = True
 
     @staticmethod
-    def of_batch(query: Tensor) -> "Folding":
-        return Folding((query.shape[0],), (0,))
+    def of_batch(size: int) -> "Folding":
+        return Folding((size,), (0,))
 
     def fold(self, tensor: Tensor, broadcast: bool = True) -> Tensor:
         shape = _with_rank(tensor.shape, len(self.batch) + 3)
@@ -99,6 +99,42 @@ def are_folded(q: Sequence[int], k: Sequence[int], v: Sequence[int], enable_gqa:
         and dim > 0
         and dim_v > 0
     )
+
+
+def check_packed(q: Sequence[int], k: Sequence[int], v: Sequence[int], enable_gqa: bool) -> None:
+    folded = [(1, shape[1], shape[0], shape[2]) for shape in (q, k, v) if len(shape) == 3]
+    if len(folded) != 3 or not are_folded(folded[0], folded[1], folded[2], enable_gqa):
+        heads = "K/V heads that divide query's" if enable_gqa else "as many heads as query"
+        reason = "packed tensors are (tokens, heads, dim); key needs query's head dim and"
+        raise _refusal(f"{reason} {heads}, and value key's tokens and heads", q, k, v)
+
+
+def check_cached(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    is_paged: bool,
+) -> None:
+    q, k, v = query.shape, key_cache.shape, value_cache.shape
+    if not are_folded((*k[:1], *q[1:]) if is_paged else q, k, v, enable_gqa=True):
+        layout = "pages, K/V heads, page size" if is_paged else "batch, K/V heads, capacity"
+        reason = f"query is (batch, heads, queries, dim), and the caches are ({layout}, dim)"
+        raise _refusal(f"{reason} with K/V heads that divide query's", q, k, v)
+    if key is None or value is None:
+        return
+    rows = (q[0], k[1], key.shape[2] if key.dim() == 4 else 1)
+    for name, fresh, cache in (("key", key, key_cache), ("value", value, value_cache)):
+        if fresh.shape != (*rows, cache.shape[3]):
+            raise ValueError(
+                f"cute_attn: {name} has shape {tuple(fresh.shape)}; "
+                f"it takes {(*rows, cache.shape[3])}"
+            )
+        if any(
+            step == 0 and size > 1 for step, size in zip(cache.stride(), cache.shape, strict=True)
+        ):
+            raise ValueError(f"cute_attn: {name}_cache is expanded, and cannot be appended to")
 
 
 def fold(

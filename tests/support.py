@@ -5,13 +5,15 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 import torch
 
 import cute_attn
-from cute_attn import accuracy
+from cute_attn import accuracy, library
 
 ROOT = Path(__file__).parent.parent
 HALVES = [torch.float16, torch.bfloat16]
+PASSES = ("forward", "backward", "mask_gradient")
 
 
 def operands(
@@ -21,6 +23,17 @@ def operands(
     kv_heads, dim_v = kv_heads or heads, dim_v or dim
     shapes = [(heads, queries, dim), (kv_heads, keys, dim), (kv_heads, keys, dim_v)]
     return [torch.randn(batch, *shape, device=device, dtype=dtype) for shape in shapes]
+
+
+def only(variant):
+    """Restricts the variant's pass to it, and leaves the other passes free."""
+    card = torch.cuda.get_device_properties()
+    if variant["shared_bytes"] > card.shared_memory_per_block_optin or (
+        variant["name"].startswith("sm90") and card.major != 9
+    ):
+        pytest.skip("this card cannot run the variant")
+    others = [name for name in PASSES if name not in variant["name"]]
+    return library.restricted("|".join([f"^{variant['name']}$", *others]))
 
 
 @contextmanager
@@ -99,6 +112,27 @@ def patchy_mask(shape, device):
 
 def additive(mask, dtype):
     return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, -torch.inf)
+
+
+@contextmanager
+def calls_to_us():
+    """Afterwards, the names of our ops that ran on real tensors, without their namespace."""
+    calls = []
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        yield calls
+
+    def is_outermost(event):
+        parent = event.cpu_parent
+        while (
+            parent
+            and not parent.name.startswith("cute_attn::")
+            and "dynamo_timed" not in parent.name
+        ):
+            parent = parent.cpu_parent
+        return parent is None
+
+    ours = [event for event in profile.events() if event.name.startswith("cute_attn::")]
+    calls += [event.name.removeprefix("cute_attn::") for event in ours if is_outermost(event)]
 
 
 def peak_bytes(call):

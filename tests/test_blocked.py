@@ -4,7 +4,16 @@ import itertools
 
 import pytest
 import torch
-from support import HALVES, additive, assert_accurate, operands, ours, patchy_mask, peak_bytes
+from support import (
+    HALVES,
+    additive,
+    assert_accurate,
+    named_results,
+    operands,
+    ours,
+    patchy_mask,
+    peak_bytes,
+)
 
 import cute_attn
 from cute_attn import accuracy, library
@@ -33,9 +42,7 @@ def test_wide_heads(gpu, dtype, dim):
 
 @pytest.mark.parametrize("dim", [1, 7, 16, 64, 65, 128, 256, 500, 1024])
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_fp32(any_card, dim, is_causal, request):
-    if dim == 1 and not is_causal:
-        request.applymarker(pytest.mark.xfail(reason="on wgmma, dK misses the rule at head dim 1"))
+def test_fp32(any_card, dim, is_causal):
     assert_accurate(
         operands(any_card, 2, 4, 300, dim, 450, dtype=torch.float32), is_causal=is_causal
     )
@@ -48,29 +55,52 @@ def test_fp32_does_not_drift_over_a_long_sum(gpu):
     assert_within_rule({"out": cute_attn.sdpa(*inputs)}, inputs, None)
 
 
+@pytest.mark.parametrize("size", [12, 90], ids=["split", "fp64"])
 @pytest.mark.parametrize(
-    "exponents", [(90, -90, 0, 0), (-90, 90, 0, 0), (0, 0, 90, -90), (0, 0, -90, 90)], ids=str
+    "signs", [(1, -1, 0, 0), (-1, 1, 0, 0), (0, 0, 1, -1), (0, 0, -1, 0)], ids=str
 )
-def test_fp32_over_its_range(gpu, exponents):
-    """Powers of two that cancel change no digit, in whatever tensors they are."""
-    inputs = [
-        *operands(gpu, 1, 2, 200, 64, dtype=torch.float32),
-        torch.randn(1, 2, 200, 64, device=gpu),
+def test_fp32_over_its_range(gpu, size, signs):
+    """Powers of two change no digit, in whatever tensors they are."""
+    tensors = [
+        *operands(gpu, 1, 8, 200, 64, dtype=torch.float32),
+        torch.randn(1, 8, 200, 64, device=gpu),
     ]
-    expected = assert_accurate(inputs[:3], inputs[3])
-    q, k, v, grad_out = exponents
-    *scaled, scaled_grad_out = (x * 2.0**e for x, e in zip(inputs, exponents, strict=True))
-    for found, result, e in zip(
-        ours(scaled, scaled_grad_out), expected, (v, k, q, grad_out), strict=True
-    ):
-        torch.testing.assert_close(found * 2.0**-e, result, atol=1e-7, rtol=0)
+    q, k, v, g = gains = [2.0 ** (size * sign) for sign in signs]
+    *scaled, grad_out = (x * gain for x, gain in zip(tensors, gains, strict=True))
+    found = named_results(scaled, grad_out)
+    for name, gain in zip(found, (v, k * v * g, q * v * g, g), strict=True):
+        found[name] /= gain
+    assert_within_rule(found, tensors[:3], tensors[3])
 
 
-def test_fp32_rows_of_unlike_magnitude(gpu):
-    query, key, value = operands(gpu, 1, 2, 200, 64, dtype=torch.float32)
-    expected = cute_attn.sdpa(query, key, value, is_causal=True)
-    value[:, :, 100:] *= 1e30
-    assert cute_attn.sdpa(query, key, value, is_causal=True)[:, :, :100].equal(expected[:, :, :100])
+@pytest.mark.parametrize("gain", [1e4, 1e12, 1e30])
+def test_fp32_rows_of_unlike_magnitude(gpu, gain):
+    inputs = operands(gpu, 1, 8, 200, 64, dtype=torch.float32)
+    inputs[2][:, :, 100:] *= gain
+    found = {"out": cute_attn.sdpa(*inputs, is_causal=True)[:, :, :100]}
+    assert_within_rule(found, inputs, None, slice(100), is_causal=True)
+
+
+@pytest.mark.parametrize("gain", [2.0**10, 2.0**20, 2.0**40])
+def test_fp32_columns_of_unlike_magnitude(gpu, gain):
+    inputs = operands(gpu, 1, 8, 200, 64, dtype=torch.float32)
+    inputs[0][..., 3] *= gain
+    inputs[1][..., 3] /= gain
+    assert_within_rule({"out": cute_attn.sdpa(*inputs)}, inputs, None)
+
+
+@pytest.mark.parametrize("outlier", [200, 1e7])
+def test_fp32_outlier_that_the_sample_misses(gpu, outlier):
+    inputs = operands(gpu, 2, 8, 700, 64, dtype=torch.float32)
+    grad_out = torch.randn_like(inputs[0])
+    inputs[2][1, 7, 699, 5] = grad_out[1, 7, 3, 5] = outlier
+    found = {name: x[:1] for name, x in named_results(inputs, grad_out).items()}
+    assert_within_rule(found, [x[:1] for x in inputs], grad_out[:1])
+
+
+def test_fp32_loss_on_the_lse_alone(gpu):
+    inputs = operands(gpu, 2, 4, 300, 64, dtype=torch.float32)
+    assert_accurate(inputs, torch.zeros_like(inputs[0]), with_lse=True)
 
 
 @pytest.mark.parametrize("shape", itertools.product((1, 2), (1, 3), (1, 150), (1, 300)), ids=str)

@@ -36,12 +36,12 @@ def test_info(capsys):
 
 def test_example():
     done = run_python("-m", "examples.model_new")
-    assert "ModelNew matches Model" in done.stdout, done.stderr
+    assert done.stdout.count("ModelNew matches Model") == 2, done.stderr
 
 
 def test_listed_workloads():
     rows = {row.name: row for row in workloads.listed()}
-    assert len(rows) == 46
+    assert len(rows) == 52
     assert rows["d128-s4k"].flop("forward") == 4 * 4 * 16 * 4096**2 * 128
     assert rows["d128-s4k-causal"].flop("backward") == 1.25 * rows["d128-s4k"].flop("forward")
 
@@ -91,6 +91,16 @@ def test_masked_workloads_are_checked(mask):
     workload = workloads.Workload("masked", "mine", 3, 2, 2, 160, 160, 16, 16, mask=mask)
     outcome = measure(workload, contestants.lineup([]), "cpu")["cute_attn"]
     assert len(outcome.errors) == 4 + (mask == "bias") and "backward" in outcome.microseconds
+
+
+@pytest.mark.parametrize("layout", ["equal", "paged"])
+def test_packed_and_paged_workloads_are_checked(layout):
+    sizes = (3, 4, 2, 48, 48, 16, 16)
+    workload = workloads.Workload(
+        "ragged", "mine", *sizes, causal=True, backward=layout == "equal", layout=layout
+    )
+    outcomes = measure(workload, contestants.lineup(["default", "sdpa"]), "cpu")
+    assert all(x.errors and "forward" in x.microseconds for x in outcomes.values())
 
 
 @pytest.mark.gpu

@@ -70,8 +70,7 @@ def test_options(options, message):
     [
         ({"dim": 1032}, "query has head dim 1032.*1024"),
         ({"dim": 64, "dim_v": 1025}, "value has head dim 1025.*1024"),
-        ({"dim": 64, "dtype": torch.float64}, "Double.*float16 and bfloat16"),
-        ({"dim": 64, "dtype": torch.float32}, "Float.*float16 and bfloat16"),
+        ({"dim": 64, "dtype": torch.float64}, "Double.*bfloat16 and float32"),
     ],
 )
 def test_limits_of_the_kernels(keywords, message):

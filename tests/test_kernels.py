@@ -6,6 +6,7 @@ from support import (
     HALVES,
     assert_accurate,
     new_memory_is_nan,
+    only,
     operands,
     ours,
     patchy_mask,
@@ -14,8 +15,6 @@ from support import (
 
 import cute_attn
 from cute_attn import library
-
-PASSES = ("forward", "backward", "mask_gradient")
 
 
 def with_test_dims(variant):
@@ -30,17 +29,6 @@ VARIANTS = [
     for x in library.build_info()["variants"]
     if "short_backward" not in x["name"]
 ]
-
-
-def only(variant):
-    """Restricts the variant's pass to it, and leaves the other passes free."""
-    card = torch.cuda.get_device_properties()
-    if variant["shared_bytes"] > card.shared_memory_per_block_optin or (
-        variant["name"].startswith("sm90") and card.major != 9
-    ):
-        pytest.skip("this card cannot run the variant")
-    others = [name for name in PASSES if name not in variant["name"]]
-    return library.restricted("|".join([f"^{variant['name']}$", *others]))
 
 
 def inputs_for(variant, heads, queries, keys, dtype=torch.bfloat16, narrower=0):
@@ -66,11 +54,7 @@ def option_sets(variant, inputs):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_lengths_around_tile_edges(variant, dtype, request):
-    if variant["fp32"] and variant["dim"] > 64:
-        request.applymarker(
-            pytest.mark.xfail(reason="fp32 gradients of a single query miss the rule")
-        )
+def test_lengths_around_tile_edges(variant, dtype):
     rows, columns = variant["queries"], variant["keys"]
     lengths = [(rows + q, columns + k) for q, k in [(-1, 1), (0, 0), (1, -1), (1, 1)]]
     lengths += [(1, 3 * columns + 5), (3 * rows + 7, 5), (4 * rows, 5 * columns), (777, 777)]
@@ -126,6 +110,16 @@ def test_short_backward(sizes, mask, dtype):
         assert "short_backward" in cute_attn.explain(*inputs, bias).mask_gradient.kernel
         assert_accurate(inputs, attn_mask=bias)
         assert_accurate(inputs, attn_mask=bias, is_causal=True, dropout_p=0.2, with_lse=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mask", [(1, 4, 49, 49), (50, 1, 4, 100, 49), (1, 1, 1, 49)], ids=str)
+def test_short_forward_keeps_the_right_mask(mask):
+    inputs = operands("cuda", 1000, 4, max(mask[-2], 49), 32, 49)
+    inputs = [x.unflatten(0, (50, 20)) for x in inputs]
+    bias = torch.randn(mask, device="cuda", dtype=inputs[0].dtype)
+    with library.restricted("short_forward|backward"):
+        assert_accurate(inputs, attn_mask=bias)
 
 
 def test_every_head_dim(gpu):

@@ -83,6 +83,8 @@ def test_empty_tiles_are_not_read(gpu, dtype):
     expected = ours(inputs, inputs[0], attn_mask=mask)
     inputs[1][:, :, :1500], inputs[2][:, :, :1500] = torch.nan, torch.nan
     assert_same(ours(inputs, inputs[0], attn_mask=mask), expected)
+    nothing = torch.zeros_like(visible) if dtype == torch.bool else mask - torch.inf
+    assert not any(x.any() for x in ours(inputs, inputs[0], attn_mask=nothing))
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 2048, 2048), (8, 1, 1, 2048)], ids=str)

@@ -12,23 +12,19 @@ SANITIZER = shutil.which("compute-sanitizer")
 @pytest.mark.gpu
 @pytest.mark.skipif(not SANITIZER, reason="needs compute-sanitizer")
 @pytest.mark.parametrize(
-    ("tool", "subset"),
-    [("memcheck", ""), ("racecheck", "sm90 and not blocked"), ("racecheck", "not sm90 or blocked")],
+    ("tool", "file", "subset"),
+    [
+        ("memcheck", "kernels", ""),
+        ("memcheck", "packed", ""),
+        ("memcheck", "kvcache", ""),
+        ("racecheck", "kernels", "sm90 and not blocked"),
+        ("racecheck", "kernels", "not sm90 or blocked"),
+    ],
 )
-def test_clean(tool, subset):
+def test_clean(tool, file, subset):
+    selection = ("-m", "sanitize and gpu", "-k", subset, f"tests/test_{file}.py")
     done = run_python(
-        *(
-            "-m",
-            "pytest",
-            "-q",
-            "-m",
-            "sanitize",
-            "-k",
-            subset,
-            "-p",
-            "no:cacheprovider",
-            "tests/test_kernels.py",
-        ),
+        *("-m", "pytest", "-q", "-p", "no:cacheprovider", *selection),
         prefix=[SANITIZER, f"--tool={tool}", "--error-exitcode=1", "--kernel-name=kns=cute_attn"],
         # With the caching allocator, an access past a tensor would land in its neighbour.
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},

@@ -2,7 +2,7 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
-#include "api/call.h"
+#include "api/cache.h"
 #include "dispatch/launch.h"
 
 namespace cute_attn::api {
@@ -37,12 +37,21 @@ Tensor attend(Call& call, const Problem& problem, const Tensor* lse) {
   Plan plan = plan_call(Pass::forward, call, problem, scope.queue().device);
   const Input q(call.query), k(call.key), v(call.value);
   const auto scratch = allocate_scratch(plan, call.query);
-  run_forward(
-      plan,
-      {plan.problem, q.operand(), k.operand(), v.operand(), out.operand(),
-       lse ? static_cast<SplitLse*>(lse->data_ptr()) : nullptr, plan.schedule, plan.key_links},
-      scope.queue());
+  run_forward(plan,
+              {plan.problem, q.operand(), k.operand(), v.operand(), out.operand(),
+               lse ? static_cast<SplitLse*>(lse->data_ptr()) : nullptr, plan.schedule,
+               plan.key_links, plan.stacking, plan.partials},
+              scope.queue());
   return out.finish();
+}
+
+using OutputAndLse = std::tuple<Tensor, Tensor>;
+
+OutputAndLse attend_with_lse(Call call) {
+  const Problem problem = call.problem();
+  const Tensor& query = call.query;
+  const Tensor lse = empty_floats(query, {query.size(0), query.size(1), query.size(2), 2});
+  return {attend(call, problem, &lse), lse};
 }
 
 // `result` is contiguous, and shaped like the mask.
@@ -74,7 +83,7 @@ Gradients differentiate(Call call, const Tensor& grad_out, std::optional<Tensor>
                         const Tensor& out, const Tensor& lse, bool mask_needs_grad) {
   const Problem problem = call.problem();
   const Tensor& query = call.query;
-  const int64_t batch = problem.batch, heads = problem.heads, queries = problem.queries;
+  const int64_t batch = query.size(0), heads = query.size(1), queries = query.size(2);
   const int64_t dim_v = call.value.size(3);
   require_tensor("out", out, query, query.scalar_type(), {batch, heads, queries, dim_v});
   require_tensor("grad_out", grad_out, query, query.scalar_type(), {batch, heads, queries, dim_v});
@@ -122,6 +131,7 @@ Gradients differentiate(Call call, const Tensor& grad_out, std::optional<Tensor>
       .schedule = plan.schedule,
       .query_links = plan.query_links,
       .key_links = plan.key_links};
+  if (call.packing && call.sinks) torch::stable::zero_(sink_terms);  // For tokens of no sequence.
   Fp32MaskGradient fp32_grad_mask;
   if (sums_in_fp32)
     fp32_grad_mask = {static_cast<float*>(torch::stable::zero_(grad_mask).data_ptr()), shape};
@@ -132,11 +142,8 @@ Gradients differentiate(Call call, const Tensor& grad_out, std::optional<Tensor>
 
 template <class... Arguments>
 struct OpsOver {
-  static std::tuple<Tensor, Tensor> forward(Arguments... arguments) {
-    Call call{std::move(arguments)...};
-    const Problem problem = call.problem();
-    const Tensor lse = empty_floats(call.query, {problem.batch, problem.heads, problem.queries, 2});
-    return {attend(call, problem, &lse), lse};
+  static OutputAndLse forward(Arguments... arguments) {
+    return attend_with_lse({std::move(arguments)...});
   }
 
   static Tensor infer(Arguments... arguments) {
@@ -148,6 +155,34 @@ struct OpsOver {
                             bool mask_needs_grad, Arguments... arguments) {
     return differentiate({std::move(arguments)...}, grad_out, grad_lse, out, lse, mask_needs_grad);
   }
+
+  static OutputAndLse varlen_forward(Tensor query_offsets, Tensor key_offsets,
+                                     int64_t longest_query, int64_t longest_key,
+                                     Arguments... arguments) {
+    return attend_with_lse(
+        {std::move(arguments)..., Packing{query_offsets, key_offsets, longest_query, longest_key}});
+  }
+
+  static Gradients varlen_backward(Tensor query_offsets, Tensor key_offsets, int64_t longest_query,
+                                   int64_t longest_key, Tensor grad_out,
+                                   std::optional<Tensor> grad_lse, Tensor out, Tensor lse,
+                                   bool mask_needs_grad, Arguments... arguments) {
+    return differentiate(
+        {std::move(arguments)..., Packing{query_offsets, key_offsets, longest_query, longest_key}},
+        grad_out, grad_lse, out, lse, mask_needs_grad);
+  }
+
+  // Appends `new_key` and `new_value` to the caches, which are the call's key and value, first.
+  static OutputAndLse cached(Tensor counts, std::optional<Tensor> pages,
+                             std::optional<Tensor> new_key, std::optional<Tensor> new_value,
+                             Arguments... arguments) {
+    require(new_key.has_value() == new_value.has_value(),
+            "the op takes both a new key and value, or neither");
+    Call call{std::move(arguments)..., std::nullopt,
+              Cache{counts, pages, new_key ? new_key->size(2) : 0}};
+    if (new_key) append_to_cache(call, *new_key, *new_value);
+    return attend_with_lse(std::move(call));
+  }
 };
 
 using Ops = Call::WithTypes<OpsOver>;
@@ -156,18 +191,30 @@ using Ops = Call::WithTypes<OpsOver>;
 
 STABLE_TORCH_LIBRARY(cute_attn, library) {
   const std::string call = Call::kSchema;
-  library.def(("forward(" + call + ") -> (Tensor out, Tensor lse)").c_str());
+  const std::string packing = std::string(Packing::kSchema) + ", ";
+  const std::string forward = call + ") -> (Tensor out, Tensor lse)";
+  const std::string backward =
+      "Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, bool mask_needs_grad, " + call +
+      ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)";
+  library.def(("forward(" + forward).c_str());
   library.def(("infer(" + call + ") -> Tensor").c_str());
-  library.def(("backward(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, bool "
-               "mask_needs_grad, " +
-               call + ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
-                  .c_str());
+  library.def(("backward(" + backward).c_str());
+  library.def(("varlen_forward(" + packing + forward).c_str());
+  library.def(("varlen_backward(" + packing + backward).c_str());
+  library.def(
+      ("cached(Tensor cache_seqlens, Tensor? block_table, Tensor? new_key, Tensor? new_value, "
+       "Tensor query, Tensor(a!) key, Tensor(b!) value, " +
+       forward.substr(forward.find("Tensor? mask")))
+          .c_str());
 }
 
 STABLE_TORCH_LIBRARY_IMPL(cute_attn, CUDA, library) {
   library.impl("forward", TORCH_BOX(&Ops::forward));
   library.impl("infer", TORCH_BOX(&Ops::infer));
   library.impl("backward", TORCH_BOX(&Ops::backward));
+  library.impl("varlen_forward", TORCH_BOX(&Ops::varlen_forward));
+  library.impl("varlen_backward", TORCH_BOX(&Ops::varlen_backward));
+  library.impl("cached", TORCH_BOX(&Ops::cached));
 }
 
 }  // namespace cute_attn::api

@@ -69,7 +69,48 @@ const Value* checked_vector(const char* name, const Tensor& tensor, const Tensor
   return static_cast<const Value*>(tensor.data_ptr());
 }
 
+// Turns a problem over one long sequence into one over its pieces.
+void unpack(Problem& problem, const Packing& packing, const Tensor& query) {
+  const int64_t offsets = packing.query_offsets.numel();
+  require(problem.batch == 1 && offsets > 0, "the op takes a batch of 1, and at least one offset");
+  require(offsets * (problem.heads + 1) < INT32_MAX / 16,
+          "there are too many sequences for one call: ", offsets - 1);
+  auto lengths = [&](const char* name, const Tensor& starts, int tokens) {
+    return Lengths{checked_vector<int>(name, starts, query, ScalarType::Int, {offsets}), tokens};
+  };
+  auto longest = [](int64_t promised, int tokens) {
+    return std::min<int64_t>(std::max<int64_t>(promised, 1), tokens);
+  };
+  problem.batch = offsets - 1;
+  problem.query_lengths = lengths("cu_seqlens_q", packing.query_offsets, problem.queries);
+  problem.key_lengths = lengths("cu_seqlens_k", packing.key_offsets, problem.keys);
+  problem.queries = longest(packing.longest_query, problem.queries);
+  problem.keys = longest(packing.longest_key, problem.keys);
+}
+
 }  // namespace
+
+Lengths Cache::lengths(int64_t batch, const Tensor& key) const {
+  require(0 <= appended && appended < kMaxLength, "cannot append ", appended, " keys");
+  Lengths result{
+      .counts = checked_vector<int>("cache_seqlens", counts, key, ScalarType::Int, {batch}),
+      .appended = int(appended)};
+  if (!pages) return result;
+  require(pages->dim() == 2, "the op takes a 2-d block_table");
+  result.pages =
+      checked_vector<int>("block_table", *pages, key, ScalarType::Int, {batch, pages->size(1)});
+  result.pages_stride = pages->stride(0);
+  result.page_size = std::min<int64_t>(key.size(2), kMaxLength);
+  result.page_count = std::min<int64_t>(key.size(0), INT32_MAX);
+  return result;
+}
+
+int Cache::capacity(const Tensor& key) const {
+  const int64_t keys = key.size(2) * (!pages ? 1 : key.size(0) > 0 ? pages->size(1) : 0);
+  require(keys < kMaxLength, "the cache holds ", keys, " keys a sequence; the limit is ",
+          kMaxLength - 1);
+  return keys;
+}
 
 Problem Call::problem() const {
   require(query.dim() == 4 && key.dim() == 4 && value.dim() == 4, "the op takes 4-d tensors");
@@ -77,8 +118,9 @@ Problem Call::problem() const {
   const ScalarType dtype = query.scalar_type();
   const Dtype kernel_dtype = checked_dtype("query", query);
   const int64_t batch = query.size(0), heads = query.size(1), kv_heads = key.size(1);
-  require_tensor("key", key, query, dtype, {batch, kv_heads, key.size(2), query.size(3)});
-  require_tensor("value", value, query, dtype, {batch, kv_heads, key.size(2), value.size(3)});
+  const int64_t entries = cache && cache->pages ? key.size(0) : batch;
+  require_tensor("key", key, query, dtype, {entries, kv_heads, key.size(2), query.size(3)});
+  require_tensor("value", value, query, dtype, {entries, kv_heads, key.size(2), value.size(3)});
   require(kv_heads > 0 ? heads % kv_heads == 0 : heads == 0, "key's ", kv_heads,
           " heads do not divide query's ", heads);
   require(query.size(3) > 0 && value.size(3) > 0, "the op takes no head dim of 0");
@@ -88,7 +130,7 @@ Problem Call::problem() const {
                  .heads = int(heads),
                  .group = heads > 0 ? int(heads / kv_heads) : 1,
                  .queries = checked_length("query", query),
-                 .keys = checked_length("key", key),
+                 .keys = cache ? 0 : checked_length("key", key),
                  .dim = checked_head_dim("query", query),
                  .dim_v = checked_head_dim("value", value),
                  .scale = float(scale),
@@ -96,10 +138,16 @@ Problem Call::problem() const {
                  .softcap = float(softcap),
                  .softcap_scale = softcap > 0 ? float(scale / softcap) : 0,
                  .deterministic = deterministic.value_or(false)};
+  require(!mask || !(packing || cache), "packed sequences and caches take no mask");
+  if (packing) unpack(result, *packing, query);
+  if (cache) {
+    result.key_lengths = cache->lengths(batch, key);
+    result.keys = cache->capacity(key);
+  }
   if (mask) result.mask = checked_mask(*mask, query, result);
   if (slopes) {
     result.slopes =
-        checked_vector<float>("slopes", *slopes, query, ScalarType::Float, {batch, heads});
+        checked_vector<float>("slopes", *slopes, query, ScalarType::Float, {result.batch, heads});
     result.slopes_stride = slopes->stride(0);
   }
   if (sinks)

@@ -5,6 +5,26 @@
 
 namespace cute_attn::api {
 
+// Query, key and value are then (1, heads, tokens, dim).
+struct Packing {
+  static constexpr const char* kSchema =
+      "Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_seqlen_q, SymInt max_seqlen_k";
+
+  Tensor query_offsets, key_offsets;
+  int64_t longest_query, longest_key;
+};
+
+// Key and value are then caches: (batch, heads, capacity, dim), or (pages, heads, page size, dim).
+struct Cache {
+  Tensor counts;
+  std::optional<Tensor> pages;
+  int64_t appended;
+
+  // Throws unless these go with this batch and this cache of keys.
+  Lengths lengths(int64_t batch, const Tensor& key) const;
+  int capacity(const Tensor& key) const;
+};
+
 struct Call {
   static constexpr const char* kSchema =
       "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? slopes, Tensor? sinks, "
@@ -24,6 +44,10 @@ struct Call {
   bool bottom_right;
   std::optional<bool> deterministic;
   int64_t family;  // 0 leaves the choice to the plan.
+
+  // Some ops have one of these too.
+  std::optional<Packing> packing = {};
+  std::optional<Cache> cache = {};
 
   // Throws if the kernels cannot serve the call.
   Problem problem() const;

@@ -40,6 +40,7 @@ Json described(const Variant& variant) {
       .add("keys", geometry.keys);
   json.add("dim", geometry.dim).add("dim_v", geometry.dim_v).add("all_keys", geometry.all_keys);
   json.add("blocked", geometry.columns > 0).add("fp32", geometry.parts > 1);
+  json.add("packed", geometry.packed).add("decodes", geometry.decodes);
   json.add("threads", geometry.threads).add("shared_bytes", geometry.shared_bytes);
   return json;
 }
@@ -77,7 +78,8 @@ std::string explained(const Call& call, bool mask_needs_grad) {
     if (mask_needs_grad && problem.dtype != Dtype::fp32)
       mask_plan = plan_mask_gradient(backward, call.mask_shape(), device);
     for (Plan* plan : {&forward, &backward}) {
-      add(*plan->variant, plan->blocks, plan->is_blocked() ? plan->chunking.count(problem) : 1,
+      add(*plan->variant, plan->blocks,
+          plan->is_blocked() ? plan->chunking.count(problem) : int{plan->stacking.splits},
           plan->place(nullptr));
     }
     if (mask_plan) {

@@ -46,13 +46,6 @@ int32_t dtype_code(const Tensor& tensor) {
   return code;
 }
 
-Operand operand_of(const Tensor& tensor) {
-  const auto sizes = tensor.sizes(), strides = tensor.strides();
-  // The stride of a dim of size 1 may be anything.
-  auto stride = [&](int dim) { return sizes[dim] == 1 ? 0 : strides[dim]; };
-  return {tensor.data_ptr(), stride(0), stride(1), stride(2)};
-}
-
 Tensor leading_columns(Tensor tensor, int64_t count) {
   return torch::stable::narrow(tensor, 3, 0, count);
 }
@@ -79,7 +72,7 @@ Dtype checked_dtype(const char* name, const Tensor& tensor) {
   if (dtype == ScalarType::Half) return Dtype::fp16;
   if (dtype == ScalarType::BFloat16) return Dtype::bf16;
   require(dtype == ScalarType::Float, name, " has dtype ", dtype,
-          ", for which there is no CUDA kernel; float16 and bfloat16 are accepted");
+          ", for which there is no CUDA kernel; float16, bfloat16 and float32 are accepted");
   return Dtype::fp32;
 }
 
@@ -107,6 +100,13 @@ Tensor empty_in_order_of(const Tensor& like, int64_t dim) {
     stride *= std::max<int64_t>(sizes[i], 1);
   }
   return allocate(like, dtype_code(like), sizes, strides);
+}
+
+Operand operand_of(const Tensor& tensor) {
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  // The stride of a dim of size 1 may be anything.
+  auto stride = [&](int dim) { return sizes[dim] == 1 ? 0 : strides[dim]; };
+  return {tensor.data_ptr(), stride(0), stride(1), stride(2)};
 }
 
 bool is_addressable(const Tensor& tensor) {

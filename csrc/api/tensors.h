@@ -50,6 +50,8 @@ void require_tensor(const char* name, const Tensor& tensor, const Tensor& like, 
 // A (B, H, S, dim) tensor whose first three dims lie in memory in the same order as `like`'s.
 Tensor empty_in_order_of(const Tensor& like, int64_t dim);
 
+Operand operand_of(const Tensor& tensor);
+
 // Whether the kernels can use a (B, H, S, D) tensor where it is.
 bool is_addressable(const Tensor& tensor);
 

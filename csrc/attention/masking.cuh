@@ -6,6 +6,16 @@
 
 namespace cute_attn {
 
+// Bits turn into predicates several at a time, which is half the price of comparing indices. ptxas
+// does that only if it meets the word finished, hence a function of its own.
+template <class Scores>
+CUTE_DEVICE void hide_columns(const Scores& scores, int r, int first, uint32_t visible) {
+  CUTE_UNROLL
+  for (int c = first; c < lesser(first + 32, Scores::kColumns); ++c) {
+    if (!(visible & 1u << (c - first))) scores(r, c) = -kInfinity;
+  }
+}
+
 // Sets the scores outside the band to -inf. The tile starts at (first_row, first_column).
 template <class Scores>
 CUTE_DEVICE void mask_band(const Scores& scores, const Band& band, int first_row,
@@ -16,12 +26,9 @@ CUTE_DEVICE void mask_band(const Scores& scores, const Band& band, int first_row
     const Range seen = band.seen_by({row, row + 1});
     const int begin = scores.columns_before(seen.begin - first_column);
     const int end = scores.columns_before(seen.end - first_column);
-    // Bits turn into predicates several at a time, which is half the price of comparing indices.
     CUTE_UNROLL
-    for (int c = 0; c < Scores::kColumns; ++c) {
-      const int word = c / 32 * 32;
-      const uint32_t visible = low_bits(end - word) & ~low_bits(begin - word);
-      if (!(visible & 1u << c % 32)) scores(r, c) = -kInfinity;
+    for (int first = 0; first < Scores::kColumns; first += 32) {
+      hide_columns(scores, r, first, low_bits(end - first) & ~low_bits(begin - first));
     }
   }
 }

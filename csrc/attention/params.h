@@ -4,24 +4,10 @@
 #include "attention/mask_gradient.h"
 #include "attention/problem.h"
 #include "attention/schedule.h"
+#include "attention/stacking.h"
 #include "attention/workspace.h"
 
 namespace cute_attn {
-
-// A (batch, head, row, dim) tensor with 16-byte aligned, contiguous rows. Strides count elements,
-// and 0 broadcasts.
-struct Operand {
-  static constexpr int64_t kMaxRowBytes = 0xffffffff;  // A row's address is one 32-bit product.
-
-  void* data;
-  int64_t batch_stride, head_stride, row_stride;
-
-  template <class Element>
-  CUTE_ATTN_HOST_DEVICE Element* row(int batch, int head, int index) const {
-    return static_cast<Element*>(data) + batch * batch_stride + head * head_stride +
-           index * row_stride;
-  }
-};
 
 // A query's log-sum-exp is shift + rest. The shift is 0 unless the row's maximum is so far from 0
 // that one float could not hold both it and the logarithm of the sum.
@@ -29,12 +15,21 @@ struct alignas(8) SplitLse {
   float shift, rest;
 };
 
+// The results of each split of the keys.
+struct Partials {
+  float* out;     // (split, query, dim_v)
+  SplitLse* lse;  // (split, query)
+};
+
+// The LSE, its gradient and the sinks' terms are indexed as Problem::first_query_index says.
 struct ForwardParams {
   Problem problem;
   Operand q, k, v, out;
-  SplitLse* lse;  // (flat head, query); null when nobody needs it.
+  SplitLse* lse;  // Null when nobody needs it.
   Schedule schedule;
   Links key_links;
+  Stacking stacking;
+  Partials partials;
 };
 
 struct BackwardParams {
@@ -42,8 +37,8 @@ struct BackwardParams {
   Operand q, k, v, out;
   Operand grad_out, grad_q, grad_k, grad_v;
   const SplitLse* lse;
-  const float* grad_lse;  // (flat head, query), or null.
-  float* sink_terms;      // (flat head, query): what each adds to its sink's gradient. Or null.
+  const float* grad_lse;  // Or null.
+  float* sink_terms;      // What each query adds to its sink's gradient. Or null.
   Workspace workspace;
   Schedule schedule;
   Links query_links;
@@ -66,6 +61,8 @@ struct Geometry {
   int columns = 0;        // Of a blocked variant's products; 0 for a fused one.
   int parts = 1;          // Of a value; more than 1 for fp32.
   int slice = 0;          // Columns of the head dim that it takes at a time, if not all.
+  bool packed = false;    // It serves packed sequences even as a plain variant.
+  bool decodes = false;   // It stacks heads, splits keys and reads caches.
 };
 
 }  // namespace cute_attn

@@ -2,16 +2,21 @@
 #pragma once
 
 #include "attention/band.h"
+#include "attention/lengths.h"
 #include "attention/mask.h"
 
 namespace cute_attn {
 
 enum class Dtype { fp16, bf16, fp32 };
 
-// One batch entry: where its rows start in the tensors, and which keys its queries see.
+// One batch entry: where its rows are in the tensors, and which keys its queries see.
 struct Sequence {
-  int first_query, first_key;
+  int batch;
+  Span queries, keys;
   Band band;
+  bool is_packed;
+
+  CUTE_ATTN_HOST_DEVICE constexpr int first_token() const { return queries.entry - queries.length; }
 };
 
 struct Dropout {
@@ -28,9 +33,9 @@ struct Problem {
   Dtype dtype;
   int batch;
   Divisor heads;
-  Divisor group;  // Query heads per K/V head.
-  int queries, keys;
-  int dim, dim_v;  // Multiples of 8.
+  Divisor group;      // Query heads per K/V head.
+  int queries, keys;  // Of the longest sequence, or the capacity of a cache.
+  int dim, dim_v;     // Multiples of 8.
   float scale;
   Window window;
 
@@ -42,16 +47,37 @@ struct Problem {
   int slopes_stride = 0;
   const float* sinks = nullptr;  // (heads)
   bool deterministic = false;
+  Lengths query_lengths = {}, key_lengths = {};
 
   CUTE_ATTN_HOST_DEVICE constexpr int kv_head(int head) const { return group.quotient(head); }
   CUTE_ATTN_HOST_DEVICE constexpr int kv_heads() const { return kv_head(heads); }
 
-  CUTE_ATTN_HOST_DEVICE constexpr Sequence sequence(int /*batch*/) const {
-    return {0, 0, Band::of(queries, keys, window)};
+  CUTE_ATTN_HOST_DEVICE constexpr bool is_packed() const { return query_lengths.starts; }
+  CUTE_ATTN_HOST_DEVICE constexpr bool is_cached() const { return key_lengths.counts; }
+
+  CUTE_ATTN_HOST_DEVICE constexpr Band longest_band() const {
+    return Band::of(queries, keys, window);
+  }
+
+  // Unless kRagged, the lengths on the device are ignored.
+  template <bool kRagged = true>
+  CUTE_ATTN_HOST_DEVICE constexpr Sequence sequence(int index) const {
+    const Span q = kRagged ? query_lengths.span(index, queries) : Span{index, 0, queries};
+    const Span k = kRagged ? key_lengths.span(index, keys) : Span{index, 0, keys};
+    return {index, q, k, Band::of(q.length, k.length, window), kRagged && is_packed()};
   }
 
   CUTE_ATTN_HOST_DEVICE constexpr int64_t flat_head(int batch_index, int head) const {
     return int64_t{batch_index} * heads + head;
+  }
+
+  // Arrays with a value for each query are (batch, head, query), or (head, token) if packed.
+  CUTE_ATTN_HOST_DEVICE constexpr int64_t first_query_index(const Sequence& of, int head) const {
+    return of.is_packed ? int64_t{head} * query_lengths.tokens + of.first_token()
+                        : flat_head(of.batch, head) * queries;
+  }
+  CUTE_ATTN_HOST_DEVICE constexpr int64_t query_count() const {
+    return heads * (is_packed() ? query_lengths.tokens : int64_t{batch} * queries);
   }
 
   // The softmax applies the scale at no cost, unless something has to see scaled scores first, or

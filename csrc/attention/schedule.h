@@ -9,6 +9,10 @@ struct Work {
   int batch, head, tile;
 };
 
+struct PackedTile {
+  int batch, tile;
+};
+
 // Heads run one after another, so that the blocks in flight share a few heads' operands in L2, and
 // each head starts with its longest tile. The last `tail_heads` run interleaved instead: the launch
 // then ends on short tiles only, and the SMs finish together.
@@ -22,6 +26,9 @@ struct Schedule {
   bool strictly_ordered = false;
   // A head runs for the whole batch before the next: for a bias that the batch shares.
   bool batch_inside = false;
+  // Packed sequences count as one batch entry, whose tiles the pack pass lists twice: sequence by
+  // sequence, and longest first for the tail. Tiles past a sequence's end fill up the lists.
+  PackedTile* packed_tiles = nullptr;
 
   static constexpr Schedule make(int batch, int heads, int tiles, bool uneven, bool last_tile_first,
                                  int resident_blocks) {
@@ -33,12 +40,17 @@ struct Schedule {
 
   CUTE_ATTN_HOST_DEVICE constexpr int size() const { return batch * heads * tiles; }
 
-  CUTE_ATTN_HOST_DEVICE constexpr Work operator[](int index) const {
+  template <bool kRagged = false>
+  CUTE_ATTN_HOST_DEVICE constexpr Work at(int index) const {
     const int leading_heads = batch * heads - tail_heads;
     const int in_tail = index - leading_heads * tiles;
     const int head =
         in_tail < 0 ? tiles.quotient(index) : leading_heads + tail_heads.remainder(in_tail);
     const int rank = in_tail < 0 ? tiles.remainder(index) : tail_heads.quotient(in_tail);
+    if (kRagged && packed_tiles) {
+      const PackedTile listed = packed_tiles[in_tail < 0 ? rank : tiles + rank];
+      return {listed.batch, head, listed.tile};
+    }
     const int tile = last_tile_first ? tiles - 1 - rank : rank;
     if (batch_inside) return {batch.remainder(head), batch.quotient(head), tile};
     return {heads.quotient(head), heads.remainder(head), tile};

@@ -21,16 +21,29 @@ CUTE_DEVICE float shifted(float score, float scale, float shift) {
 template <class Element, class Scores, class Shift, class Offset>
 CUTE_DEVICE void exponentiate(const Scores& scores, float scale, bool any_shift, Shift shift,
                               Offset offset) {
-  constexpr bool kPrecise = is_same_v<Element, float>;
-  float gain = scale * kLog2e;
-  if (kPrecise || any_shift) {
-    scores.for_each([&](int r, int c) { scores(r, c) = shifted(scores(r, c), scale, shift(r)); });
-    gain = kLog2e;
+  if constexpr (is_same_v<Element, float>) {
+    // A subtraction rounds, so only a far shift takes one.
+    auto far_shift = [&](int r) { return is_far(shift(r)) ? shift(r) : 0; };
+    bool far = false;
+    CUTE_UNROLL
+    for (int r = 0; r < Scores::kRows; ++r) far |= is_far(shift(r));
+    scores.for_each([&](int r, int c) { scores(r, c) = __fmul_rn(scores(r, c), scale); });
+    if (any_lane(far)) scores.for_each([&](int r, int c) { scores(r, c) -= far_shift(r); });
+    CUTE_UNROLL
+    for (int r = 0; r < Scores::kRows; ++r) {
+      const PreciseExp exp(shift(r) - far_shift(r), offset(r));
+      CUTE_UNROLL
+      for (int c = 0; c < Scores::kColumns; ++c) scores(r, c) = exp(scores(r, c));
+    }
+  } else {
+    float gain = scale * kLog2e;
+    if (any_shift) {
+      scores.for_each([&](int r, int c) { scores(r, c) = shifted(scores(r, c), scale, shift(r)); });
+      gain = kLog2e;
+    }
+    scores.for_each(
+        [&](int r, int c) { scores(r, c) = fast_exp2(scores(r, c) * gain - offset(r)); });
   }
-  scores.for_each([&](int r, int c) {
-    float& score = scores(r, c);
-    score = kPrecise ? precise_exp(score, offset(r)) : fast_exp2(score * gain - offset(r));
-  });
 }
 
 // Over this thread's columns.
@@ -40,6 +53,18 @@ CUTE_DEVICE float row_max(const Scores& scores, int r) {
   CUTE_UNROLL
   for (int c = 1; c < Scores::kColumns; ++c) peak = fmaxf(peak, scores(r, c));
   return peak;
+}
+
+// The greater of that and 0, at half the price on Hopper, which has a maximum of three integers.
+// Positive floats order as their bits do.
+template <class Scores>
+CUTE_DEVICE float positive_row_max(const Scores& scores, int r) {
+  int peak = 0;
+  CUTE_UNROLL
+  for (int c = 0; c < Scores::kColumns; c += 2) {
+    peak = __vimax3_s32(peak, __float_as_int(scores(r, c)), __float_as_int(scores(r, c + 1)));
+  }
+  return __int_as_float(peak);
 }
 
 // The running softmax of the kRows rows that a thread holds.
@@ -65,12 +90,12 @@ class OnlineSoftmax {
   // whole warp calls rescale(factors) with what those must be multiplied by.
   template <class Scores, class Rescale>
   CUTE_DEVICE void update(const Scores& scores, Rescale rescale) {
-    float peak[kRows], offset[kRows];
+    float offset[kRows];
     bool unsettled = false;
     CUTE_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      peak[r] = row_max(scores, r);
-      unsettled |= peak[r] * scale_ - reference_[r] > kHeadroom || is_far(reference_[r]);
+      const float excess = positive_row_max(scores, r) * scale_ - reference_[r];
+      unsettled |= !(excess <= kHeadroom) || is_far(reference_[r]);
       offset[r] = reference_[r] * kLog2e;
     }
 
@@ -81,7 +106,7 @@ class OnlineSoftmax {
       CUTE_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const float old = reference_[r];
-        reference_[r] = fmaxf(old, __fmul_rn(lanes_max<kQuad>(peak[r]), scale_));
+        reference_[r] = fmaxf(old, __fmul_rn(lanes_max<kQuad>(row_max(scores, r)), scale_));
         factors[r] = reference_[r] == old ? 1.f : fast_exp2((old - reference_[r]) * kLog2e);
         sum_[r] *= factors[r];
         offset[r] = unshifted(r) * kLog2e;
@@ -152,11 +177,16 @@ CUTE_DEVICE TileReference tile_reference(float peak) {
   return {0, ceilf((peak * kLog2e - kLargest) / kStep) * kStep};
 }
 
-// Replaces a tile of (query, key) scores by such weights, without regard to other tiles, and has
-// one lane call report(r, shift, offset, sum) for each row.
-template <class Element, class Scores, class Report>
-CUTE_DEVICE void weigh_tile(const Scores& scores, float scale, Report report) {
-  float shift[Scores::kRows], offset[Scores::kRows], sum[Scores::kRows] = {};
+template <int kRows>
+struct TileWeights {
+  float shift[kRows], offset[kRows], sum[kRows];
+};
+
+// Replaces a tile of (query, key) scores by such weights, without regard to other tiles.
+template <class Element, class Scores>
+CUTE_DEVICE auto weigh_tile(const Scores& scores, float scale) {
+  TileWeights<Scores::kRows> found = {};
+  auto& [shift, offset, sum] = found;
   bool far = false;
   CUTE_UNROLL
   for (int r = 0; r < Scores::kRows; ++r) {
@@ -166,14 +196,12 @@ CUTE_DEVICE void weigh_tile(const Scores& scores, float scale, Report report) {
     far |= shift[r] != 0;
   }
   exponentiate<Element>(
-      scores, scale, any_lane(far), [&](int r) { return shift[r]; },
-      [&](int r) { return offset[r]; });
-  scores.for_each([&](int r, int c) { sum[r] += scores(r, c); });
+      scores, scale, any_lane(far), [&](int r) { return found.shift[r]; },
+      [&](int r) { return found.offset[r]; });
+  scores.for_each([&](int r, int c) { found.sum[r] += scores(r, c); });
   CUTE_UNROLL
-  for (int r = 0; r < Scores::kRows; ++r) {
-    const float total = lanes_sum<kQuad>(sum[r]);
-    if (lane_index() % kQuad == 0) report(r, shift[r], offset[r], total);
-  }
+  for (int r = 0; r < Scores::kRows; ++r) sum[r] = lanes_sum<kQuad>(sum[r]);
+  return found;
 }
 
 // Replaces (query, key) scores by the probabilities that the forward gave them.

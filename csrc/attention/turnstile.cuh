@@ -18,19 +18,20 @@ class Turnstile {
 
  public:
   // Waits for the warp's turn. `part` tells the warps apart, in the same way in each block.
-  CUTE_DEVICE Turnstile(const BackwardParams& params, const Site& site, int tile_queries,
-                        int tile_keys, int part) {
+  CUTE_DEVICE Turnstile(const BackwardParams& params, const Sequence& sequence, const Site& site,
+                        int tile_queries, int tile_keys, int part) {
     const Problem& problem = params.problem;
-    if (!kGeneral || !params.workspace.tokens) return;
+    const Workspace& workspace = params.workspace;
+    if (!kGeneral || !workspace.tokens) return;
     const int query_tile = tile_of(site.first_query, tile_queries);
     const int key_tile = tile_of(site.first_key, tile_keys);
-    const Range seen = problem.sequence(site.batch)
-                           .band.tiles_seen_by(tile_range(query_tile, tile_queries), tile_keys);
+    const Range seen = sequence.band.tiles_seen_by(tile_range(query_tile, tile_queries), tile_keys);
     const auto walk = TileWalk::along<true>(seen, problem.mask, params.key_links, site.batch,
                                             site.head, query_tile);
     const Visit previous = walk.before(key_tile);
     token_ =
-        params.workspace.tile_tokens(problem.flat_head(site.batch, site.head), query_tile) + part;
+        workspace.tile_tokens(workspace.first_tile(problem, sequence, site.head) + query_tile) +
+        part;
     passed_ = key_tile + 1;
     if (walk.has(previous)) {
       while (any_lane(Token(*token_).load(cuda::memory_order_acquire) != previous.tile + 1)) {

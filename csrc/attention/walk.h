@@ -9,6 +9,7 @@ namespace cute_attn {
 // Along one row of tiles, last to first.
 class TileWalk {
  public:
+  TileWalk() = default;
   CUTE_ATTN_HOST_DEVICE constexpr TileWalk(Range tiles, const int* links, TileKind unlinked)
       : tiles_(tiles), links_(links), unlinked_(unlinked) {}
 
@@ -20,6 +21,7 @@ class TileWalk {
     return {tiles, links.row(mask.plane(batch, head), row), mask.any_tile()};
   }
 
+  CUTE_ATTN_HOST_DEVICE constexpr Range tiles() const { return tiles_; }
   CUTE_ATTN_HOST_DEVICE constexpr bool has(Visit visit) const { return visit.tile >= tiles_.begin; }
   CUTE_ATTN_HOST_DEVICE constexpr Visit first() const { return before(tiles_.end); }
 

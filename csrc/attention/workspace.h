@@ -1,7 +1,7 @@
 // The backward's scratch memory: statistics of each query, and fp32 accumulators for dQ.
 #pragma once
 
-#include "primitives/integer.h"
+#include "attention/problem.h"
 
 namespace cute_attn {
 
@@ -21,38 +21,54 @@ struct Workspace {
   static constexpr int kAtomRows = 16, kAtomColumns = 8, kAtomSize = kAtomRows * kAtomColumns;
   static constexpr int kTokensPerTile = 8;
 
-  float* stats;   // (flat head, tile) of QueryStats<tile_queries>
-  float* grad_q;  // (flat head, queries / 16, dim / 8, atom)
-  int* tokens;    // (flat head, tile, warp), for Turnstile; null if the order of additions is free.
-  int tile_queries;
-  int queries;  // Padded to whole tiles.
-  int dim;      // Padded to the kernel's head dim; 0 if the kernel writes dQ itself.
-  int run;      // 1 for scalar additions, 4 for vector additions.
+  float* stats;   // (tile) of QueryStats<tile_queries>
+  float* grad_q;  // (tile, tile_queries / 16, dim / 8, atom)
+  int* tokens;    // (tile, warp), for Turnstile; null if the order of additions is free.
+  Divisor tile_queries;
+  int tiles;  // Of one head: of one batch entry, or of all packed sequences.
+  int dim;    // Padded to the kernel's head dim; 0 if the kernel writes dQ itself.
+  int run;    // 1 for scalar additions, 4 for vector additions.
 
-  constexpr int64_t stats_size(int64_t heads) const { return heads * queries * kStatsPerQuery; }
-  constexpr int64_t grad_q_size(int64_t heads) const { return heads * queries * dim; }
+  static constexpr Workspace make(const Problem& problem, int tile_queries, int dim, int run) {
+    const int tiles = problem.is_packed()
+                          ? problem.query_lengths.tokens / tile_queries + problem.batch
+                          : tiles_in(problem.queries, tile_queries);
+    return {.tile_queries = tile_queries, .tiles = tiles, .dim = dim, .run = run};
+  }
 
-  CUTE_ATTN_HOST_DEVICE float* tile_stats(int64_t flat_head, int tile) const {
-    return stats + (flat_head * queries + tile * tile_queries) * kStatsPerQuery;
+  constexpr int64_t tile_count(const Problem& problem) const {
+    return int64_t{problem.is_packed() ? 1 : problem.batch} * problem.heads * tiles;
+  }
+
+  // A packed sequence starts a tile of its own; one more for each sequence before it leaves room.
+  CUTE_ATTN_HOST_DEVICE constexpr int packed_tile(int batch, int first_token) const {
+    return tile_queries.quotient(first_token) + batch;
+  }
+
+  CUTE_ATTN_HOST_DEVICE constexpr int64_t first_tile(const Problem& problem,
+                                                     const Sequence& sequence, int head) const {
+    return sequence.is_packed
+               ? int64_t{head} * tiles + packed_tile(sequence.batch, sequence.first_token())
+               : problem.flat_head(sequence.batch, head) * tiles;
+  }
+
+  CUTE_ATTN_HOST_DEVICE float* tile_stats(int64_t tile) const {
+    return stats + tile * (tile_queries * kStatsPerQuery);
   }
 
   // A query's entry in one of the arrays of its QueryStats.
-  CUTE_ATTN_HOST_DEVICE float& stat(int64_t flat_head, int query, int array) const {
-    const int tile = tile_of(query, tile_queries);
-    return tile_stats(flat_head, tile)[query + (array - tile) * tile_queries];
+  CUTE_ATTN_HOST_DEVICE float& stat(int64_t first_tile, int query, int array) const {
+    const int within = tile_queries.take(query);
+    return tile_stats(first_tile + query)[array * tile_queries + within];
   }
 
-  constexpr int64_t tokens_size(int64_t heads) const {
-    return heads * (queries / tile_queries) * kTokensPerTile;
-  }
-
-  CUTE_ATTN_HOST_DEVICE int* tile_tokens(int64_t flat_head, int tile) const {
-    return tokens + (flat_head * tile_of(queries, tile_queries) + tile) * kTokensPerTile;
+  CUTE_ATTN_HOST_DEVICE int* tile_tokens(int64_t tile) const {
+    return tokens + tile * kTokensPerTile;
   }
 
   // The strip of atoms that starts at `query`, a multiple of 16.
-  CUTE_ATTN_HOST_DEVICE float* grad_q_strip(int64_t flat_head, int query) const {
-    return grad_q + (flat_head * queries + query) * dim;
+  CUTE_ATTN_HOST_DEVICE float* grad_q_strip(int64_t first_tile, int query) const {
+    return grad_q + (first_tile * tile_queries + query) * dim;
   }
 
   // The distance from a strip to the atom that holds (row, column).

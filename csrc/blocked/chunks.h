@@ -8,6 +8,7 @@ namespace cute_attn::blocked {
 
 constexpr int64_t kScratchLimit = int64_t{512} << 20;
 constexpr int kLongestFp32Sum = 16384;  // One longer chain of additions would show in the result.
+constexpr double kWavesPerChunk = 0.3;  // What its launches cost.
 
 struct Chunking {
   int heads, queries, keys;  // Of the largest chunk.
@@ -15,14 +16,15 @@ struct Chunking {
 
   // Within the limit.
   uint16_t* scores[2];
-  uint16_t* parts[4];  // Of Q, K, dO and V, if they are fp32.
+  uint16_t* staged[kUserRoles];  // Null for those that are read in place.
+  Magnitudes* magnitudes;
   TileSum *tile_sums, *row_sums;
   float *row_factors, *partial_out;
   // Beyond it, and no larger than the gradients in fp32.
   float *partial_q, *partial_k, *partial_v;
 
   static Chunking make(const Problem& problem, const Geometry& geometry, bool backward,
-                       int64_t limit) {
+                       int64_t limit, int blocks) {
     Chunking result{.heads = 1, .queries = problem.queries, .keys = problem.keys};
     auto fits = [&] {
       Arena arena(nullptr);
@@ -49,6 +51,20 @@ struct Chunking {
       // dK and dV sum over a group, so a backward chunk has whole groups or a divisor of one.
       const int unit = backward && most >= problem.group ? int{problem.group} : 1;
       result.heads = unit * tiles_in(all / unit, tiles_in(all / unit, most / unit));
+      // Unless other chunks fill the card's waves better.
+      const int rows = tiles_in(problem.queries, geometry.queries);
+      auto waves = [&](int heads) {
+        const int64_t tiles = int64_t{rows} * tiles_in(problem.dim_v, geometry.columns);
+        auto of = [&](int count) {
+          return (count * tiles + blocks - 1) / blocks + (count > 0) * kWavesPerChunk;
+        };
+        return all / heads * of(heads) + of(all % heads);
+      };
+      const int filling = int64_t{most} * rows / blocks * blocks / rows / unit * unit;
+      if (filling > 0 && !problem.longest_band().is_uneven() &&
+          waves(filling) < waves(result.heads)) {
+        result.heads = filling;
+      }
       while (backward && unit == 1 && problem.group > 1 && problem.group % result.heads != 0)
         --result.heads;
     }
@@ -91,12 +107,14 @@ struct Chunking {
     kv_heads = lesser(heads, tiles_in(heads, problem.group) + 1);
     const int64_t rows = int64_t{heads} * queries, key_rows = int64_t{kv_heads} * keys;
     const int64_t split = geometry.parts > 1 ? geometry.parts : 0, forward = !backward;
+    const int64_t key_copies = problem.is_cached() ? geometry.parts : split;
+    arena.place(magnitudes, split > 0);
     arena.place(scores[0], geometry.parts * rows * score_columns());
     arena.place(scores[1], geometry.parts * rows * score_columns() * backward);
-    arena.place(parts[0], split * rows * problem.dim);
-    arena.place(parts[1], split * key_rows * problem.dim);
-    arena.place(parts[2], split * rows * problem.dim_v * backward);
-    arena.place(parts[3], split * key_rows * problem.dim_v);
+    arena.place(staged[0], split * rows * problem.dim);
+    arena.place(staged[1], key_copies * key_rows * problem.dim);
+    arena.place(staged[2], split * rows * problem.dim_v * backward);
+    arena.place(staged[3], key_copies * key_rows * problem.dim_v);
     arena.place(tile_sums, forward * rows * tiles_in(keys, geometry.keys));
     arena.place(row_sums, forward * rows);
     arena.place(row_factors, forward * rows * 2);

@@ -2,15 +2,14 @@
 // block's registers, and for fp32.
 //
 // The scores are cut into chunks. For each, one launch writes the weights (and dS) to scratch, and
-// others multiply them by V (or by K, Q and dO). fp32 values travel as the sum of three bf16 parts.
+// others multiply them by V (or by K, Q and dO). fp32 values travel as two fp16 parts.
 #pragma once
 
 #include "attention/params.h"
 #include "attention/walk.h"
+#include "blocked/magnitudes.h"
 
 namespace cute_attn::blocked {
-
-constexpr int kFp32Parts = 3;
 
 // Heads count through the whole batch. They are whole groups or lie within one, and the other two
 // ranges start on a tile.
@@ -22,36 +21,15 @@ struct Chunk {
   }
 };
 
-// A position in a Source, in the terms of the whole problem.
-struct Position {
-  int head, row, column;
+struct HeadInBatch {
+  Sequence sequence;
+  int head;
 };
 
-// A tensor that the products read or write: the user's, or scratch that holds a part of the
-// problem. Scratch has the parts of fp32 values as its batch.
-struct Source {
-  Operand operand;
-  int batch;
-  Divisor heads;
-  int rows, columns;
-  Position first = {};
-
-  struct Index {
-    int batch, head, row, column;
-  };
-
-  CUTE_ATTN_HOST_DEVICE constexpr Index index(Position at, int part = 0) const {
-    int flat = at.head - first.head;
-    const int head = heads.take(flat);
-    return {flat + part, head, at.row - first.row, at.column - first.column};
-  }
-
-  template <class Value>
-  CUTE_ATTN_HOST_DEVICE Value* address(Position at, int part = 0) const {
-    const Index i = index(at, part);
-    return operand.row<Value>(i.batch, i.head, i.row) + i.column;
-  }
-};
+CUTE_ATTN_HOST_DEVICE constexpr HeadInBatch head_in_batch(const Problem& problem, int flat_head) {
+  const int head = problem.heads.take(flat_head);
+  return {problem.sequence(flat_head), head};
+}
 
 // The weights of one query in one tile are exp(score - shift) / 2^offset. `sum` is 0 if it sees
 // none of the keys.
@@ -78,9 +56,10 @@ struct Params {
   Phase phase;
   Chunk chunk;
   Schedule schedule;     // Its heads count from the chunk's first.
-  Divisor column_tiles;  // For each tile of rows in the schedule.
+  Divisor column_tiles;  // For each tile of rows in the schedule; of scores, shares of them.
   Links links;
   Source inputs[4];
+  Magnitudes* magnitudes;  // Of an fp32 call; null if it takes fp64 products from the start.
 
   // Of the scores.
   Source scores[2];
@@ -98,7 +77,9 @@ struct Params {
   bool is_first, is_last;  // Of the chunks that add to the result.
   float* row_factors;      // Forward: (2, head, query), for the earlier sum and for the result.
 
-  constexpr int key_tiles() const { return tiles_in(chunk.keys.size(), tile_keys); }
+  CUTE_ATTN_HOST_DEVICE constexpr int key_tiles() const {
+    return tiles_in(chunk.keys.size(), tile_keys);
+  }
   CUTE_ATTN_HOST_DEVICE constexpr int64_t rows() const {
     return int64_t{chunk.heads.size()} * chunk.queries.size();
   }
@@ -108,24 +89,36 @@ struct Params {
 
   // The tiles that one row of tiles meets within the chunk.
   template <bool kByKey>
-  CUTE_ATTN_HOST_DEVICE constexpr TileWalk walk(int flat_head, int row, int height,
+  CUTE_ATTN_HOST_DEVICE constexpr TileWalk walk(const HeadInBatch& of, int row, int height,
                                                 int width) const {
-    const int batch = problem.heads.quotient(flat_head), head = problem.heads.remainder(flat_head);
-    const Band band = problem.sequence(batch).band;
+    const auto& [sequence, head] = of;
+    const Band& band = sequence.band;
     const Range seen =
         (kByKey ? band.transposed() : band).tiles_seen_by(tile_range(row, height), width);
     const Range within = kByKey ? chunk.queries : chunk.keys;
     const Range tiles{greater(seen.begin, tile_of(within.begin, width)),
                       lesser(seen.end, tiles_in(within.end, width))};
-    return TileWalk::along<true>(tiles, problem.mask, links, batch, head, row);
+    return TileWalk::along<true>(tiles, problem.mask, links, sequence.batch, head, row);
   }
 };
 
-constexpr int kPassThreads = 256;
+struct Fp64Params : Params {
+  Source originals[4];  // The inputs, not staged.
+};
 
-struct SplitParams {
-  Source whole, parts;
-  Divisor vectors, rows;  // Of a row, and of a head.
+constexpr int kPassThreads = 256, kSurveyThreads = 1024;
+
+struct StageParams {
+  struct Item {
+    Source whole, staged;
+    Divisor vectors, rows;  // Of a row, and of a head.
+    int blocks;
+  };
+
+  Problem problem;
+  Item tensors[kUserRoles];
+  Magnitudes* magnitudes;
+  Workspace workspace;  // Of a backward.
 };
 
 struct MaskSumParams : Params {
@@ -148,7 +141,7 @@ struct Config {
   int keys = 128;  // Of a tile of scores.
   int columns;     // Of a tile of a product.
   int parts = 1;
-  int stages;
+  int stages = 0;
 
   constexpr int widest() const { return greater(keys, columns); }
 

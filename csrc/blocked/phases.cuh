@@ -1,17 +1,27 @@
 // The phases of blocked attention, written once over a family's Engine:
 //
 //   kComputes                 false for a role that only loads
+//   kStoresFloats             whether scores go to scratch whole; then it needs no store
 //   zeros<N>(), matrix(sum)   a 128 x N accumulator; each warp holds 16 whole rows
-//   multiply<kA, kB>(sum, input, a, b, depth)
+//   multiply<kA, kB>(sum, input, a, b, depth, unit)
 //                             sum += inputs[input] inputs[input + 1] from positions a and b on; a
 //                             flag says that the operand's rows run along the depth
-//   store(fragment, which, source, position, part)
+//   in_turn(depth, products)  calls products(), which multiplies this much depth in all
+//   store(fragment, which, source, index)
 #pragma once
 
 #include "attention/gradient.cuh"
 #include "blocked/parts.cuh"
 
 namespace cute_attn::blocked {
+
+// Of the product of inputs[input] and the next.
+template <Config kConfig, class Engine>
+CUTE_DEVICE float product_unit(const Params& params, int input) {
+  if (kConfig.parts == 1 || Engine::kStoresFloats) return 1;
+  return unit_of(params.inputs[input].role, params) *
+         unit_of(params.inputs[input + 1].role, params);
+}
 
 // Calls visit(work) for this block's share of the schedule. Going back and forth over the blocks
 // evens out work that comes longest first.
@@ -20,65 +30,9 @@ CUTE_DEVICE void for_each_work(const Schedule& schedule, Visitor visit) {
   CUTE_NO_UNROLL
   for (int first = 0, wave = 0; first < schedule.size(); first += gridDim.x, ++wave) {
     const int index = first + (wave % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-    if (index < schedule.size()) visit(schedule[index]);
+    if (index < schedule.size()) visit(schedule.at(index));
     if constexpr (Engine::kComputes) __syncwarp();  // Or the compiler takes the loop for divergent.
   }
-}
-
-template <class Element, Config kConfig, bool kBackward, class Engine>
-CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
-  constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys;
-  using Value = ValueOf<Element, kConfig.parts>;
-  using Rule = ScoreRule<Value, true, false>;
-  const Problem& problem = params.problem;
-  const Chunk& chunk = params.chunk;
-  for_each_work<Engine>(params.schedule, [&](Work work) {
-    const int head = chunk.heads.begin + work.head, kv_head = problem.kv_head(head);
-    const int key_index = params.column_tiles.take(work.tile);
-    const int query = chunk.queries.begin + work.tile * kQueries,
-              key = chunk.keys.begin + key_index * kKeys;
-    const TileWalk walk = params.walk<false>(head, tile_of(query, kQueries), kQueries, kKeys);
-    const Visit visit = walk.at(tile_of(key, kKeys));
-    if (visit.tile < 0) return;
-
-    auto tSrP = engine.template zeros<kKeys>(), tSrdS = engine.template zeros<kKeys>();
-    engine.template multiply<false, false>(tSrP, 0, {head, query, 0}, {kv_head, key, 0},
-                                           problem.dim);
-    if constexpr (kBackward) {
-      engine.template multiply<false, false>(tSrdS, 2, {head, query, 0}, {kv_head, key, 0},
-                                             problem.dim_v);
-    }
-    if constexpr (Engine::kComputes) {
-      const Site site{problem.heads.quotient(head), problem.heads.remainder(head), query, key,
-                      visit.kind};
-      const Rule rule(problem, problem.sequence(site.batch).band, {query, query + kQueries}, kKeys);
-      const Matrix scores = engine.matrix(tSrP);
-      auto store = [&](auto& values, int which) {
-        for_each_part<Element, kConfig.parts>(values, [&](int part, const auto& fragment) {
-          engine.store(fragment, which, params.scores[which], {head, query, key}, part);
-        });
-      };
-      if constexpr (kBackward) {
-        const auto& stats = *reinterpret_cast<const QueryStats<kQueries>*>(
-            params.workspace.tile_stats(head, tile_of(query, kQueries)));
-        differentiate(
-            problem, rule, site, stats, scores, engine.matrix(tSrdS), [] {}, NothingStaged{},
-            params.through_softcap);
-        store(tSrdS, 1);
-      } else {
-        rule.apply(scores, site);
-        weigh_tile<Value>(scores, rule.softmax_scale(problem),
-                          [&](int r, float shift, float offset, float sum) {
-                            if (query + scores.row(r) >= chunk.queries.end) return;
-                            params.tile_sums[key_index * params.rows() +
-                                             params.row_index(head, query + scores.row(r))] = {
-                                shift, offset, sum};
-                          });
-        drop_weights(scores, problem.dropout, site);
-      }
-      store(tSrP, 0);
-    }
-  });
 }
 
 // Calls visit(r, c, pair) for each pair of neighbours that exists in an fp32 tensor.
@@ -88,15 +42,120 @@ CUTE_DEVICE void for_each_float_pair(const Sum& sum, const Source& source, Posit
   const Source::Index index = source.index(at);
   CUTE_UNROLL
   for (int r = 0; r < Sum::kRows; ++r) {
-    float* row = source.address<float>({at.head, at.row + sum.row(r), at.column + sum.column(0)});
-    const int columns =
-        index.row + sum.row(r) < source.rows ? source.columns - index.column - sum.column(0) : 0;
+    float* row = source.operand.row<float>(index.batch, index.head, index.row + sum.row(r)) +
+                 index.column + sum.column(0);
+    const int columns = index.row + sum.row(r) < source.row_limit()
+                            ? source.columns - index.column - sum.column(0)
+                            : 0;
     CUTE_UNROLL
     for (int c = 0; c < Sum::kColumns; c += 2) {
       if (sum.column_offset(c) < columns)
         visit(r, c, *reinterpret_cast<float2*>(row + sum.column_offset(c)));
     }
   }
+}
+
+template <class Sum>
+CUTE_DEVICE void store_floats(const Sum& sum, const Source& target, Position at) {
+  for_each_float_pair(sum, target, at,
+                      [&](int r, int c, float2& pair) { pair = {sum(r, c), sum(r, c + 1)}; });
+}
+
+template <class Element, Config kConfig, class Engine, class Values>
+CUTE_DEVICE void store_scores(const Params& params, Engine& engine, Values& values, int which,
+                              Position at) {
+  const Source& target = params.scores[which];
+  if constexpr (Engine::kStoresFloats) {
+    store_floats(engine.matrix(values), target, at);
+  } else {
+    for_each_part<Element, kConfig.parts>(values, [&](int part, const auto& fragment) {
+      engine.store(fragment, which, target, target.scratch_index(at, part));
+    });
+  }
+}
+
+// A lane of each quad takes one of its two rows.
+template <class Scores>
+CUTE_DEVICE void store_tile_sums(const Params& params, const TileWeights<2>& weights,
+                                 const Scores& scores, Position at) {
+  const int r = lane_index() % kQuad, query = at.row + scores.row(r % 2);
+  const int tile = tile_of(at.column - params.chunk.keys.begin, 4 * Scores::kColumns);
+  if (r >= 2 || query >= params.chunk.queries.end) return;
+  auto of_row = [&](int i) { return TileSum{weights.shift[i], weights.offset[i], weights.sum[i]}; };
+  params.tile_sums[tile * params.rows() + params.row_index(at.head, query)] =
+      r == 0 ? of_row(0) : of_row(1);
+}
+
+template <class Element, Config kConfig, bool kBackward, class Engine>
+CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
+  constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys;
+  using Value = conditional_t<kConfig.parts == 1, Element, float>;  // Of the user's tensors.
+  using Rule = ScoreRule<Value, true, false>;
+  const Problem& problem = params.problem;
+  const Chunk& chunk = params.chunk;
+  const float score_unit = product_unit<kConfig, Engine>(params, 0),
+              grad_unit = kBackward ? product_unit<kConfig, Engine>(params, 2) : 1;
+  constexpr bool kRescales = kConfig.parts > 1 && kBackward && !Engine::kStoresFloats;
+  const float gains[2] = {kRescales ? 1 / unit_of(Role::probabilities, params) : 1,
+                          kRescales ? 1 / unit_of(Role::grad_scores, params) : 1};
+
+  for_each_work<Engine>(params.schedule, [&](Work work) {
+    const int head = chunk.heads.begin + work.head, kv_head = problem.kv_head(head);
+    // Neighbouring blocks write neighbouring tiles, which memory likes.
+    const int share = params.column_tiles.take(work.tile);
+    const int query = chunk.queries.begin + work.tile * kQueries;
+    const HeadInBatch own = head_in_batch(problem, head);
+    const TileWalk walk = params.walk<false>(own, tile_of(query, kQueries), kQueries, kKeys);
+    const Rule rule(problem, own.sequence.band, {query, query + kQueries}, kKeys);
+    const Workspace& workspace = params.workspace;
+    const auto* stats = reinterpret_cast<const QueryStats<kQueries>*>(workspace.tile_stats(
+        workspace.first_tile(problem, own.sequence, own.head) + tile_of(query, kQueries)));
+
+    CUTE_NO_UNROLL
+    for (int tile = walk.tiles().begin + share; tile < walk.tiles().end;
+         tile += params.column_tiles) {
+      const Visit visit = walk.at(tile);
+      if (visit.tile < 0) continue;
+      const int key = visit.tile * kKeys;
+      if constexpr (kBackward && Engine::kComputes)
+        prefetch_to_l1(stats->shift + lane_index() * kStatsPerQuery * kQueries / 32);
+      auto tSrP = engine.template zeros<kKeys>(), tSrdS = engine.template zeros<kKeys>();
+      engine.in_turn(padded(problem.dim, 64) + kBackward * padded(problem.dim_v, 64), [&] {
+        const Position of_queries{head, query, 0}, of_keys{kv_head, key, 0};
+        engine.template multiply<false, false>(tSrP, 0, of_queries, of_keys, problem.dim,
+                                               score_unit);
+        if constexpr (kBackward) {
+          // Where one key has most of the weight, dS is what dP and delta fail to cancel.
+          constexpr int kTermDepth = 32;
+          engine.template multiply<false, false, kTermDepth>(tSrdS, 2, of_queries, of_keys,
+                                                             problem.dim_v, grad_unit);
+        }
+      });
+      if constexpr (Engine::kComputes) {
+        const Site site{own.sequence.batch, own.head, query, key, visit.kind};
+        const Matrix scores = engine.matrix(tSrP);
+        auto store = [&](auto& values, int which) {
+          if constexpr (kRescales) engine.matrix(values).scale(gains[which]);
+          store_scores<Element, kConfig>(params, engine, values, which, {head, query, key});
+        };
+        if constexpr (kBackward) {
+          differentiate(
+              problem, rule, site, *stats, scores, engine.matrix(tSrdS), [] {}, NothingStaged{},
+              params.through_softcap);
+          store(tSrdS, 1);
+          store(tSrP, 0);
+        } else {
+          rule.apply(scores, site);
+          const auto weights = weigh_tile<Value>(scores, rule.softmax_scale(problem));
+          drop_weights(scores, problem.dropout, site);
+          store(tSrP, 0);
+          store_tile_sums(params, weights, scores,
+                          {head, query, key});  // Last: a fence would wait for it.
+        }
+        __syncwarp();
+      }
+    }
+  });
 }
 
 template <class Element, Config kConfig, class Engine, class Accumulator>
@@ -112,19 +171,18 @@ CUTE_DEVICE void finish_product(const Params& params, Engine& engine, Accumulato
       carried[r] = factors[0], gain[r] *= factors[params.rows()];
     }
   }
-  auto write = [&](int r, int c, float2& pair) { pair = {sum(r, c), sum(r, c + 1)}; };
 
   if (!params.is_first) {
     for_each_float_pair(sum, product.partial, at, [&](int r, int c, float2 pair) {
       sum(r, c) += pair.x * carried[r], sum(r, c + 1) += pair.y * carried[r];
     });
   }
-  if (!params.is_last) return for_each_float_pair(sum, product.partial, at, write);
+  if (!params.is_last) return store_floats(sum, product.partial, at);
   sum.scale_rows(gain);
   if constexpr (kConfig.parts == 1) {
-    engine.store(rounded<Element>(tCrC), which, product.result, at, 0);
+    engine.store(rounded<Element>(tCrC), which, product.result, product.result.index(at));
   } else {
-    for_each_float_pair(sum, product.result, at, write);
+    store_floats(sum, product.result, at);
   }
 }
 
@@ -135,6 +193,8 @@ CUTE_DEVICE void product_phase(const Params& params, Engine& engine) {
   constexpr int kRows = kConfig.queries;
   const Problem& problem = params.problem;
   const Chunk& chunk = params.chunk;
+  const float units[2] = {product_unit<kConfig, Engine>(params, 0),
+                          kByKey ? product_unit<kConfig, Engine>(params, 2) : 1};
   for_each_work<Engine>(params.schedule, [&](Work work) {
     const int column_tile = params.column_tiles.take(work.tile);
     const int which = column_tile >= params.products[0].column_tiles;
@@ -148,7 +208,8 @@ CUTE_DEVICE void product_phase(const Params& params, Engine& engine) {
     CUTE_NO_UNROLL
     for (int head = greater(heads.begin, chunk.heads.begin);
          head < lesser(heads.end, chunk.heads.end); ++head) {
-      const TileWalk walk = params.walk<kByKey>(head, tile_of(row, kRows), kRows, kWidth);
+      const TileWalk walk =
+          params.walk<kByKey>(head_in_batch(problem, head), tile_of(row, kRows), kRows, kWidth);
       CUTE_NO_UNROLL
       for (Visit visit = walk.first(); walk.has(visit); visit = walk.before(visit.tile)) {
         // Neighbouring tiles make one longer product.
@@ -157,7 +218,8 @@ CUTE_DEVICE void product_phase(const Params& params, Engine& engine) {
         const int start = visit.tile * kWidth;
         engine.template multiply<kByKey, true>(
             tCrC, 2 * which, kByKey ? Position{head, start, row} : Position{head, row, start},
-            {kByKey ? head : problem.kv_head(head), start, column}, stop - start);
+            {kByKey ? head : problem.kv_head(head), start, column}, stop - start,
+            which ? units[1] : units[0]);
       }
     }
     if constexpr (Engine::kComputes) {
@@ -166,10 +228,11 @@ CUTE_DEVICE void product_phase(const Params& params, Engine& engine) {
   });
 }
 
-template <class Element, Config kConfig, bool kBackward, class Engine>
-CUTE_DEVICE void run_phase(const Params& params, Engine engine) {
+// The scores may have an engine of their own.
+template <class Element, Config kConfig, bool kBackward, class ScoreEngine, class Engine>
+CUTE_DEVICE void run_phase(const Params& params, ScoreEngine score_engine, Engine engine) {
   if (params.phase == Phase::scores) {
-    score_phase<Element, kConfig, kBackward>(params, engine);
+    score_phase<Element, kConfig, kBackward>(params, score_engine);
   } else if (params.phase == Phase::by_query) {
     product_phase<Element, kConfig, false, kConfig.keys>(params, engine);
   } else if constexpr (kBackward) {

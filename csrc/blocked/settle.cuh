@@ -16,20 +16,30 @@ CUTE_DEVICE float factor_between(const TileSum& from, const TileSum& to) {
   return from.sum == 0 ? 1 : fast_exp2(exponent_between(from, to));
 }
 
+// One query's weights in one tile, by a whole warp.
 template <class Element, int kParts>
-CUTE_DEVICE void rescale_weights(const Source& weights, Position at, int count, float factor) {
-  const int end = lesser(at.column + count, weights.first.column + weights.columns);
-#pragma unroll 4
-  for (; at.column < end; at.column += kVector<Element>) {
-    Tensor values = read_parts<Element, kParts>(weights, at);
+CUTE_DEVICE void rescale_weights(const Params& params, Position at, float factor) {
+  const Source& weights = params.scores[0];
+  const int end = lesser(at.column + params.tile_keys, weights.first.column + weights.columns);
+  at.column += lane_index() * kVector<Element>;
+  if (at.column >= end) return;
+  Tensor values = read_scores<Element, kParts>(params, 0, at);
+  CUTE_UNROLL
+  for (int i = 0; i < kVector<Element>; ++i) values.data()[i] *= factor;
+  if (kParts > 1 && needs_fp64(params)) {
     CUTE_UNROLL
-    for (int i = 0; i < kVector<Element>; ++i) values.data()[i] *= factor;
+    for (int i = 0; i < kVector<Element>; ++i) weights.in_scratch<float>(at)[i] = values.data()[i];
+  } else {
     write_parts<Element, kParts>(values, weights, at);
   }
 }
 
-// A lane takes a query. Every warp finds the reference, and they share the tiles that differ from
-// it.
+// The one with the higher reference, of those that saw a key.
+CUTE_DEVICE TileSum higher(const TileSum& a, const TileSum& b) {
+  return b.sum != 0 && (a.sum == 0 || exponent_between(b, a) > 0) ? b : a;
+}
+
+// A lane takes a query, and the warps share its tiles.
 template <class Element, int kParts>
 CUTE_DEVICE void settle(const Params& params) {
   const Problem& problem = params.problem;
@@ -39,49 +49,67 @@ CUTE_DEVICE void settle(const Params& params) {
   const int wanted = chunk.queries.begin + blockIdx.x % blocks_per_head * 32 + lane_index();
   const int query = lesser(wanted, chunk.queries.end - 1);
   const int64_t row = params.row_index(head, query);
+  const HeadInBatch own = head_in_batch(problem, head);
   const TileWalk walk =
-      params.walk<false>(head, tile_of(query, Config::queries), Config::queries, tile_keys);
+      params.walk<false>(own, tile_of(query, Config::queries), Config::queries, tile_keys);
+  const int warps = blockDim.x / 32, first_tile = tile_of(chunk.keys.begin, tile_keys);
   auto for_each_tile = [&](auto visit) {
-    for (Visit at = walk.first(); walk.has(at); at = walk.before(at.tile)) {
-      visit(
-          at.tile,
-          params.tile_sums[(at.tile - tile_of(chunk.keys.begin, tile_keys)) * params.rows() + row]);
+    constexpr int kInFlight = 4;
+    for (int first = warp_index(); first < params.key_tiles(); first += kInFlight * warps) {
+      TileSum tiles[kInFlight] = {};
+      CUTE_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        const int index = first + i * warps;
+        if (walk.at(first_tile + index).tile >= 0)
+          tiles[i] = params.tile_sums[index * params.rows() + row];
+      }
+      CUTE_UNROLL
+      for (int i = 0; i < kInFlight; ++i) visit(first_tile + first + i * warps, tiles[i]);
     }
   };
+  __shared__ TileSum highest[kPassThreads / 32][32];
+  __shared__ double totals[kPassThreads / 32][32];
 
   TileSum earlier = params.is_first ? TileSum{} : params.row_sums[row];
   if (params.is_first && problem.sinks) {
-    const float sink = problem.sinks[problem.heads.remainder(head)];
+    const float sink = problem.sinks[own.head];
     const auto [shift, offset] = tile_reference(sink);
     earlier = {shift, offset, exp2f((sink - shift) * kLog2e - offset)};
   }
-  __syncthreads();  // Warp 0 overwrites row_sums.
-  if (wanted != query) return;
-
   TileSum best = earlier;
-  for_each_tile([&](int, const TileSum& tile) {
-    if (tile.sum != 0 && (best.sum == 0 || exponent_between(tile, best) > 0)) best = tile;
-  });
-  const float carried = factor_between(earlier, best);
-  double total = double(earlier.sum) * carried;
+  for_each_tile([&](int, const TileSum& tile) { best = higher(best, tile); });
+  highest[warp_index()][lane_index()] = best;
+  __syncthreads();
+  best = earlier;
+  for (int warp = 0; warp < warps; ++warp) best = higher(best, highest[warp][lane_index()]);
+
+  double total = 0;
   for_each_tile([&](int index, const TileSum& tile) {
     const float factor = factor_between(tile, best);
     total += tile.sum * factor;
-    if (factor != 1 && index % (blockDim.x / 32) == warp_index()) {
-      rescale_weights<Element, kParts>(params.scores[0], {head, query, index * tile_keys},
-                                       tile_keys, factor);
+    for (unsigned left = __ballot_sync(kWholeWarp, factor != 1 && wanted == query); left;
+         left &= left - 1) {
+      const int lane = __ffs(left) - 1;
+      const Position at{head, wanted - int(lane_index()) + lane, index * tile_keys};
+      rescale_weights<Element, kParts>(params, at, __shfl_sync(kWholeWarp, factor, lane));
     }
   });
+  totals[warp_index()][lane_index()] = total;
+  __syncthreads();
+  if (warp_index() != 0 || wanted != query) return;
 
-  if (warp_index() != 0) return;
+  const float carried = factor_between(earlier, best);
+  total = double(earlier.sum) * carried;
+  for (int warp = 0; warp < warps; ++warp) total += totals[warp][lane_index()];
   params.row_sums[row] = {best.shift, best.offset, float(total)};
   params.row_factors[row] = carried;
   params.row_factors[params.rows() + row] = total == 0 ? 0 : float(1 / total);
-  if (params.is_last && params.lse) {
+  if (params.is_last && params.lse && query < own.sequence.band.rows) {
     // Split near 0 too: in fp32 the rounding of one float would show in the gradients.
     const double rest = best.offset * 0.6931471805599453 + log(total);
     const float shift = best.shift != 0 || total == 0 ? 0 : float(rest);
-    params.lse[int64_t{head} * problem.queries + query] = {best.shift + shift, float(rest - shift)};
+    params.lse[problem.first_query_index(own.sequence, own.head) + query] = {best.shift + shift,
+                                                                             float(rest - shift)};
   }
 }
 

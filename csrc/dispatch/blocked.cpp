@@ -7,171 +7,230 @@ namespace {
 
 using namespace blocked;
 
+// Scratch that holds these heads, rows and columns of some tensor.
+Source scratch(void* data, int parts, Range heads, Range rows, Range columns, int row_stride,
+               Role role = {}) {
+  const int64_t head_stride = int64_t{rows.size()} * row_stride;
+  return {.operand = {data, heads.size() * head_stride, head_stride, row_stride},
+          .batch = parts,
+          .heads = heads.size(),
+          .rows = rows.size(),
+          .columns = padded(columns.size(), 8),
+          .first = {heads.begin, rows.begin, columns.begin},
+          .role = role};
+}
+
 class ChunkRunner {
  public:
-  ChunkRunner(const Plan& plan, Queue queue)
+  // `inputs` are in the order of Role.
+  ChunkRunner(const Plan& plan, std::array<Operand, kUserRoles> inputs, Queue queue)
       : plan_(plan),
         problem_(plan.problem),
         geometry_(plan.variant->geometry),
         chunking_(plan.chunking),
         queue_(queue),
-        kernel_(kernel_of(*plan.variant, problem_.dtype, queue.device)) {}
-
-  Source by_query(const Operand& operand, int dim) const {
-    return {operand, problem_.batch, problem_.heads, problem_.queries, dim};
-  }
-  Source by_key(const Operand& operand, int dim) const {
-    return {operand, problem_.batch, problem_.kv_heads(), problem_.keys, dim};
-  }
-
-  // Scratch that holds these heads, rows and columns of some tensor.
-  static Source scratch(void* data, int parts, Range heads, Range rows, Range columns,
-                        int row_stride) {
-    const int64_t head_stride = int64_t{rows.size()} * row_stride;
-    return {{data, heads.size() * head_stride, head_stride, row_stride},
-            parts,
-            heads.size(),
-            rows.size(),
-            padded(columns.size(), 8),
-            {heads.begin, rows.begin, columns.begin}};
+        stage_{.problem = problem_, .workspace = plan.workspace} {
+    for (int i = 0; i < kUserRoles; ++i) stage_.tensors[i].whole = whole(inputs[i], Role(i));
+    fp64_only_ = is_fp32() && is_too_small_to_split(problem_.queries, problem_.keys, problem_.dim,
+                                                    problem_.dim_v);
+    if (!is_fp32() || fp64_only_) return;
+    stage_.magnitudes = chunking_.magnitudes;
+    pass("survey", "fp32", 1, kSurveyThreads, stage_);
   }
 
-  // What the products read for input `which` of Q, K, dO and V: the tensor, or the chunk's parts of
-  // it.
-  Source input(int which, const Operand& operand, const Chunk& chunk) const {
-    const bool of_queries = which % 2 == 0;
-    const int dim = which < 2 ? problem_.dim : problem_.dim_v;
-    const Source whole = of_queries ? by_query(operand, dim) : by_key(operand, dim);
-    if (geometry_.parts == 1) return whole;
-    const Range heads = of_queries ? chunk.heads : chunk.kv_heads(problem_);
-    const Range rows = of_queries ? chunk.queries : chunk.keys;
-    const Source parts =
-        scratch(chunking_.parts[which], geometry_.parts, heads, rows, {0, dim}, dim);
-    if (!of_queries || chunk.keys.begin == 0) {
-      const SplitParams params{whole, parts, dim / 8, rows.size()};
-      run_pass("split", "fp32", tiles_in(heads.size() * rows.size() * (dim / 8), kPassThreads),
-               kPassThreads, params, queue_);
+  template <class Arguments>
+  void pass(std::string_view name, std::string_view suffix, int blocks, int threads,
+            const Arguments& arguments) const {
+    run_pass(name, suffix, blocks, threads, arguments, queue_, "blocked_passes");
+  }
+
+  // Stages the chunk's inputs, if they need it.
+  Params begin(const Chunk& chunk) {
+    int blocks = 0;
+    for (int i = 0; i < kUserRoles; ++i) {
+      StageParams::Item& item = stage_.tensors[i];
+      item.staged = item.whole;
+      if (!chunking_.staged[i] || fp64_only_) continue;
+      const bool of_queries = is_of_queries(Role(i));
+      const Range heads = of_queries ? chunk.heads : chunk.kv_heads(problem_);
+      const Range rows = of_queries ? chunk.queries : chunk.keys;
+      const int dim = item.whole.columns;
+      item.staged =
+          scratch(chunking_.staged[i], geometry_.parts, heads, rows, {0, dim}, dim, Role(i));
+      item.vectors = dim / 8, item.rows = rows.size();
+      const bool is_there = of_queries && chunk.keys.begin > 0;
+      item.blocks =
+          is_there ? 0 : tiles_in(heads.size() * rows.size() * item.vectors, kPassThreads);
+      blocks += item.blocks;
     }
-    return parts;
-  }
+    if (blocks > 0) pass("stage", is_fp32() ? "fp32" : "half", blocks, kPassThreads, stage_);
 
-  Params params_of(const Chunk& chunk) const {
     Params params{.problem = problem_,
                   .chunk = chunk,
                   .links = plan_.key_links,
+                  .magnitudes = stage_.magnitudes,
                   .tile_keys = geometry_.keys,
-
+                  .workspace = plan_.workspace,
                   .is_first = chunk.keys.begin == 0,
                   .is_last = chunk.keys.end == problem_.keys};
+    const Role roles[] = {plan_.is_backward() ? Role::probabilities : Role::weights,
+                          Role::grad_scores};
     for (int i = 0; i < 2; ++i) {
       params.scores[i] = scratch(chunking_.scores[i], geometry_.parts, chunk.heads, chunk.queries,
-                                 chunk.keys, chunking_.score_columns());
+                                 chunk.keys, chunking_.score_columns(), roles[i]);
     }
     return params;
   }
 
-  Product product(const Source& result, float* partial, Range heads, Range rows,
+  // A block takes several tiles of scores at a time, which spreads the cost of finding them. But
+  // the blocks need many shares to finish together, and deep operands must be read by blocks that
+  // run at the same time.
+  int shares_of_a_row(const Params& params) const {
+    constexpr int kLeastShares = 8;
+    const int64_t rows =
+        params.chunk.heads.size() * tiles_in(params.chunk.queries.size(), Config::queries);
+    const bool takes_runs = problem_.dim <= 512 && !problem_.longest_band().is_uneven();
+    const int most = has_shallow_scores() ? (plan_.is_backward() ? 2 : 4) : takes_runs ? 2 : 1;
+    const int64_t run = rows * params.key_tiles() / (kLeastShares * plan_.blocks);
+    return tiles_in(params.key_tiles(), std::clamp<int64_t>(run, 1, most));
+  }
+
+  // The result is shaped like the input of this role.
+  Product product(const Operand& operand, Role like, float* partial, Range heads, Range rows,
                   float scale) const {
+    const Source result = whole(operand, like);
     return {result, scratch(partial, 1, heads, rows, {0, result.columns}, result.columns), scale,
             tiles_in(result.columns, geometry_.columns)};
   }
 
   // `tiles` is the count for each tile of rows.
-  void launch(Params& params, Phase phase, int tiles, std::initializer_list<Source> inputs) const {
+  void launch(Params& params, Phase phase, int tiles, std::initializer_list<Role> inputs) const {
     const Chunk& chunk = params.chunk;
     const bool by_key = phase == Phase::by_key;
-    const int resident = card_of(queue_.device).sms * plan_.variant->blocks_per_sm;
     params.phase = phase;
     params.column_tiles = tiles;
-    std::ranges::copy(inputs, params.inputs);
+    const bool uneven = problem_.longest_band().is_uneven();
+    const int heads = (by_key ? chunk.kv_heads(problem_) : chunk.heads).size();
     params.schedule = Schedule::make(
-        1, (by_key ? chunk.kv_heads(problem_) : chunk.heads).size(),
-        tiles * tiles_in((by_key ? chunk.keys : chunk.queries).size(), Config::queries),
-        phase != Phase::scores && problem_.sequence(0).band.is_uneven(), !by_key, resident);
-    const int blocks = lesser(params.schedule.size(), resident);
-    if (plan_.variant->family == Family::sm90) {
-      const auto extended = with_tensor_maps(params, inputs.size());
-      kernel_.launch(blocks, geometry_.threads, &extended, queue_.stream);
-    } else {
-      kernel_.launch(blocks, geometry_.threads, &params, queue_.stream);
+        1, heads, tiles * tiles_in((by_key ? chunk.keys : chunk.queries).size(), Config::queries),
+        uneven && phase != Phase::scores, !by_key, plan_.blocks);
+    // Blocks draw no tickets here, so only work that comes longest first evens out.
+    constexpr int kHeadsInL2 = 16;
+    if (uneven && has_shallow_scores() && heads <= kHeadsInL2) params.schedule.tail_heads = heads;
+    const int blocks = lesser(params.schedule.size(), plan_.blocks);
+    auto list = [&](Source* sources, Source StageParams::Item::* version) {
+      for (Role role : inputs) {
+        *sources++ = int(role) < kUserRoles ? stage_.tensors[int(role)].*version
+                                            : params.scores[role == Role::grad_scores];
+      }
+    };
+    list(params.inputs, &StageParams::Item::staged);
+
+    // In fp32 the device decides which of the two launches does the work.
+    if (!fp64_only_) launch_variant(params, blocks, inputs.size());
+    if (is_fp32()) {
+      Fp64Params in_fp64{params};
+      list(in_fp64.originals, &StageParams::Item::whole);
+      pass("fp64_products", plan_.is_backward() ? "backward" : "forward", blocks, kPassThreads,
+           in_fp64);
     }
   }
 
  private:
+  static bool is_of_queries(Role role) { return role == Role::query || role == Role::grad_out; }
+  bool has_shallow_scores() const { return problem_.dim <= 128; }
+  bool is_fp32() const { return problem_.dtype == Dtype::fp32; }
+
+  Source whole(const Operand& operand, Role role) const {
+    const bool of_queries = is_of_queries(role);
+    return {.operand = operand,
+            .batch = problem_.batch,
+            .heads = of_queries ? problem_.heads : Divisor(problem_.kv_heads()),
+            .rows = of_queries ? problem_.queries : problem_.keys,
+            .columns = role <= Role::key ? problem_.dim : problem_.dim_v,
+            .lengths = of_queries ? problem_.query_lengths : problem_.key_lengths,
+            .role = role};
+  }
+
+  void launch_variant(const Params& params, int blocks, int inputs) const {
+    const Kernel kernel = kernel_of(*plan_.variant, problem_.dtype, queue_.device);
+    if (plan_.variant->family == Family::sm90) {
+      const auto extended = with_tensor_maps(params, inputs);
+      kernel.launch(blocks, geometry_.threads, &extended, queue_.stream);
+    } else {
+      kernel.launch(blocks, geometry_.threads, &params, queue_.stream);
+    }
+  }
+
   const Plan& plan_;
   const Problem& problem_;
   const Geometry& geometry_;
   const Chunking& chunking_;
   Queue queue_;
-  Kernel kernel_;
+  StageParams stage_;
+  bool fp64_only_;
 };
 
 }  // namespace
 
 void run_blocked_forward(const Plan& plan, const ForwardParams& call, Queue queue) {
+  using enum Role;
   const Problem& problem = plan.problem;
   const Chunking& chunking = plan.chunking;
-  const ChunkRunner runner(plan, queue);
+  ChunkRunner runner(plan, {call.q, call.k, {}, call.v}, queue);
   chunking.for_each(problem, [&](const Chunk& chunk) {
-    const Source q = runner.input(0, call.q, chunk), k = runner.input(1, call.k, chunk);
-    Params params = runner.params_of(chunk);
+    Params params = runner.begin(chunk);
     params.tile_sums = chunking.tile_sums;
     params.row_sums = chunking.row_sums;
     params.row_factors = chunking.row_factors;
     params.lse = call.lse;
-    runner.launch(params, Phase::scores, params.key_tiles(), {q, k});
+    runner.launch(params, Phase::scores, runner.shares_of_a_row(params), {query, key});
 
-    run_pass("settle", name_of(problem.dtype),
-             chunk.heads.size() * tiles_in(chunk.queries.size(), 32),
-             32 * lesser(params.key_tiles(), kPassThreads / 32), params, queue);
+    runner.pass("settle", name_of(problem.dtype),
+                chunk.heads.size() * tiles_in(chunk.queries.size(), 32),
+                32 * lesser(tiles_in(params.key_tiles(), 4), kPassThreads / 32), params);
 
-    const Source v = runner.input(3, call.v, chunk);
-    params.products[0] =
-        runner.product(runner.by_query(call.out, problem.dim_v), chunking.partial_out, chunk.heads,
-                       chunk.queries, problem.dropout.gain);
-    runner.launch(params, Phase::by_query, params.products[0].column_tiles, {params.scores[0], v});
+    params.products[0] = runner.product(call.out, grad_out, chunking.partial_out, chunk.heads,
+                                        chunk.queries, problem.dropout.gain);
+    runner.launch(params, Phase::by_query, params.products[0].column_tiles, {weights, value});
   });
 }
 
 void run_blocked_backward(const Plan& plan, const BackwardParams& call, Fp32MaskGradient grad_mask,
                           Queue queue) {
+  using enum Role;
   const Problem& problem = plan.problem;
   const Chunking& chunking = plan.chunking;
-  const ChunkRunner runner(plan, queue);
+  ChunkRunner runner(plan, {call.q, call.k, call.grad_out, call.v}, queue);
   chunking.for_each(problem, [&](const Chunk& chunk) {
-    const Source q = runner.input(0, call.q, chunk), k = runner.input(1, call.k, chunk);
-    const Source grad_out = runner.input(2, call.grad_out, chunk),
-                 v = runner.input(3, call.v, chunk);
-    Params params = runner.params_of(chunk);
-    const auto [p, grad_scores] = params.scores;
-    params.workspace = call.workspace;
+    Params params = runner.begin(chunk);
     auto compute_scores = [&](bool through_softcap) {
       params.through_softcap = through_softcap;
-      runner.launch(params, Phase::scores, params.key_tiles(), {q, k, grad_out, v});
+      runner.launch(params, Phase::scores, runner.shares_of_a_row(params),
+                    {query, key, grad_out, value});
     };
     if (grad_mask.data) {
       compute_scores(false);
       const MaskSumParams sum{params, grad_mask.data, grad_mask.shape};
-      run_pass("sum_mask_gradient", "fp32", tiles_in(sum.threads(), kPassThreads), kPassThreads,
-               sum, queue);
+      runner.pass("sum_mask_gradient", "fp32", tiles_in(sum.threads(), kPassThreads), kPassThreads,
+                  sum);
     }
     if (!grad_mask.data || problem.softcap > 0) compute_scores(true);
 
     auto& [first, second] = params.products;
-    first = runner.product(runner.by_query(call.grad_q, problem.dim), chunking.partial_q,
-                           chunk.heads, chunk.queries, problem.scale);
-    runner.launch(params, Phase::by_query, first.column_tiles, {grad_scores, k});
+    first = runner.product(call.grad_q, query, chunking.partial_q, chunk.heads, chunk.queries,
+                           problem.scale);
+    runner.launch(params, Phase::by_query, first.column_tiles, {grad_scores, key});
 
     const Range kv_heads = chunk.kv_heads(problem), keys{0, problem.keys};
-    first = runner.product(runner.by_key(call.grad_v, problem.dim_v), chunking.partial_v, kv_heads,
-                           keys, problem.dropout.gain);
-    second = runner.product(runner.by_key(call.grad_k, problem.dim), chunking.partial_k, kv_heads,
-                            keys, problem.scale);
+    first = runner.product(call.grad_v, value, chunking.partial_v, kv_heads, keys,
+                           problem.dropout.gain);
+    second = runner.product(call.grad_k, key, chunking.partial_k, kv_heads, keys, problem.scale);
     params.links = plan.query_links;
     params.is_first = chunk.queries.begin == 0 && chunk.heads.begin % problem.group == 0;
     params.is_last = chunk.queries.end == problem.queries && chunk.heads.end % problem.group == 0;
     runner.launch(params, Phase::by_key, first.column_tiles + second.column_tiles,
-                  {p, grad_out, grad_scores, q});
+                  {probabilities, grad_out, grad_scores, query});
   });
 }
 

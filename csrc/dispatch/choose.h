@@ -4,40 +4,21 @@
 #include <algorithm>
 #include <optional>
 
-#include "dispatch/card.h"
-#include "dispatch/variants.h"
+#include "dispatch/strips.h"
 
 namespace cute_attn {
 
-// A pass as strips of tiles. A block takes one strip: a tile of queries in the forward, of keys in
-// the backward.
-struct Strips {
-  Band band;  // Its rows are the strips'.
-  int height, width;
-  int heads, per_head;
-
-  constexpr Strips(Pass pass, const Problem& problem, const Geometry& geometry) {
-    const bool by_keys = pass == Pass::backward;
-    band = by_keys ? problem.sequence(0).band.transposed() : problem.sequence(0).band;
-    height = by_keys ? geometry.keys : geometry.queries;
-    width = by_keys ? geometry.queries : geometry.keys;
-    heads = by_keys ? problem.kv_heads() : int{problem.heads};
-    per_head = tiles_in(band.rows, height);
-  }
-
-  // From a sample, evenly spread.
-  constexpr double mean_tiles() const {
-    const int samples = band.is_uneven() ? lesser(per_head, 16) : 1;
-    double total = 0;
-    for (int i = 0; i < samples; ++i) {
-      const int strip = (2 * i + 1) * int64_t{per_head} / (2 * samples);
-      total += band.tiles_seen_by(tile_range(strip, height), width).size();
-    }
-    return total / samples;
-  }
-};
-
 constexpr int kWidestFused = 256;
+
+constexpr bool serves_lengths(const Variant& variant, const Problem& problem) {
+  const Geometry& geometry = variant.geometry;
+  if (geometry.columns > 0) return true;
+  if (problem.is_cached()) return geometry.decodes;
+  if (problem.is_packed()) {
+    return (variant.general || geometry.packed) && !geometry.decodes && !geometry.all_keys;
+  }
+  return !geometry.all_keys || problem.keys <= geometry.keys;
+}
 
 constexpr bool serves(const Variant& variant, const Problem& problem, const Card& card) {
   const Geometry& geometry = variant.geometry;
@@ -48,7 +29,7 @@ constexpr bool serves(const Variant& variant, const Problem& problem, const Card
          geometry.dim_v >= problem.dim_v && geometry.shared_bytes <= card.shared_bytes &&
          (variant.family == Family::sm80 || card.capability == 90) &&
          (variant.general || !problem.needs_general_variant(variant.pass != Pass::forward)) &&
-         (!geometry.all_keys || problem.keys <= geometry.keys);
+         serves_lengths(variant, problem);
 }
 
 constexpr bool is_short_backward(const Variant& variant) {
@@ -58,9 +39,9 @@ constexpr bool is_short_backward(const Variant& variant) {
 // In microseconds, as if the card's SMs were an H100's. Only the order of two estimates matters.
 constexpr double estimated_time(const Variant& variant, const Problem& problem, const Card& card) {
   constexpr double kReferenceSms = 132, kBytesPerMicrosecond = 2.5e6;
-  constexpr double kStepsToStartAndEnd = 0.5, kGeneralSlowdown = 1.1;
+  constexpr double kStepsToStartAndEnd = 0.5, kGeneralSlowdown = 1.1, kTimeToCombine = 3;
   const Geometry& geometry = variant.geometry;
-  const Strips strips(variant.pass, problem, geometry);
+  const Strips strips(variant, problem, card);
   const bool backward = variant.pass == Pass::backward;
   const int step = greater(geometry.columns, geometry.slice);
   const int dims = step ? padded(problem.dim, step) + padded(problem.dim_v, step)
@@ -68,17 +49,22 @@ constexpr double estimated_time(const Variant& variant, const Problem& problem, 
   const double tile_flop = (backward ? 5 : 2) * double(geometry.queries) * geometry.keys * dims;
   const double tile_time =
       tile_flop * kReferenceSms / (variant.tflops * 1e6) * (variant.general ? kGeneralSlowdown : 1);
-  const double steps = strips.mean_tiles() * (problem.heads / strips.heads) + kStepsToStartAndEnd;
-  const int count = problem.batch * strips.heads * strips.per_head;
+  const double steps = strips.steps + kStepsToStartAndEnd;
+  const int count = strips.count();
   // Uneven strips even out over the SMs; equal ones come in whole waves.
   const double waves =
       strips.band.is_uneven() ? std::max(double(count) / card.sms, 1.0) : tiles_in(count, card.sms);
   // dQ's accumulators are cleared, updated and read.
-  const double workspace_bytes = backward && !geometry.all_keys && geometry.columns == 0
-                                     ? 12.0 * problem.batch * problem.heads *
-                                           padded(problem.queries, geometry.queries) * geometry.dim
-                                     : 0;
-  return waves * steps * tile_time + workspace_bytes / kBytesPerMicrosecond;
+  const bool accumulates = backward && !geometry.all_keys && geometry.columns == 0;
+  const double workspace_bytes =
+      accumulates * 12.0 * Workspace::make(problem, geometry.queries, 0, 0).tile_count(problem) *
+      geometry.queries * geometry.dim;
+  const int splits = strips.stacking.splits;
+  const double combine_time = splits == 1
+                                  ? 0
+                                  : kTimeToCombine + 8.0 * splits * problem.query_count() *
+                                                         problem.dim_v / kBytesPerMicrosecond;
+  return waves * steps * tile_time + workspace_bytes / kBytesPerMicrosecond + combine_time;
 }
 
 [[noreturn]] inline void refuse(Pass pass, const Problem& problem, const Card& card,
@@ -87,10 +73,6 @@ constexpr double estimated_time(const Variant& variant, const Problem& problem, 
     throw std::runtime_error(
         "cute_attn: kernel='sm90' needs compute capability 9.0, and this card has " +
         version_of(card.capability) + "; 'auto' and 'sm80' are accepted");
-  }
-  if (problem.dtype == Dtype::fp32) {
-    throw std::runtime_error(
-        "cute_attn: query has dtype Float; on CUDA float16 and bfloat16 are accepted");
   }
   constexpr const char* kPasses[] = {"forward", "backward", "mask gradient"};
   throw std::runtime_error(

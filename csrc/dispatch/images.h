@@ -8,7 +8,7 @@
 
 namespace cute_attn {
 
-// One fatbin: a row of variants.def, or "passes".
+// One fatbin: a row of variants.def, or a file of csrc/passes.
 struct Image {
   std::string_view name;
   const void* fatbin;

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "dispatch/blocked.h"
+#include "dispatch/packing.h"
 #include "dispatch/tensor_map.h"
 
 namespace cute_attn {
@@ -15,10 +16,7 @@ std::vector<const Variant*> variants_within(const std::string& pattern, int shar
   const std::regex expression(pattern);
   std::vector<const Variant*> found;
   for (const Variant* variant : compiled_variants()) {
-    // The fp32 kernels miss the accuracy rule on some shapes, so they run only when asked for by
-    // name.
-    const bool withheld = variant->geometry.parts > 1 && pattern.empty();
-    if (!withheld && std::regex_search(variant->name.begin(), variant->name.end(), expression) &&
+    if (std::regex_search(variant->name.begin(), variant->name.end(), expression) &&
         (shared_bytes == 0 || variant->geometry.shared_bytes <= shared_bytes)) {
       found.push_back(variant);
     }
@@ -79,19 +77,27 @@ MaskGradientPlan plan_mask_gradient(Plan& backward, MaskShape shape, int device)
   return {variant, backward.problem, shape, card};
 }
 
-void run_forward(const Plan& plan, const ForwardParams& params, Queue queue) {
-  if (int* tickets = params.schedule.tickets) {
+void run_forward(const Plan& plan, ForwardParams params, Queue queue) {
+  if (params.problem.is_packed()) {
+    pack_sequences(plan, params, queue);
+  } else if (int* tickets = params.schedule.tickets) {
     check_cuda(cudaMemsetAsync(tickets, 0, sizeof(int), queue.stream), "clearing the schedule");
   }
   summarize_mask(plan, queue);
   if (plan.is_blocked()) return run_blocked_forward(plan, params, queue);
   run_attention(plan, params, queue);
+  if (params.partials.out) {
+    run_pass("combine", name_of(params.problem.dtype),
+             tiles_in(params.problem.query_count(), passes::kCombineRows),
+             32 * passes::kCombineRows, params, queue);
+  }
 }
 
-void run_backward(const Plan& plan, const BackwardParams& params, Fp32MaskGradient grad_mask,
+void run_backward(const Plan& plan, BackwardParams params, Fp32MaskGradient grad_mask,
                   Queue queue) {
   const std::string_view dtype = name_of(params.problem.dtype);
   const int64_t query_blocks = passes::query_blocks(params);
+  if (params.problem.is_packed()) pack_sequences(plan, params, queue);
   summarize_mask(plan, queue);
   run_pass("prepare", dtype, query_blocks, passes::prepare_threads(params.problem), params, queue);
   if (plan.is_blocked()) return run_blocked_backward(plan, params, grad_mask, queue);
@@ -105,6 +111,12 @@ void run_mask_gradient(const MaskGradientPlan& plan, const BackwardParams& param
   const MaskGradientParams extended{params, plan.gradient};
   kernel_of(*plan.variant, params.problem.dtype, queue.device)
       .launch(plan.gradient.blocks(), plan.variant->geometry.threads, &extended, queue.stream);
+}
+
+void run_append(Dtype dtype, const passes::AppendParams& params, Queue queue) {
+  const int rows = 2 * params.batch * params.heads * params.tokens;
+  run_pass("append", dtype == Dtype::fp32 ? "fp32" : "half", tiles_in(rows, passes::kAppendRows),
+           32 * passes::kAppendRows, params, queue);
 }
 
 void run_merge(Pass pass, Dtype dtype, const passes::MergeParams& params, Queue queue) {

@@ -16,11 +16,11 @@ Plan plan_for(Pass pass, const Problem& problem, int device, std::optional<Famil
 MaskGradientPlan plan_mask_gradient(Plan& backward, MaskShape shape, int device);
 
 // The plans have been placed.
-void run_forward(const Plan& plan, const ForwardParams& params, Queue queue);
-void run_backward(const Plan& plan, const BackwardParams& params, Fp32MaskGradient grad_mask,
-                  Queue queue);
+void run_forward(const Plan& plan, ForwardParams params, Queue queue);
+void run_backward(const Plan& plan, BackwardParams params, Fp32MaskGradient grad_mask, Queue queue);
 void run_mask_gradient(const MaskGradientPlan& plan, const BackwardParams& params, Queue queue);
 
+void run_append(Dtype dtype, const passes::AppendParams& params, Queue queue);
 void run_merge(Pass pass, Dtype dtype, const passes::MergeParams& params, Queue queue);
 
 }  // namespace cute_attn

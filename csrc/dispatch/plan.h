@@ -11,70 +11,65 @@ namespace cute_attn {
 struct Plan {
   const Variant* variant;
   Problem problem;
-  Schedule schedule;
   int blocks;
-  Workspace workspace = {};
   Links query_links = {}, key_links = {};  // Those with no columns are not used.
-  bool draws_tickets;
+  Workspace workspace = {};                // Of a backward.
+
+  // Of a fused variant.
+  Schedule schedule = {};
+  bool draws_tickets = false;
+  Stacking stacking = {};
+  Partials partials = {};
+
   blocked::Chunking chunking = {};  // Of a blocked variant, which has a schedule for each launch.
+
+  // Of packed sequences. `problem` gets the pack pass's copies of the user's offsets.
+  const int* offsets[2];
+  int* tile_ends = nullptr;
 
   Plan(const Variant& chosen, const Problem& posed, const Card& card,
        int64_t scratch_limit = blocked::kScratchLimit)
-      : variant(&chosen), problem(posed) {
+      : variant(&chosen),
+        problem(posed),
+        blocks(card.sms * chosen.blocks_per_sm),
+        offsets{posed.query_lengths.starts, posed.key_lengths.starts} {
     const Geometry& geometry = chosen.geometry;
-    const bool backward = chosen.pass == Pass::backward,
-               persistent = chosen.family == Family::sm90 || is_blocked();
-    const Strips strips(chosen.pass, problem, geometry);
-    const int resident = card.sms * chosen.blocks_per_sm;
-    const bool skips_tiles = problem.mask.type != Mask::Type::none && problem.keys > geometry.keys;
-    const bool uneven = strips.band.is_uneven() || skips_tiles;
+    const Strips strips(chosen, problem, card);
+    stacking = strips.stacking;
 
-    // Interleaved heads push each other's Q, dO and dQ out of L2, so a backward's tail is shorter.
-    const int tail_blocks = backward ? greater(resident / 3, 1) : resident;
-    // Under a causal mask the last queries see most keys, and the first keys are seen most.
-    schedule = Schedule::make(problem.batch, strips.heads, strips.per_head, uneven,
-                              /*last_tile_first=*/!backward, tail_blocks);
-    schedule.strictly_ordered = persistent && backward && problem.deterministic;
-    // Heads that lie side by side are better read together, unless the bias is the larger part.
-    schedule.batch_inside = problem.mask.heads > problem.mask.batches &&
-                            problem.mask.query_stride && problem.keys > geometry.keys;
-    blocks = persistent ? lesser(schedule.size(), resident) : schedule.size();
-    draws_tickets = schedule.strictly_ordered || (blocks < schedule.size() && (uneven || backward));
-
-    problem.mask.size_summary(problem.queries, problem.keys);
-    auto links = [&](bool rows_are_keys) {
-      return Links::make(problem.mask, rows_are_keys, problem.queries, problem.keys,
-                         geometry.queries, geometry.keys);
-    };
-    if (skips_tiles && backward) query_links = links(true);
-    if (skips_tiles && (!backward || problem.deterministic || is_blocked()))
-      key_links = links(false);
-    if (backward) {
-      workspace = {.tile_queries = geometry.queries,
-                   .queries = padded(problem.queries, geometry.queries),
-                   .dim = geometry.all_keys || is_blocked() ? 0 : geometry.dim,
-                   .run = persistent ? 4 : 1};
+    plan_links();
+    if (is_backward()) {
+      workspace = Workspace::make(problem, geometry.queries,
+                                  geometry.all_keys || is_blocked() ? 0 : geometry.dim,
+                                  chosen.family == Family::sm90 ? 4 : 1);
     }
     if (is_blocked()) {
-      chunking = blocked::Chunking::make(problem, geometry, backward, scratch_limit);
-      draws_tickets = false;
+      chunking = blocked::Chunking::make(problem, geometry, is_backward(), scratch_limit, blocks);
+    } else if (geometry.all_keys && !is_backward()) {
+      plan_runs(strips);
+    } else {
+      plan_schedule(strips);
     }
   }
 
+  bool is_backward() const { return variant->pass == Pass::backward; }
   bool is_blocked() const { return variant->geometry.columns > 0; }
-
-  bool summarizes_mask() const {
-    return problem.mask.type == Mask::Type::boolean || query_links.columns || key_links.columns;
-  }
+  bool skips_tiles() const { return query_links.columns || key_links.columns; }
+  bool summarizes_mask() const { return problem.mask.type == Mask::Type::boolean || skips_tiles(); }
 
   // Points the plan into scratch memory, and returns how many bytes of it that takes.
   int64_t place(void* scratch) {
     Arena arena(scratch);
-    const int64_t heads = int64_t{problem.batch} * problem.heads;
-    if (variant->pass == Pass::backward) {
-      arena.place(workspace.grad_q, workspace.grad_q_size(heads));
-      arena.place(workspace.stats, workspace.stats_size(heads));
-      arena.place(workspace.tokens, problem.deterministic ? workspace.tokens_size(heads) : 0);
+    if (is_backward()) {
+      const int64_t tiles = workspace.tile_count(problem), rows = tiles * workspace.tile_queries;
+      arena.place(workspace.grad_q, rows * workspace.dim);
+      arena.place(workspace.stats, rows * kStatsPerQuery);
+      arena.place(workspace.tokens,
+                  problem.deterministic && workspace.dim ? tiles * Workspace::kTokensPerTile : 0);
+    }
+    if (stacking.splits > 1) {
+      arena.place(partials.out, stacking.splits * problem.query_count() * problem.dim_v);
+      arena.place(partials.lse, stacking.splits * problem.query_count());
     }
     if (summarizes_mask()) {
       arena.place(problem.mask.bits, problem.mask.word_count());
@@ -82,10 +77,58 @@ struct Plan {
       arena.place(query_links.data, query_links.size(problem.mask));
       arena.place(key_links.data, key_links.size(problem.mask));
     }
-    if (is_blocked())
-      chunking.place(arena, problem, variant->geometry, variant->pass == Pass::backward);
+    if (problem.is_packed()) {
+      for (Lengths* lengths : {&problem.query_lengths, &problem.key_lengths}) {
+        const int* starts;
+        arena.place(starts, problem.batch + 1);
+        if (starts) lengths->starts = starts;
+      }
+      arena.place(tile_ends, problem.batch);
+      arena.place(schedule.packed_tiles, is_blocked() ? 0 : 2 * schedule.tiles);
+    }
+    if (is_blocked()) chunking.place(arena, problem, variant->geometry, is_backward());
     arena.place(schedule.tickets, draws_tickets);
     return arena.bytes();
+  }
+
+ private:
+  void plan_links() {
+    const Geometry& geometry = variant->geometry;
+    Mask& mask = problem.mask;
+    mask.size_summary(problem.queries, problem.keys);
+    // Stacked heads walk together.
+    const bool heads_differ = stacking.heads > 1 && mask.heads > 1;
+    if (mask.type == Mask::Type::none || problem.keys <= geometry.keys || heads_differ) return;
+    auto links = [&](bool rows_are_keys) {
+      return Links::make(mask, rows_are_keys, problem.queries, problem.keys, geometry.queries,
+                         geometry.keys);
+    };
+    if (is_backward()) query_links = links(true);
+    if (!is_backward() || problem.deterministic || is_blocked()) key_links = links(false);
+  }
+
+  // Each block takes consecutive tiles, which should share their mask.
+  void plan_runs(const Strips& strips) {
+    schedule = Schedule::make(strips.batch, strips.heads, strips.per_head, false, false, blocks);
+    schedule.batch_inside = problem.mask.heads > 1 && problem.mask.batches < problem.batch;
+    blocks = lesser(schedule.size(), blocks);
+  }
+
+  void plan_schedule(const Strips& strips) {
+    const bool persistent = variant->family == Family::sm90, backward = is_backward();
+    const bool uneven = strips.band.is_uneven() || skips_tiles() || problem.is_packed();
+    // Interleaved heads push each other's Q, dO and dQ out of L2, so a backward's tail is shorter.
+    const int tail_blocks = backward ? greater(blocks / 3, 1) : blocks;
+    // Under a causal mask the last queries see most keys, and the first keys are seen most.
+    schedule = Schedule::make(strips.batch, strips.heads, strips.per_head, uneven,
+                              /*last_tile_first=*/!backward, tail_blocks);
+    schedule.strictly_ordered = persistent && backward && problem.deterministic;
+    // Heads that lie side by side are better read together, unless the bias is the larger part.
+    schedule.batch_inside =
+        problem.mask.heads > problem.mask.batches && problem.mask.query_stride && skips_tiles();
+    blocks = persistent ? lesser(schedule.size(), blocks) : schedule.size();
+    draws_tickets = schedule.strictly_ordered ||
+                    (blocks < schedule.size() && (uneven || backward || problem.is_cached()));
   }
 };
 

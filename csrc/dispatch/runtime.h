@@ -44,17 +44,18 @@ constexpr std::string_view name_of(Dtype dtype) {
   return dtype == Dtype::fp16 ? "fp16" : dtype == Dtype::bf16 ? "bf16" : "fp32";
 }
 
+constexpr int bytes_of(Dtype dtype) { return dtype == Dtype::fp32 ? 4 : 2; }
+
 inline Kernel kernel_of(const Variant& variant, Dtype dtype, int device) {
   return Kernel::find(variant.name, variant.name, name_of(dtype), variant.geometry.shared_bytes,
                       device);
 }
 
-// Launches a kernel of passes/passes.cu.
+// Launches a kernel of passes/passes.cu, or of another image that is no variant.
 template <class Params>
 void run_pass(std::string_view name, std::string_view suffix, int64_t blocks, int threads,
-              const Params& params, Queue queue) {
-  Kernel::find("passes", name, suffix, 0, queue.device)
-      .launch(blocks, threads, &params, queue.stream);
+              const Params& params, Queue queue, std::string_view image = "passes") {
+  Kernel::find(image, name, suffix, 0, queue.device).launch(blocks, threads, &params, queue.stream);
 }
 
 }  // namespace cute_attn

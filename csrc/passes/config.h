@@ -15,21 +15,73 @@ constexpr int prepare_threads(const Problem& problem) {
 }
 
 struct QueryBlock {
-  int64_t flat_head;
-  int batch, head, first_query;
+  Sequence sequence;
+  int head;
+  int first_query;     // Negative if the block's place in the workspace is no sequence's.
+  int64_t first_tile;  // Of this head of the sequence, in the workspace.
 };
 
 constexpr int64_t query_blocks(const BackwardParams& params) {
-  return int64_t{params.problem.batch} * params.problem.heads *
-         (params.workspace.queries / kQueriesPerBlock);
+  const Workspace& workspace = params.workspace;
+  return workspace.tile_count(params.problem) * (workspace.tile_queries / kQueriesPerBlock);
 }
 
 CUTE_ATTN_HOST_DEVICE QueryBlock query_block(const BackwardParams& params, unsigned index) {
-  const unsigned per_head = params.workspace.queries / kQueriesPerBlock;
-  const unsigned flat_head = index / per_head, heads = params.problem.heads;
-  return {flat_head, int(flat_head / heads), int(flat_head % heads),
-          int(index % per_head * kQueriesPerBlock)};
+  const Problem& problem = params.problem;
+  const Workspace& workspace = params.workspace;
+  const unsigned per_head = workspace.tiles * (workspace.tile_queries / kQueriesPerBlock);
+  int batch = index / per_head, query = index % per_head * kQueriesPerBlock;
+  const int head = problem.heads.take(batch);
+  if (problem.is_packed()) {
+    auto first_query = [&](int i) {
+      return workspace.packed_tile(i, problem.query_lengths.starts[i]) * workspace.tile_queries;
+    };
+    batch = first_where({1, problem.batch}, [&](int i) { return first_query(i) > query; }) - 1;
+    query -= first_query(batch);
+  }
+  const Sequence sequence = problem.sequence(batch);
+  return {sequence, head, query, workspace.first_tile(problem, sequence, head)};
 }
+
+constexpr int kCombineRows = 4;
+
+constexpr int kPackThreads = 512;
+
+struct PackParams {
+  // Of 8-byte words. Null data for none.
+  struct Result {
+    Operand operand;
+    bool of_keys;
+    int heads, words;
+    uint64_t filling = 0;
+  };
+
+  struct {
+    Problem problem;
+    Schedule schedule;
+    bool by_keys;
+  } pass;
+  const int* offsets[2];  // The user's, of queries and of keys.
+  int height;             // Of a tile.
+  int* tile_ends;         // (batch): scratch.
+  Result results[3];
+};
+
+constexpr int kAppendRows = 8;
+
+// Any strides will do here.
+struct AppendParams {
+  struct Pair {
+    Operand cache, fresh;
+    int64_t cache_column_stride, fresh_column_stride;
+    int dim;
+  };
+
+  Pair pairs[2];  // Keys and values.
+  Lengths lengths;
+  int batch, capacity;
+  Divisor heads, tokens;
+};
 
 constexpr int kMaskThreads = 128;
 constexpr int kCellsPerWarp = 8;

@@ -38,8 +38,9 @@ CUTE_DEVICE void finalize(const BackwardParams& params) {
   const Problem& problem = params.problem;
   const Workspace& workspace = params.workspace;
   // Last head first: the backward ended there, and left it in L2.
-  const auto [flat_head, batch, head, first] = query_block(params, gridDim.x - 1 - blockIdx.x);
-  const Sequence sequence = problem.sequence(batch);
+  const auto [sequence, head, first, first_tile] = query_block(params, gridDim.x - 1 - blockIdx.x);
+  if (first < 0 || first >= sequence.band.rows) return;
+  const Span span = sequence.queries;
   const int quad = threadIdx.x / kAtomsAcross % 8;
   const int strip = first + threadIdx.x / kAtomsAcross / 8 * Workspace::kAtomRows;
 
@@ -47,11 +48,11 @@ CUTE_DEVICE void finalize(const BackwardParams& params) {
        column += kAtomsAcross * Workspace::kAtomColumns) {
     auto target = [&](int query) -> Element* {
       if (query >= sequence.band.rows) return nullptr;
-      return params.grad_q.row<Element>(batch, head, sequence.first_query + query) + column;
+      return params.grad_q.row<Element>(span.entry, head, span.first_row + query) + column;
     };
     Element* const rows[2] = {target(strip + quad), target(strip + quad + 8)};
-    const float* atom =
-        workspace.grad_q_strip(flat_head, strip) + Workspace::atom_offset(0, column, workspace.dim);
+    const float* atom = workspace.grad_q_strip(first_tile, strip) +
+                        Workspace::atom_offset(0, column, workspace.dim);
     if (workspace.run == 1) {
       finalize_quad<Element, 1>(atom, quad, problem.scale, rows);
     } else {

@@ -2,35 +2,14 @@
 #pragma once
 
 #include "passes/config.h"
-#include "primitives/numeric.cuh"
+#include "passes/shares.cuh"
 
 namespace cute_attn::passes {
 
-// Each part's share of one row.
-class Shares {
- public:
-  CUTE_DEVICE Shares(const MergeParams& params, int64_t row)
-      : lses_(params.lses + row), stride_(params.rows) {
-    float sum = 0;
-    for (int part = lane_index(); part < params.parts; part += 32) {
-      peak_ = fmaxf(peak_, lses_[part * stride_]);
-    }
-    peak_ = lanes_max<32>(peak_);
-    if (peak_ == -kInfinity) peak_ = 0;
-    for (int part = lane_index(); part < params.parts; part += 32) sum += weight(part);
-    sum_ = lanes_sum<32>(sum);
-  }
-
-  CUTE_DEVICE float lse() const { return peak_ + logf(sum_); }
-  CUTE_DEVICE float operator[](int part) const { return sum_ == 0 ? 0 : weight(part) / sum_; }
-
- private:
-  CUTE_DEVICE float weight(int part) const { return expf(lses_[part * stride_] - peak_); }
-
-  const float* lses_;
-  int64_t stride_;
-  float peak_ = -kInfinity, sum_;
-};
+CUTE_DEVICE auto shares_of(const MergeParams& params, int64_t row) {
+  return Shares(params.parts,
+                [&params, row](int part) { return params.lses[part * params.rows + row]; });
+}
 
 CUTE_DEVICE int64_t merged_row() { return int64_t{blockIdx.x} * kMergeRows + warp_index(); }
 
@@ -40,7 +19,7 @@ CUTE_DEVICE void merge(const MergeParams& params) {
   constexpr int kColumns = 4;  // In flight per lane.
   const int64_t row = merged_row();
   if (row >= params.rows) return;
-  const Shares shares(params, row);
+  const Shares shares = shares_of(params, row);
   for (int first = lane_index(); first < params.dim; first += 32 * kColumns) {
     float sums[kColumns] = {};
     for (int part = 0; part < params.parts; ++part) {
@@ -67,7 +46,7 @@ template <class Element>
 CUTE_DEVICE void merge_backward(const MergeParams& params) {
   const int64_t row = merged_row();
   if (row >= params.rows) return;
-  const Shares shares(params, row);
+  const Shares shares = shares_of(params, row);
   const auto* grad = static_cast<const Element*>(params.out) + row * params.dim;
   float mean = 0;
   for (int part = 0; part < params.parts; ++part) {

@@ -63,6 +63,11 @@ struct Matrix {
     }
   }
 
+  template <class Term>
+  CUTE_DEVICE void add(const Term& term) const {
+    for_each([&](int r, int c) { (*this)(r, c) += float(term(r, c)); });
+  }
+
   CUTE_DEVICE void scale(float factor) const {
     for_each([&](int r, int c) { (*this)(r, c) *= factor; });
   }

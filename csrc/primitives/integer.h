@@ -69,4 +69,21 @@ CUTE_ATTN_HOST_DEVICE constexpr Range tile_range(int tile, int width) {
   return {tile * width, (tile + 1) * width};
 }
 
+// The first index at which a condition that stays true from there on holds; `range.end` if none.
+template <class Condition>
+CUTE_ATTN_HOST_DEVICE constexpr int first_where(Range range, Condition holds) {
+  while (!range.empty()) {
+    const int middle = range.begin + range.size() / 2;
+    range = holds(middle) ? Range{range.begin, middle} : Range{middle + 1, range.end};
+  }
+  return range.begin;
+}
+
+// One of `parts` runs of nearly equal size.
+CUTE_ATTN_HOST_DEVICE constexpr Range share_of(Range whole, int part, int parts) {
+  const int least = tile_of(whole.size(), parts), longer = whole.size() - least * parts;
+  const int begin = whole.begin + part * least + lesser(part, longer);
+  return {begin, begin + least + (part < longer)};
+}
+
 }  // namespace cute_attn

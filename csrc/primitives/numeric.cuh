@@ -31,13 +31,30 @@ CUTE_DEVICE float fast_exp2(float x) {
   return y;
 }
 
-// exp(x) / 2^offset to fp32's precision: it restores what rounding x * log2(e) loses.
-CUTE_DEVICE float precise_exp(float x, float offset) {
-  constexpr float kLog2eTail = 1.925963e-8f, kLn2 = 0.69314718f;
-  const float exponent = __fmul_rn(x, kLog2e), power = fast_exp2(exponent - offset);
-  const float lost = fmaf(x, kLog2eTail, fmaf(x, kLog2e, -exponent));
-  return power == 0 ? 0 : fmaf(power, lost * kLn2, power);
-}
+// exp(x - shift) / 2^offset to fp32's precision, for a moderate shift. No rounding error passes
+// through a large exponent: the whole powers of two are counted apart from the fraction.
+class PreciseExp {
+ public:
+  CUTE_DEVICE PreciseExp(float shift, float offset) {
+    offset = fminf(offset, 1000);
+    const float whole = rintf(fmaf(shift, kLog2e, offset));
+    fraction_ = fmaf(shift, kLog2e, -whole) + fmaf(shift, kLog2eTail, offset);
+    rounder_ = kRounder + kBias - whole;
+    floor_ = (whole - kBias) * (1 / kLog2e);
+  }
+
+  CUTE_DEVICE float operator()(float x) const {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(floor_));
+    const float biased = fmaf(x, kLog2e, rounder_);  // Its last bits are the result's exponent.
+    const float rest = fmaf(x, kLog2eTail, fmaf(x, kLog2e, rounder_ - biased)) - fraction_;
+    return fast_exp2(rest) * __int_as_float(__float_as_int(biased) << 23);
+  }
+
+ private:
+  static constexpr float kLog2eTail = 1.925963e-8f, kRounder = 0x1.8p23f, kBias = 127;
+
+  float fraction_, rounder_, floor_;
+};
 
 // One MUFU instruction, good to 2^-11: finer than a 16-bit score.
 CUTE_DEVICE float fast_tanh(float x) {
@@ -59,6 +76,10 @@ CUTE_DEVICE int not_hoisted(int x) {
 CUTE_DEVICE unsigned lane_index() { return threadIdx.x % 32; }
 CUTE_DEVICE unsigned warp_index() { return threadIdx.x / 32; }
 
+CUTE_DEVICE void prefetch_to_l1(const void* global) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
+}
+
 CUTE_DEVICE bool any_lane(bool condition) { return __any_sync(kWholeWarp, condition); }
 
 // Reductions over aligned groups of kLanes lanes. Every lane gets the result.
@@ -69,8 +90,8 @@ CUTE_DEVICE float lanes_max(float x) {
   return x;
 }
 
-template <int kLanes>
-CUTE_DEVICE float lanes_sum(float x) {
+template <int kLanes, class Value>
+CUTE_DEVICE Value lanes_sum(Value x) {
   CUTE_UNROLL
   for (int step = 1; step < kLanes; step *= 2) x += __shfl_xor_sync(kWholeWarp, x, step);
   return x;

@@ -46,9 +46,9 @@ CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
 
   const Problem& problem = params.problem;
-  const Work work = params.schedule[blockIdx.x];
+  const Work work = params.schedule.at<kGeneral>(blockIdx.x);
   const int batch = work.batch;
-  const Sequence sequence = problem.sequence(batch);
+  const Sequence sequence = problem.sequence<kGeneral>(batch);
   const Band& band = sequence.band;
   const Range keys = tile_range(work.tile, kKeys);
   // Whoever writes dQ must write its zeros too.
@@ -58,19 +58,18 @@ CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
   auto step = walk.first();
 
   auto key_rows = [&](const Operand& operand, int dim) {
-    return head_rows<Element>(operand, batch, work.head, sequence.first_key, band.columns, dim)
-        .from(keys.begin);
+    return head_rows<Element>(operand, sequence.keys, work.head, dim).from(keys.begin);
   };
   auto query_rows = [&](const Operand& operand, int dim, decltype(step) at) {
-    return head_rows<Element>(operand, batch, at.head, sequence.first_query, band.rows, dim)
+    return head_rows<Element>(operand, sequence.queries, at.head, dim)
         .from(at.visit.tile * kQueries);
   };
+  auto first_tile = [&](int head) { return params.workspace.first_tile(problem, sequence, head); };
   auto load_queries = [&](decltype(step) at, int stage) {
     load_async<kThreads>(shared.q[stage], query_rows(params.q, problem.dim, at));
     load_async<kThreads>(shared.grad_out[stage], query_rows(params.grad_out, problem.dim_v, at));
-    load_struct_async<kThreads>(
-        shared.stats[stage],
-        params.workspace.tile_stats(problem.flat_head(batch, at.head), at.visit.tile));
+    load_struct_async<kThreads>(shared.stats[stage],
+                                params.workspace.tile_stats(first_tile(at.head) + at.visit.tile));
   };
 
   if (walk.has(step)) {
@@ -124,10 +123,9 @@ CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
       Tensor grad_q = rounded<Element>(tQrdQ);
       store_pairs(QueryMma::matrix(grad_q), query_rows(params.grad_q, problem.dim, step));
     } else {
-      const Turnstile<kGeneral> turnstile(params, site, kQueries, kKeys, warp_index());
-      add_grad_q<kDim>(
-          params.workspace.grad_q_strip(problem.flat_head(batch, site.head), site.first_query),
-          QueryMma::matrix(tQrdQ));
+      const Turnstile<kGeneral> turnstile(params, sequence, site, kQueries, kKeys, warp_index());
+      add_grad_q<kDim>(params.workspace.grad_q_strip(first_tile(site.head), site.first_query),
+                       QueryMma::matrix(tQrdQ));
       turnstile.leave();
     }
     step = next;

@@ -11,7 +11,7 @@ namespace cute_attn::sm80 {
 
 template <class Element, auto kConfig>
 struct BlockedEngine {
-  static constexpr bool kComputes = true;
+  static constexpr bool kComputes = true, kStoresFloats = false;
   static constexpr blocked::Config kShape = kConfig.shape;
   static constexpr int kDepth = kConfig.depth, kParts = kShape.parts, kStages = kShape.stages;
   static constexpr int kThreads = 32 * kConfig.warps;
@@ -33,9 +33,9 @@ struct BlockedEngine {
     return Mma::matrix(sum);
   }
 
-  template <bool kDepthDownA, bool kDepthDownB, class Sum>
+  template <bool kDepthDownA, bool kDepthDownB, int kTermDepth = 64, class Sum>
   CUTE_DEVICE void multiply(Sum& sum, int input, blocked::Position a, blocked::Position b,
-                            int depth) const {
+                            int depth, float unit) const {
     constexpr int kColumns = 2 * sizeof(Sum) / sizeof(float);
     using A = Tile<kDepthDownA, kShape.queries>;
     using B = Tile<kDepthDownB, kColumns>;
@@ -46,16 +46,17 @@ struct BlockedEngine {
     static_assert(kStages * sizeof(Stage) <= kConfig.geometry().shared_bytes,
                   "config.h counts fewer bytes");
     Stage* stages = reinterpret_cast<Stage*>(shared_memory);
+    const auto first_a = params.inputs[input].index(a), first_b = params.inputs[input + 1].index(b);
     const int steps = tiles_in(depth, kDepth);
     auto load = [&](int step) {
       if (step < steps) {
         Stage& stage = stages[step % kStages];
         CUTE_UNROLL
         for (int part = 0; part < kParts; ++part) {
-          load_async<kThreads>(stage.a[part],
-                               rows_at(params.inputs[input], advanced<kDepthDownA>(a, step), part));
+          load_async<kThreads>(stage.a[part], rows_at(params.inputs[input],
+                                                      advanced<kDepthDownA>(first_a, step, part)));
           load_async<kThreads>(stage.b[part], rows_at(params.inputs[input + 1],
-                                                      advanced<kDepthDownB>(b, step), part));
+                                                      advanced<kDepthDownB>(first_b, step, part)));
         }
       }
       cp_async_fence();
@@ -77,37 +78,42 @@ struct BlockedEngine {
       if constexpr (kParts == 1) {
         multiply_parts(sum, 0, 0);
       } else {
-        // A long sum in the tensor cores would drift, since they truncate.
-        Sum term;
-        blocked::for_each_pair<kParts, !kDepthDownB>(
-            [&](int i, int j, bool is_first) {
-              if (is_first) term = zeros<kColumns>();
+        blocked::add_split_product<kDepth, kTermDepth>(
+            sum, unit,
+            [&](Sum& term, int i, int j, Range, bool accumulates) {
+              if (!accumulates) term = zeros<kColumns>();
               multiply_parts(term, i, j);
             },
-            [&] { blocked::add_to(sum, term); });
+            [](Sum&) {});
       }
     }
   }
 
   template <class Tensor>
   CUTE_DEVICE static void store(Tensor fragment, int, const blocked::Source& target,
-                                blocked::Position at, int part) {
-    store_pairs(Mma::matrix(fragment), rows_at(target, at, part));
+                                blocked::Source::Index at) {
+    store_pairs(Mma::matrix(fragment), rows_at(target, at));
+  }
+
+  template <class Products>
+  CUTE_DEVICE static void in_turn(int /*depth*/, Products products) {
+    products();
   }
 
   CUTE_DEVICE static void drain() {}
 
  private:
   template <bool kDepthDown>
-  CUTE_DEVICE static blocked::Position advanced(blocked::Position at, int steps) {
+  CUTE_DEVICE static auto advanced(blocked::Source::Index at, int steps, int part) {
     (kDepthDown ? at.row : at.column) += steps * kDepth;
+    at.batch += part;
     return at;
   }
 
   CUTE_DEVICE static GlobalRows<Element> rows_at(const blocked::Source& source,
-                                                 blocked::Position at, int part) {
-    const auto [batch, head, row, column] = source.index(at, part);
-    return head_rows<Element>(source.operand, batch, head, 0, source.rows, source.columns)
+                                                 blocked::Source::Index at) {
+    const auto [batch, head, row, column] = at;
+    return head_rows<Element>(source.operand, {batch, 0, source.row_limit()}, head, source.columns)
         .from(row)
         .from_column(column);
   }
@@ -116,8 +122,10 @@ struct BlockedEngine {
 template <class Element, auto kConfig, bool kGeneral>
 CUTE_DEVICE void run_blocked(const blocked::Params& params, char* shared_memory) {
   using Engine = BlockedEngine<Element, kConfig>;
-  blocked::run_phase<Element, Engine::kShape, kConfig.pass == Pass::backward>(
-      params, Engine{params, shared_memory});
+  if (Engine::kParts > 1 && blocked::needs_fp64(params)) return;
+  const Engine engine{params, shared_memory};
+  blocked::run_phase<Element, Engine::kShape, kConfig.pass == Pass::backward>(params, engine,
+                                                                              engine);
 }
 
 }  // namespace cute_attn::sm80

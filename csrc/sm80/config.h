@@ -17,10 +17,32 @@ struct ForwardConfig {
   int warps;  // Stacked along the queries.
   bool q_in_registers = false;
   int blocks_per_sm = 1;  // Caps the registers so that this many fit.
+  bool decodes = false;
 
   constexpr Geometry geometry() const {
     const int elements = queries * dim + keys * (dim + dim_v);
-    return {dim, dim_v, queries, keys, 32 * warps, elements * kElementBytes};
+    return {.dim = dim,
+            .dim_v = dim_v,
+            .queries = queries,
+            .keys = keys,
+            .threads = 32 * warps,
+            .shared_bytes = elements * kElementBytes,
+            .decodes = decodes};
+  }
+};
+
+struct ShortForwardConfig {
+  using Params = ForwardParams;
+  static constexpr Pass pass = Pass::forward;
+  static constexpr int queries = 64, warps = 4;
+
+  int dim;
+  int keys;
+  int blocks_per_sm;
+
+  constexpr Geometry geometry() const {
+    const int elements = 2 * 2 * (queries + keys) * dim;
+    return {dim, dim, queries, keys, 32 * warps, elements * kElementBytes, true};
   }
 };
 
@@ -108,6 +130,7 @@ struct BlockedConfig {
 
 // By the kernels' names, for variants.def.
 using forward_config = ForwardConfig;
+using short_forward_config = ShortForwardConfig;
 using backward_config = BackwardConfig;
 using blocked_forward_config = BlockedConfig<Pass::forward>;
 using blocked_backward_config = BlockedConfig<Pass::backward>;

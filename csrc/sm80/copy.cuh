@@ -6,6 +6,12 @@
 
 namespace cute_attn::sm80 {
 
+// A place in a row of global memory, and whether the row exists.
+struct RowAddress {
+  char* address;
+  bool exists;
+};
+
 // The rows of one head in global memory. Only `rows` x `columns` elements exist.
 template <class Element>
 struct GlobalRows {
@@ -18,41 +24,57 @@ struct GlobalRows {
   CUTE_DEVICE GlobalRows from_column(int column) const {
     return {data + column, stride, rows, columns - column, first};
   }
+
+  CUTE_DEVICE RowAddress at(int row, int column) const {
+    const unsigned index = first + row;
+    return {reinterpret_cast<char*>(data + column) + uint64_t{index} * stride, int(index) < rows};
+  }
+};
+
+// Rows that lie anywhere: find(row of the tile) returns one's start, or null.
+template <class Find>
+struct GatheredRows {
+  int columns;
+  Find find;
+
+  CUTE_DEVICE RowAddress at(int row, int column) const {
+    auto* start = find(row);
+    return {reinterpret_cast<char*>(start + column), start != nullptr};
+  }
 };
 
 template <class Element>
-CUTE_DEVICE GlobalRows<Element> head_rows(const Operand& operand, int batch, int head, int first,
-                                          int rows, int columns) {
+CUTE_DEVICE GlobalRows<Element> head_rows(const Operand& operand, Span span, int head,
+                                          int columns) {
   const unsigned stride = unsigned(operand.row_stride) * sizeof(Element);
-  return {operand.row<Element>(batch, head, first), stride, rows, columns};
+  return {operand.row<Element>(span.entry, head, span.first_row), stride, span.length, columns};
 }
 
 // Shares a tile's 16-byte vectors among kThreads: visit(shared, global, exists) for each.
-template <int kThreads, class Tile, class Element, class Visit>
-CUTE_DEVICE void for_each_vector(Tile& tile, const GlobalRows<Element>& global, Visit visit) {
-  constexpr int kAcross = Tile::kPanel / kVector<Element>;
-  constexpr int kDown = kThreads / kAcross;
+template <int kThreads, class Tile, class Rows, class Visit>
+CUTE_DEVICE void for_each_vector(Tile& tile, const Rows& global, Visit visit) {
+  constexpr int kWidth = kVector<typename Tile::Element>;
+  constexpr int kAcross = Tile::kPanel / kWidth, kDown = kThreads / kAcross;
   static_assert(Tile::kRows % kDown == 0, "the threads must cover whole rows of the tile");
   const unsigned thread = not_hoisted(threadIdx.x);
   const int row = thread / kAcross;
-  const int column = thread % kAcross * kVector<Element>;
+  const int column = thread % kAcross * kWidth;
   const auto shared = tile.cursor(row, column);
-  char* base = reinterpret_cast<char*>(global.data + column);
   CUTE_UNROLL
   for (int r = 0; r < Tile::kRows; r += kDown) {
-    const unsigned index = global.first + row + r;
-    const int columns = not_hoisted(int(index) < global.rows ? global.columns : 0);
-    auto* vectors = reinterpret_cast<uint128_t*>(base + uint64_t{index} * global.stride);
+    const auto [address, exists] = global.at(row + r, column);
+    const int columns = not_hoisted(exists ? global.columns : 0);
+    auto* vectors = reinterpret_cast<uint128_t*>(address);
     CUTE_UNROLL
     for (int c = 0; c < Tile::kColumns; c += Tile::kPanel) {
-      visit(shared.at(r, c), vectors[c / kVector<Element>], column + c < columns);
+      visit(shared.at(r, c), vectors[c / kWidth], column + c < columns);
     }
   }
 }
 
 // Starts loading a tile. What lies past the end reads as 0.
-template <int kThreads, class Tile, class Element>
-CUTE_DEVICE void load_async(Tile& tile, const GlobalRows<Element>& global) {
+template <int kThreads, class Tile, class Rows>
+CUTE_DEVICE void load_async(Tile& tile, const Rows& global) {
   for_each_vector<kThreads>(tile, global, [](uint128_t& shared, uint128_t& source, bool exists) {
     SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint128_t>::copy(source, shared, exists);
   });
@@ -74,8 +96,8 @@ CUTE_DEVICE void await_loads() {
   __syncthreads();
 }
 
-template <int kThreads, class Tile, class Element>
-CUTE_DEVICE void store_tile(Tile& tile, const GlobalRows<Element>& global) {
+template <int kThreads, class Tile, class Rows>
+CUTE_DEVICE void store_tile(Tile& tile, const Rows& global) {
   for_each_vector<kThreads>(tile, global, [](uint128_t& shared, uint128_t& target, bool exists) {
     if (exists) reinterpret_cast<uint4&>(target) = reinterpret_cast<uint4&>(shared);
   });

@@ -4,10 +4,10 @@
 // K during P V.
 #pragma once
 
+#include "attention/decoded.cuh"
 #include "attention/dropout.cuh"
+#include "attention/query_tile.h"
 #include "attention/score.cuh"
-#include "attention/softmax.cuh"
-#include "attention/walk.h"
 #include "sm80/config.h"
 #include "sm80/copy.cuh"
 #include "sm80/gemm.cuh"
@@ -30,32 +30,53 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
   constexpr int kThreads = kConfig.geometry().threads;
   using Shared = ForwardShared<Element, kConfig>;
   static_assert(sizeof(Shared) == kConfig.geometry().shared_bytes, "config.h counts other bytes");
+  static_assert(!kConfig.decodes || kQueries == kConfig.warps * Stacking::kWarpRows,
+                "a warp must not span two heads");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
 
   const Problem& problem = params.problem;
-  const auto [batch, head, query_tile] = params.schedule[blockIdx.x];
-  const auto [first_query, first_key, band] = problem.sequence(batch);
-  const int kv_head = problem.kv_head(head);
-  const Range queries = tile_range(query_tile, kQueries);
-  const auto walk = TileWalk::along<kGeneral>(band.tiles_seen_by(queries, kKeys), problem.mask,
-                                              params.key_links, batch, head, query_tile);
+  using Tile = QueryTile<kConfig.geometry(), kGeneral>;
+  const Work work = params.schedule.at<kGeneral>(blockIdx.x);
+  const int first_row = kConfig.decodes ? warp_index() * Stacking::kWarpRows : 0;
+  const Tile tile(params, work, first_row);
+  const TileWalk& walk = tile.walk;
 
-  const auto gQ = head_rows<Element>(params.q, batch, head, first_query, band.rows, problem.dim);
-  const auto gK =
-      head_rows<Element>(params.k, batch, kv_head, first_key, band.columns, problem.dim);
-  const auto gV =
-      head_rows<Element>(params.v, batch, kv_head, first_key, band.columns, problem.dim_v);
+  auto query_rows = [&](const Operand& operand, int dim) {
+    if constexpr (kConfig.decodes) {
+      return GatheredRows{dim, [&](int row) -> Element* {
+                            const Tile stacked(params, work, row);
+                            if (row >= stacked.live_rows()) return nullptr;
+                            return operand.row<Element>(work.batch, stacked.head,
+                                                        stacked.first_query + row);
+                          }};
+    } else {
+      return head_rows<Element>(operand, tile.sequence.queries, tile.head, dim)
+          .from(tile.first_query);
+    }
+  };
+  auto key_rows = [&](const Operand& operand, int dim, Visit visit) {
+    const int first = visit.tile * kKeys;
+    if constexpr (kConfig.decodes) {
+      return GatheredRows{dim, [&, first](int row) {
+                            return tile.template key_row<Element>(problem, operand, first + row);
+                          }};
+    } else {
+      return head_rows<Element>(operand, tile.sequence.keys, tile.kv_head, dim).from(first);
+    }
+  };
 
-  load_async<kThreads>(shared.q, gQ.from(queries.begin));
+  load_async<kThreads>(shared.q, query_rows(params.q, problem.dim));
   Visit visit = walk.first();
-  if (walk.has(visit)) load_async<kThreads>(shared.k, gK.from(visit.tile * kKeys));
+  if (walk.has(visit)) load_async<kThreads>(shared.k, key_rows(params.k, problem.dim, visit));
 
   using Mma = BlockMma<Element, kConfig.warps, kConfig.warps>;
-  const ScoreRule<Element, kGeneral, false> rule(problem, band, band.clipped(queries), kKeys);
+  const Range own_rows{first_row, first_row + (kConfig.decodes ? Stacking::kWarpRows : kQueries)};
+  const ScoreRule<Element, kGeneral, false> rule(problem, tile.sequence.band,
+                                                 tile.queries(own_rows), kKeys);
   Tensor tOrO = Mma::template zeros<kQueries, kConfig.dim_v>();  // ((2, 2), queries, dim_v)
   const Matrix output = Mma::matrix(tOrO);
   OnlineSoftmax<decltype(output)::kRows> softmax(rule.softmax_scale(problem));
-  if (kGeneral && problem.sinks) softmax.add_sink(problem.sinks[head]);
+  if (tile.has_sink(problem)) softmax.add_sink(problem.sinks[tile.head]);
 
   await_loads();
   const auto q = [&] {
@@ -70,8 +91,8 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
     __syncthreads();  // The output may be the next to write there.
 
   while (walk.has(visit)) {
-    const Site site{batch, head, queries.begin, visit.tile * kKeys, visit.kind};
-    load_async<kThreads>(shared.v, gV.from(site.first_key));
+    const Site site = tile.site(visit);
+    load_async<kThreads>(shared.v, key_rows(params.v, problem.dim_v, visit));
     visit = walk.before(visit.tile);
     Tensor tSrS = Mma::template zeros<kQueries, kKeys>();  // ((2, 2), queries, keys)
     const Matrix scores = Mma::matrix(tSrS);
@@ -79,7 +100,7 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
     rule.apply(scores, site);
     await_loads();
 
-    if (walk.has(visit)) load_async<kThreads>(shared.k, gK.from(visit.tile * kKeys));
+    if (walk.has(visit)) load_async<kThreads>(shared.k, key_rows(params.k, problem.dim, visit));
     softmax.update(scores, [&](const auto& factors) { output.scale_rows(factors); });
     if constexpr (kGeneral) drop_weights(scores, problem.dropout, site);
     Mma::multiply_add(tOrO, rounded<Element>(tSrS), shared.v.transposed());
@@ -87,15 +108,15 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
   }
 
   softmax.normalize(output, kGeneral ? problem.dropout.gain : 1);
-  if (params.lse) {
-    SplitLse* lse = params.lse + problem.flat_head(batch, head) * problem.queries + first_query;
-    softmax.store_lse(lse + queries.begin, output, band.rows - queries.begin);
+  if constexpr (kConfig.decodes) {
+    store_decoded<Element>(params, tile, softmax, output);
+  } else {
+    if (params.lse)
+      softmax.store_lse(params.lse + tile.first_index(problem), output, tile.live_rows());
+    Mma::store(rounded<Element>(tOrO), shared.out);
+    __syncthreads();
+    store_tile<kThreads>(shared.out, query_rows(params.out, problem.dim_v));
   }
-  Mma::store(rounded<Element>(tOrO), shared.out);
-  __syncthreads();
-  const auto gO =
-      head_rows<Element>(params.out, batch, head, first_query, band.rows, problem.dim_v);
-  store_tile<kThreads>(shared.out, gO.from(queries.begin));
 }
 
 }  // namespace cute_attn::sm80

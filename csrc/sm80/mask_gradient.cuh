@@ -21,19 +21,19 @@ struct MaskGradientStage {
 
 // Gathers the statistics of a tile of queries, whose size need not be the workspace's.
 template <int kQueries>
-CUTE_DEVICE void load_stats(QueryStats<kQueries>& stats, const Workspace& workspace,
-                            int64_t flat_head, int first_query) {
+CUTE_DEVICE void load_stats(QueryStats<kQueries>& stats, const BackwardParams& params,
+                            const Site& site) {
   constexpr int kPerArray = kQueries / 4;
   if (threadIdx.x >= kStatsPerQuery * kPerArray) return;
-  const int query = first_query + threadIdx.x % kPerArray * 4;
+  const Workspace& workspace = params.workspace;
+  const int64_t first_tile =
+      workspace.first_tile(params.problem, params.problem.sequence<false>(site.batch), site.head);
+  const int query = site.first_query + threadIdx.x % kPerArray * 4;
   SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint128_t>::copy(
-      reinterpret_cast<const uint128_t&>(workspace.stat(flat_head, query, threadIdx.x / kPerArray)),
-      reinterpret_cast<uint128_t*>(&stats)[threadIdx.x], query < workspace.queries);
-}
-
-template <class Sum, class Term>
-CUTE_DEVICE void add_matrix(const Sum& sum, const Term& term) {
-  sum.for_each([&](int r, int c) { sum(r, c) += term(r, c); });
+      reinterpret_cast<const uint128_t&>(
+          workspace.stat(first_tile, query, threadIdx.x / kPerArray)),
+      reinterpret_cast<uint128_t*>(&stats)[threadIdx.x],
+      query < workspace.tiles * workspace.tile_queries);
 }
 
 template <class Element, class Sum>
@@ -68,7 +68,7 @@ CUTE_DEVICE void mask_gradient(const MaskGradientParams& params, char* shared_me
 
   const Problem& problem = params.problem;
   const MaskGradient& gradient = params.gradient;
-  const Band band = problem.sequence(0).band;
+  const Band band = problem.longest_band();
   const MaskGradient::Block block = gradient.block(blockIdx.x, band);
   const int score_slices = tiles_in(problem.dim, kConfig.slice);
   const int slices = score_slices + tiles_in(problem.dim_v, kConfig.slice);
@@ -80,7 +80,7 @@ CUTE_DEVICE void mask_gradient(const MaskGradientParams& params, char* shared_me
       const bool scores = next_slice < score_slices;
       const int column = (scores ? next_slice : next_slice - score_slices) * kConfig.slice;
       auto slice_of = [&](const Operand& operand, int head, int rows) {
-        auto all = head_rows<Element>(operand, site.batch, head, 0, rows,
+        auto all = head_rows<Element>(operand, {site.batch, 0, rows}, head,
                                       scores ? problem.dim : problem.dim_v);
         return all.from_column(column);
       };
@@ -92,8 +92,7 @@ CUTE_DEVICE void mask_gradient(const MaskGradientParams& params, char* shared_me
                                                   problem.kv_head(site.head), band.columns)
                                              .from(site.first_key));
       if (++next_slice == slices) {
-        load_stats(stage.stats, params.workspace, problem.flat_head(site.batch, site.head),
-                   site.first_query);
+        load_stats(stage.stats, params, site);
         next_slice = 0, ++next_term;
       }
     }
@@ -122,7 +121,7 @@ CUTE_DEVICE void mask_gradient(const MaskGradientParams& params, char* shared_me
   if (keeps_mask)
     add_mask<Element>(mask, problem.mask, gradient.site(block, block.terms.begin), band);
   auto add_kept_mask = [&](const auto& scores) {
-    if (keeps_mask) add_matrix(scores, mask);
+    if (keeps_mask) scores.add(mask);
     return keeps_mask;
   };
 
@@ -138,7 +137,7 @@ CUTE_DEVICE void mask_gradient(const MaskGradientParams& params, char* shared_me
     differentiate(
         problem, rule, site, stages[(used - 1) % kStages].stats, Mma::matrix(tSrP), grads, [] {},
         add_kept_mask, /*through_softcap=*/false);
-    add_matrix(sum, grads);
+    sum.add(grads);
   }
 
   store_mask_gradient<Element>(gradient, block, sum);

@@ -32,13 +32,13 @@ CUTE_DEVICE void short_backward(const MaskGradientParams& params, char* shared_m
 
   const Problem& problem = params.problem;
   const MaskGradient& gradient = params.gradient;
-  const Band band = problem.sequence(0).band;
+  const Band band = problem.longest_band();
   const MaskGradient::Block block = gradient.block(blockIdx.x, band);
   const Range terms = block.terms;
 
   auto rows_of = [&](const Operand& operand, int term, int rows, int dim) {
     const Site site = gradient.site(block, term);
-    return head_rows<Element>(operand, site.batch, site.head, 0, rows, dim);
+    return head_rows<Element>(operand, {site.batch, 0, rows}, site.head, dim);
   };
   auto load = [&](int term) {
     auto& stage = shared.stages[term % 2];
@@ -47,7 +47,7 @@ CUTE_DEVICE void short_backward(const MaskGradientParams& params, char* shared_m
     load_async<kThreads>(stage.k, rows_of(params.k, term, band.columns, problem.dim));
     load_async<kThreads>(stage.v, rows_of(params.v, term, band.columns, problem.dim_v));
     load_async<kThreads>(stage.grad_out, rows_of(params.grad_out, term, band.rows, problem.dim_v));
-    load_stats(stage.stats, params.workspace, problem.flat_head(site.batch, site.head), 0);
+    load_stats(stage.stats, params, site);
   };
   auto store = [&](int term) {
     store_tile<kThreads>(shared.grad_q, rows_of(params.grad_q, term, band.rows, problem.dim));
@@ -83,8 +83,8 @@ CUTE_DEVICE void short_backward(const MaskGradientParams& params, char* shared_m
     Mma::multiply_add(tSrdS, stage.grad_out.view(), stage.v.view());
     differentiate(
         problem, rule, gradient.site(block, term), stage.stats, Mma::matrix(tSrP), grads, [] {},
-        [&](const auto& scores) { return add_matrix(scores, mask), true; });
-    add_matrix(sum, grads);
+        [&](const auto& scores) { return scores.add(mask), true; });
+    sum.add(grads);
     const Tensor ds = rounded<Element>(tSrdS);
     Mma::store(rounded<Element>(tSrP), shared.probabilities);
     Mma::store(ds, shared.grad_scores);

@@ -109,10 +109,11 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
         finish<1>(tKrdK);
         release_stage();
         finish<0>(tQrdQ);
-        const Turnstile<kGeneral> turnstile(params, site, kQueries, kConfig.keys, warp % 4);
+        const Turnstile<kGeneral> turnstile(params, tile.sequence, site, kQueries, kConfig.keys,
+                                            warp % 4);
         await_stores();
         send_addition(tQrdQ, staging[warp].grad_q,
-                      params.workspace.grad_q_strip(problem.flat_head(work.batch, site.head),
+                      params.workspace.grad_q_strip(tile.workspace_tile(params, site.head),
                                                     site.first_query + warp % 4 * kWarpRows));
         leave_after_additions(turnstile);
       } else {

@@ -13,6 +13,7 @@ template <auto kConfig, bool kGeneral>
 struct KeyTile {
   using Walk = QueryWalk<kGeneral, /*kAscending=*/!kGeneral>;
   using Step = typename Walk::Step;
+  static constexpr bool kRagged = kGeneral || kConfig.packed;
 
   Work work;
   Sequence sequence;
@@ -21,16 +22,19 @@ struct KeyTile {
 
   CUTE_DEVICE KeyTile(const BackwardParams& params, Work work)
       : work(work),
-        sequence(params.problem.sequence(work.batch)),
+        sequence(params.problem.sequence<kRagged>(work.batch)),
         keys(tile_range(work.tile, kConfig.keys)),
         walk(params.problem, params.query_links, work,
              sequence.band.transposed().tiles_seen_by(keys, kConfig.queries)) {}
 
   CUTE_DEVICE Origin key_origin(int row = 0) const {
-    return {work.batch, work.head, sequence.first_key + keys.begin + row};
+    return origin_in(sequence.keys, work.head, keys.begin + row);
   }
   CUTE_DEVICE Origin query_origin(Step step) const {
-    return {work.batch, step.head, sequence.first_query + step.visit.tile * kConfig.queries};
+    return origin_in(sequence.queries, step.head, step.visit.tile * kConfig.queries);
+  }
+  CUTE_DEVICE int64_t workspace_tile(const BackwardParams& params, int head) const {
+    return params.workspace.first_tile(params.problem, sequence, head);
   }
   CUTE_DEVICE Site site(Step step) const {
     return {work.batch, step.head, step.visit.tile * kConfig.queries, keys.begin, step.visit.kind};
@@ -80,7 +84,8 @@ CUTE_DEVICE void produce_queries(const BackwardParams& params,
   unsigned count = 0;
   for (int item = 0, index = WorkQueue::first(params.schedule);;
        ++item, index = WorkQueue::draw(params.schedule, index)) {
-    const Work work = rings.queue.push(item, params.schedule, index);
+    const Work work = rings.queue.template push<KeyTile<kConfig, kGeneral>::kRagged>(
+        item, params.schedule, index);
     if (WorkQueue::is_end(work)) return;
     const KeyTile<kConfig, kGeneral> tile(params, work);
     CUTE_NO_UNROLL
@@ -94,9 +99,9 @@ CUTE_DEVICE void produce_queries(const BackwardParams& params,
                                                                   rings.mask.bytes(mask, site));
       rings.mask.load(rings.q.stage(count), mask, params.mask_map, site, barrier);
       load_async(sQ, params.q_map, tile.query_origin(step), barrier);
-      const int64_t flat_head = params.problem.flat_head(work.batch, step.head);
-      SM90_BULK_COPY_G2S::copy(params.workspace.tile_stats(flat_head, step.visit.tile), barrier,
-                               &stats, sizeof(stats));
+      const int64_t stats_tile = tile.workspace_tile(params, step.head) + step.visit.tile;
+      SM90_BULK_COPY_G2S::copy(params.workspace.tile_stats(stats_tile), barrier, &stats,
+                               sizeof(stats));
       load_item(tiles.grad_out, rings.grad_out, count, params.grad_out_map,
                 tile.query_origin(step));
     }

@@ -160,11 +160,11 @@ CUTE_DEVICE void consume(const BackwardParams& params, WideBackwardShared<Elemen
         rings.q.release_as_lanes(count);
       }
 
-      float* strip = params.workspace.grad_q_strip(problem.flat_head(work.batch, site.head),
+      float* strip = params.workspace.grad_q_strip(tile.workspace_tile(params, site.head),
                                                    site.first_query + first_row);
       constexpr Range kOwnColumns =
           kOwnsValues ? Range{0, kConfig.dq_split} : Range{kConfig.dq_split, kConfig.dim};
-      const Turnstile<kGeneral> turnstile(params, site, kQueries, kKeys, warp);
+      const Turnstile<kGeneral> turnstile(params, tile.sequence, site, kQueries, kKeys, warp);
       add_grad_q<kOwnColumns>(shared, first_row, strip);
       leave_after_additions(turnstile);
       ds_ring.release(count);

@@ -8,28 +8,35 @@
 
 namespace cute_attn::sm90 {
 
-template <class Element, auto kConfig>
+// For products of kColumns columns.
+template <class Element_, auto kConfig, int kColumns, int kStages>
 struct BlockedShared {
+  using Element = Element_;
   static constexpr blocked::Config kShape = kConfig.shape;
-  static constexpr int kDepth = kConfig.depth, kConsumerWarps = 8;
+  static constexpr int kDepth = kConfig.depth, kRingDepth = kStages * kDepth, kConsumerWarps = 8;
   using Box = SwizzledTile<Element, kDepth, kDepth>;
   using Staging = SwizzledTile<Element, kWarpRows, kDepth>;
 
   // Boxes side by side are a tile in either orientation.
   struct Stage {
     Box a[kShape.parts][kShape.queries / kDepth];
-    Box b[kShape.parts][kShape.widest() / kDepth];
+    Box b[kShape.parts][kColumns / kDepth];
   };
 
-  Stage stages[kShape.stages];
-  Staging staging[kConsumerWarps][kConfig.staging_tiles];
-  Ring<kShape.stages> ring;
+  static constexpr int kStagingTiles = (kConfig.buffer_bytes - kStages * int{sizeof(Stage)}) /
+                                       (kConsumerWarps * int{sizeof(Staging)});
+  static_assert(kStagingTiles >= 2, "the stages leave too little room");
+
+  Stage stages[kStages];
+  Staging staging[kConsumerWarps][kStagingTiles];
+  Ring<kStages> ring;
+
+  CUTE_DEVICE void init() { ring.init(1, kConsumerWarps); }
 };
 
-template <class Element, auto kConfig>
+template <class Shared>
 struct BlockedProducer {
-  using Shared = BlockedShared<Element, kConfig>;
-  static constexpr bool kComputes = false;
+  static constexpr bool kComputes = false, kStoresFloats = false;
 
   const BlockedParams& params;
   Shared& shared;
@@ -40,9 +47,9 @@ struct BlockedProducer {
     return {};
   }
 
-  template <bool kDepthDownA, bool kDepthDownB, int kColumns>
+  template <bool kDepthDownA, bool kDepthDownB, int kTermDepth = 64, int kColumns>
   CUTE_DEVICE void multiply(Int<kColumns>, int input, blocked::Position a, blocked::Position b,
-                            int depth) {
+                            int depth, float /*unit*/) {
     constexpr int kDepth = Shared::kDepth, kParts = Shared::kShape.parts,
                   kRows = Shared::kShape.queries;
     const auto first_a = params.inputs[input].index(a), first_b = params.inputs[input + 1].index(b);
@@ -50,7 +57,7 @@ struct BlockedProducer {
     for (int k = 0; k < depth; k += kDepth, ++count) {
       auto& stage = shared.stages[shared.ring.stage(count)];
       uint64_t* barrier = shared.ring.acquire(count).arrive_expecting(kParts * (kRows + kColumns) *
-                                                                      kDepth * sizeof(Element));
+                                                                      kDepth * kElementBytes);
       auto load = [&](auto& boxes, int size, const TensorMap& map, blocked::Source::Index at,
                       bool depth_down) {
         CUTE_UNROLL
@@ -66,18 +73,24 @@ struct BlockedProducer {
     }
   }
 
+  template <class Products>
+  CUTE_DEVICE static void in_turn(int /*depth*/, Products products) {
+    products();
+  }
+
   CUTE_DEVICE void drain() const {}
 };
 
-template <class Element, auto kConfig>
+template <class Shared>
 struct BlockedConsumer {
-  using Shared = BlockedShared<Element, kConfig>;
-  static constexpr bool kComputes = true;
+  static constexpr bool kComputes = true, kStoresFloats = false;
+  using Element = typename Shared::Element;
   static constexpr int kDepth = Shared::kDepth, kParts = Shared::kShape.parts;
 
   const BlockedParams& params;
   Shared& shared;
   unsigned warp;
+  const Turns<2>& turns;
   unsigned count = 0, stores = 0;
 
   template <int kColumns>
@@ -92,8 +105,14 @@ struct BlockedConsumer {
     return sm90::matrix(sum, warp);
   }
 
-  template <bool kDepthDownA, bool kDepthDownB, class Sum>
-  CUTE_DEVICE void multiply(Sum& sum, int, blocked::Position, blocked::Position, int depth) {
+  template <bool kDepthDownA, bool kDepthDownB, int kTermDepth = 64, class Sum>
+  CUTE_DEVICE void multiply(Sum& sum, int, blocked::Position, blocked::Position, int depth,
+                            float unit) {
+    // The products with a low part may truncate all they like. Where there are registers for it,
+    // they have a sum of their own, and run while the high parts' term is taken up.
+    constexpr bool kKeepsLow = kParts > 1 && kTermDepth == kDepth;
+    Sum low;
+    if constexpr (kKeepsLow) set_zero(low);
     CUTE_NO_UNROLL
     for (int k = 0; k < depth; k += kDepth, ++count) {
       auto& stage = shared.stages[shared.ring.stage(count)];
@@ -106,23 +125,30 @@ struct BlockedConsumer {
         start_multiply_add(sum, a(0), b(0));
         warpgroup_wait<1>();
         if (k > 0) shared.ring.release(count - 1);
-      } else {
-        // A long sum in the tensor cores would drift, since they truncate.
+      } else if constexpr (kKeepsLow) {
         Sum term;
-        blocked::for_each_pair<kParts, !kDepthDownB>(
-            [&](int i, int j, bool is_first) {
-              if (is_first) warpgroup_arrive();
-              issue(term.data(), a(i), b(j), !is_first, std::make_index_sequence<kValues<Sum>>{});
+        pin(sum), pin(low);
+        start_multiply(term, a(0), b(0));
+        start_multiply_add(low, a(0), b(1));
+        start_multiply_add(low, a(1), b(0));
+        finish<2>(term);
+        blocked::add_scaled(sum, term, unit);
+        pin(sum);
+        finish<0>(low);
+        shared.ring.release(count);
+      } else {
+        blocked::add_split_product<kDepth, kTermDepth>(
+            sum, unit,
+            [&](Sum& term, int i, int j, Range piece, bool accumulates) {
+              if (!accumulates) pin(sum), warpgroup_arrive();
+              issue(term.data(), a(i), b(j), accumulates, std::make_index_sequence<kValues<Sum>>{},
+                    piece);
             },
-            [&] {
-              warpgroup_commit_batch();
-              finish<0>(term);
-              blocked::add_to(sum, term);
-              pin(sum);
-            });
+            [](Sum& term) { warpgroup_commit_batch(), finish<0>(term); });
         shared.ring.release(count);
       }
     }
+    if constexpr (kKeepsLow) blocked::add_scaled(sum, low, unit / blocked::kLowPartGain);
     if constexpr (kParts == 1) {
       finish<0>(sum);
       shared.ring.release(count - 1);
@@ -130,18 +156,42 @@ struct BlockedConsumer {
   }
 
   template <class Tensor>
-  CUTE_DEVICE void store(const Tensor& fragment, int which, const blocked::Source& target,
-                         blocked::Position at, int part) {
+  CUTE_DEVICE void store(const Tensor& fragment, int which, const blocked::Source&,
+                         blocked::Source::Index at) {
+    // A fence is slow, so one serves two slices where there is room for the next two as well.
     using Slice = Fragment<Element, 1, kDepth / 8>;
-    const auto [batch, head, row, column] = target.index(at, part);
+    constexpr int kSlices = sizeof(Tensor) / sizeof(Slice);
+    constexpr int kGroup = Shared::kStagingTiles >= 4 && kSlices % 2 == 0 ? 2 : 1;
+    constexpr int kGroups = Shared::kStagingTiles / kGroup;
     CUTE_UNROLL
-    for (int i = 0; i < int{sizeof(Tensor) / sizeof(Slice)}; ++i, ++stores) {
-      auto& staging = shared.staging[warp][stores % kConfig.staging_tiles];
-      await_stores<kConfig.staging_tiles - 1>();
-      send_rounded_rows(reinterpret_cast<const Slice*>(fragment.data())[i], staging,
-                        params.output_maps[which],
-                        {batch, head, row + int(warp) * kWarpRows, column + i * kDepth});
+    for (int first = 0; first < kSlices; first += kGroup, ++stores) {
+      auto* staging = &shared.staging[warp][stores % kGroups * kGroup];
+      await_stores<(kGroups - 1) * kGroup>();
+      CUTE_UNROLL
+      for (int i = 0; i < kGroup; ++i) {
+        store_rows(reinterpret_cast<const Slice*>(fragment.data())[first + i], staging[i].view(),
+                   0);
+      }
+      publish_to_async();
+      if (elect_one_sync()) {
+        CUTE_UNROLL
+        for (int i = 0; i < kGroup; ++i) {
+          store_async(staging[i], params.output_maps[which],
+                      {at.batch, at.head, at.row + int(warp) * kWarpRows,
+                       at.column + (first + i) * kDepth});
+        }
+      }
     }
+  }
+
+  // Where the ring holds all of their depth, as it can in fp32, the warpgroups take turns at the
+  // products, and each works on its scores during the other's.
+  template <class Products>
+  CUTE_DEVICE void in_turn(int depth, Products products) const {
+    const bool alternates = kParts > 1 && depth <= Shared::kRingDepth;
+    if (alternates) turns.take();
+    products();
+    if (alternates) turns.pass();
   }
 
   CUTE_DEVICE void drain() const { await_stores(); }
@@ -156,18 +206,29 @@ struct BlockedConsumer {
 
 template <class Element, auto kConfig, bool kGeneral>
 CUTE_DEVICE void run_blocked(const BlockedParams& params, char* shared_memory) {
-  using Shared = BlockedShared<Element, kConfig>;
-  static_assert(sizeof(Shared) <= kConfig.geometry().shared_bytes, "config.h counts fewer bytes");
-  Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
-  auto run = [&](auto engine) {
-    blocked::run_phase<Element, Shared::kShape, kConfig.pass == Pass::backward>(params, engine);
+  constexpr blocked::Config kShape = kConfig.shape;
+  using ForScores = BlockedShared<Element, kConfig, kShape.keys, kConfig.score_stages>;
+  using ForProducts = BlockedShared<Element, kConfig, kShape.columns, kShape.stages>;
+  static_assert(greater(sizeof(ForScores), sizeof(ForProducts)) <= kConfig.geometry().shared_bytes,
+                "config.h counts fewer bytes");
+  ForScores& for_scores = *reinterpret_cast<ForScores*>(shared_memory);
+  ForProducts& for_products = *reinterpret_cast<ForProducts*>(shared_memory);
+  auto run = [&](auto... engines) {
+    blocked::run_phase<Element, kShape, kConfig.pass == Pass::backward>(params, engines...);
   };
-  specialize<2>(
-      [&] { shared.ring.init(1, Shared::kConsumerWarps); },
+  if (kShape.parts > 1 && blocked::needs_fp64(params)) return;
+  specialize<2, 40>(
+      [&] { params.phase == blocked::Phase::scores ? for_scores.init() : for_products.init(); },
       [&](unsigned warp) {
-        if (warp == 0 && elect_one_sync()) run(BlockedProducer<Element, kConfig>{params, shared});
+        if (warp != 0 || !elect_one_sync()) return;
+        run(BlockedProducer<ForScores>{params, for_scores},
+            BlockedProducer<ForProducts>{params, for_products});
       },
-      [&](unsigned warp) { run(BlockedConsumer<Element, kConfig>{params, shared, warp}); });
+      [&](unsigned warp) {
+        const Turns<2> turns(warp / 4);
+        run(BlockedConsumer<ForScores>{params, for_scores, warp, turns},
+            BlockedConsumer<ForProducts>{params, for_products, warp, turns});
+      });
 }
 
 }  // namespace cute_attn::sm90

@@ -12,10 +12,16 @@ constexpr int kWarpRows = 16;       // A warp's share of those, and the height o
 constexpr int kElementBytes = 2;
 constexpr int kBarrierBytes = 512;  // All the barriers, and the work queue.
 
-// A CUtensorMap over (dim, row, head, batch), whose box is one panel of a SwizzledTile.
+// A CUtensorMap over (dim, row, head, batch, a constant), whose box is one panel of a SwizzledTile.
 struct alignas(64) TensorMap {
   char opaque[128];
 };
+
+// A tile of keys comes in boxes that do not cross a page, as far as boxes of 16 rows allow.
+CUTE_ATTN_HOST_DEVICE constexpr int rows_of_key_box(const Lengths& lengths, int tile_keys) {
+  const int grain = lengths.page_size & -lengths.page_size;
+  return lengths.pages ? lesser(greater(grain, kWarpRows), tile_keys) : tile_keys;
+}
 
 struct ForwardParams : cute_attn::ForwardParams {
   TensorMap q_map, k_map, v_map, out_map, mask_map;
@@ -41,20 +47,25 @@ struct ForwardConfig {
   // The last P V of one tile of queries runs under the first softmax of the next. This takes a
   // buffer for the output and a second one for Q; without it the output leaves through V's.
   bool bridge = true;
-  bool stages_mask = false;  // A tile of an additive mask travels with K.
+  bool stages_mask = false;              // A tile of an additive mask travels with K.
+  bool packed = false, decodes = false;  // See Geometry.
 
   constexpr int consumers() const { return queries / kWarpgroupRows; }
+  constexpr bool stages_output() const { return bridge && !decodes; }
+  constexpr bool borrows_v() const { return !bridge && !decodes; }
   constexpr int q_stages() const { return bridge ? 2 : 1; }
 
   constexpr Geometry geometry() const {
-    const int elements = queries * (q_stages() * dim + (bridge ? dim_v : 0)) +
+    const int elements = queries * (q_stages() * dim + (stages_output() ? dim_v : 0)) +
                          stages * keys * (dim + dim_v + (stages_mask ? queries : 0));
-    return {dim,
-            dim_v,
-            queries,
-            keys,
-            (consumers() + 1) * kWarpgroupThreads,
-            elements * kElementBytes + kBarrierBytes};
+    return {.dim = dim,
+            .dim_v = dim_v,
+            .queries = queries,
+            .keys = keys,
+            .threads = (consumers() + 1) * kWarpgroupThreads,
+            .shared_bytes = elements * kElementBytes + kBarrierBytes,
+            .packed = packed,
+            .decodes = decodes};
   }
 };
 
@@ -71,6 +82,7 @@ struct BackwardConfig {
   int kv_stages = 1;  // With two, the next tile of keys arrives while this one is in use.
   bool kv_in_registers = false;
   bool stages_mask = false;  // A tile of an additive mask travels with Q.
+  bool packed = false;       // See Geometry.
 
   constexpr int grad_out_stages() const { return stages; }
 
@@ -78,12 +90,13 @@ struct BackwardConfig {
     const int elements = (kv_stages * keys + stages * queries) * (dim + dim_v) +
                          (2 + (stages_mask ? stages : 0)) * keys * queries;
     const int floats = keys * dim + stages * queries * kStatsPerQuery;
-    return {dim,
-            dim_v,
-            queries,
-            keys,
-            3 * kWarpgroupThreads,
-            elements * kElementBytes + floats * int{sizeof(float)} + kBarrierBytes};
+    return {.dim = dim,
+            .dim_v = dim_v,
+            .queries = queries,
+            .keys = keys,
+            .threads = 3 * kWarpgroupThreads,
+            .shared_bytes = elements * kElementBytes + floats * int{sizeof(float)} + kBarrierBytes,
+            .packed = packed};
   }
 };
 
@@ -95,7 +108,7 @@ struct WideBackwardConfig {
   static constexpr int queries = kWarpgroupRows;
   static constexpr int stages = 2;  // Of Q.
   static constexpr int kv_stages = 1;
-  static constexpr bool stages_mask = false;
+  static constexpr bool stages_mask = false, packed = false;
 
   int dim, dim_v = dim;
   int keys;
@@ -126,16 +139,16 @@ struct BlockedConfig {
   using Params = BlockedParams;
   static constexpr Pass pass = kPass;
   static constexpr int blocks_per_sm = 1;
-  static constexpr int depth = 64;         // Of a stage.
-  static constexpr int staging_tiles = 2;  // For each warp, of 16 x 64.
+  static constexpr int depth = 64;  // Of a stage.
+  static constexpr int buffer_bytes = 224
+                                      << 10;  // What the stages leave holds tiles on their way out.
 
   blocked::Config shape;
+  // Scores are short products with much to store, so they may trade stages for that room.
+  int score_stages = shape.stages;
 
   constexpr Geometry geometry() const {
-    const int elements = (shape.stages * shape.parts * (shape.queries + shape.widest()) +
-                          staging_tiles * shape.queries) *
-                         depth;
-    return shape.geometry(3 * kWarpgroupThreads, elements * kElementBytes + kBarrierBytes);
+    return shape.geometry(3 * kWarpgroupThreads, buffer_bytes + kBarrierBytes);
   }
 };
 

@@ -14,15 +14,26 @@ struct Origin {
   int batch, head, row, column = 0;
 };
 
+CUTE_DEVICE Origin origin_in(Span span, int head, int row) {
+  return {span.entry, head, span.first_row + row};
+}
+
 // The TMA functions are for one thread to call.
 
+CUTE_DEVICE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+// The map's box decides how many rows arrive, from `first_row` of the tile on.
 template <class Tile>
-CUTE_DEVICE void load_async(Tile& tile, const TensorMap& map, Origin at, uint64_t* barrier) {
+CUTE_DEVICE void load_async(Tile& tile, const TensorMap& map, Origin at, uint64_t* barrier,
+                            int first_row = 0,
+                            TMA::CacheHintSm90 hint = TMA::CacheHintSm90::EVICT_NORMAL) {
   CUTE_UNROLL
   for (int column = 0; column < Tile::kColumns; column += Tile::kPanel) {
-    SM90_TMA_LOAD_4D::copy(&map, barrier, uint64_t(TMA::CacheHintSm90::EVICT_NORMAL),
-                           tile.data + column * Tile::kRows, at.column + column, at.row, at.head,
-                           at.batch);
+    SM90_TMA_LOAD_5D::copy(&map, barrier, uint64_t(hint),
+                           tile.data + column * Tile::kRows + first_row * Tile::kPanel,
+                           at.column + column, at.row, at.head, at.batch, int{Lengths::kWindow});
   }
 }
 
@@ -37,7 +48,8 @@ template <class Tile>
 CUTE_DEVICE void prefetch_to_l2(const Tile&, const TensorMap& map, Origin at) {
   CUTE_UNROLL
   for (int column = 0; column < Tile::kColumns; column += Tile::kPanel) {
-    SM90_TMA_LOAD_4D::PREFETCH::copy(&map, column, at.row, at.head, at.batch);
+    SM90_TMA_LOAD_5D::PREFETCH::copy(&map, column, at.row, at.head, at.batch,
+                                     int{Lengths::kWindow});
   }
 }
 
@@ -47,14 +59,43 @@ CUTE_DEVICE void store_async(const Tile& tile, const TensorMap& map, Origin at) 
   for (int row = 0; row < Tile::kRows; row += kWarpRows) {
     CUTE_UNROLL
     for (int column = 0; column < Tile::kColumns; column += Tile::kPanel) {
-      SM90_TMA_STORE_4D::copy(&map, tile.data + column * Tile::kRows + row * Tile::kPanel,
-                              at.column + column, at.row + row, at.head, at.batch);
+      SM90_TMA_STORE_5D::copy(&map, tile.data + column * Tile::kRows + row * Tile::kPanel,
+                              at.column + column, at.row + row, at.head, at.batch,
+                              int{Lengths::kWindow});
     }
   }
   tma_store_arrive();
 }
 
 // The rest are for a whole warp.
+
+// Loads a ring's next item by cp.async, from rows that lie anywhere: find(row of the tile) returns
+// one's start, or null for zeros. Each lane arrives, and readers need a fence before a wgmma.
+template <class Tile, int kStages, class Find>
+CUTE_DEVICE void gather_item(Tile (&buffers)[kStages], Ring<kStages>& ring, unsigned item,
+                             int columns, Find find) {
+  constexpr int kWidth = kVector<typename Tile::Element>;
+  constexpr int kAcross = Tile::kPanel / kWidth, kDown = 32 / kAcross;
+  const int row = lane_index() / kAcross, column = lane_index() % kAcross * kWidth;
+  uint64_t starts[Tile::kRows / 32];
+  CUTE_UNROLL
+  for (int r = 0; r < Tile::kRows; r += 32) {
+    starts[r / 32] = reinterpret_cast<uint64_t>(find(r + lane_index()));
+  }
+  Barrier& full = ring.acquire(item);
+  CUTE_UNROLL
+  for (int r = 0; r < Tile::kRows; r += kDown) {
+    const auto shared = buffers[ring.stage(item)].cursor(r % 8 + row, column);
+    const uint64_t start = __shfl_sync(kWholeWarp, starts[r / 32], r % 32 + row);
+    const auto* vectors = reinterpret_cast<const uint128_t*>(start) + column / kWidth;
+    CUTE_UNROLL
+    for (int c = 0; c < Tile::kColumns; c += Tile::kPanel) {
+      SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint128_t>::copy(vectors[c / kWidth], shared.at(r / 8 * 8, c),
+                                                       start && column + c < columns);
+    }
+  }
+  full.arrive_after_copies();
+}
 
 // Waits until all but the last kPending of this warp's stores and additions have read their source.
 template <int kPending = 0>
@@ -98,17 +139,11 @@ CUTE_DEVICE auto load_rows(const View& view, int first) {
 
 // Sends a warp's rows off through a tile of its own.
 template <class Tensor, class Tile>
-CUTE_DEVICE void send_rounded_rows(const Tensor& fragment, Tile& staging, const TensorMap& map,
-                                   Origin at) {
-  store_rows(fragment, staging.view(), 0);
-  publish_to_async();
-  if (elect_one_sync()) store_async(staging, map, at);
-}
-
-template <class Tensor, class Tile>
 CUTE_DEVICE void send_rows(const Tensor& accumulator, Tile& staging, const TensorMap& map,
                            Origin at) {
-  send_rounded_rows(rounded<typename Tile::Element>(accumulator), staging, map, at);
+  store_rows(rounded<typename Tile::Element>(accumulator), staging.view(), 0);
+  publish_to_async();
+  if (elect_one_sync()) store_async(staging, map, at);
 }
 
 // 16 x 8 values of an accumulator, as the workspace orders them.

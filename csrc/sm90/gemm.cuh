@@ -100,11 +100,11 @@ CUTE_DEVICE auto operand(const View& view, unsigned first = 0) {
 
 template <class A, class B, size_t... kIndices>
 CUTE_DEVICE void issue(float* sum, const A& a, const B& b, bool accumulate,
-                       std::index_sequence<kIndices...>) {
+                       std::index_sequence<kIndices...>, Range depth = {0, B::kDepth}) {
   constexpr int kWidth = 2 * sizeof...(kIndices);
   CUTE_UNROLL
-  for (int k = 0; k < B::kDepth; k += 16) {
-    const auto keep = accumulate || k > 0 ? GMMA::ScaleOut::One : GMMA::ScaleOut::Zero;
+  for (int k = depth.begin; k < depth.end; k += 16) {
+    const auto keep = accumulate || k > depth.begin ? GMMA::ScaleOut::One : GMMA::ScaleOut::Zero;
     if constexpr (is_tensor<A>::value) {
       const uint32_t* r = registers(a) + k / 4;
       Wgmma<typename B::Element, kWidth, GMMA::Major::K, B::kMajor>::FromRegisters::fma(

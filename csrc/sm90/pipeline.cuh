@@ -56,6 +56,9 @@ class Barrier {
     return &state_;
   }
 
+  // Arrives once this thread's cp.async copies have landed.
+  CUTE_DEVICE void arrive_after_copies() { cutlass::arch::cpasync_barrier_arrive_noinc(&state_); }
+
   // Until phase number `phase` is over. It must be the current one or the one before.
   CUTE_DEVICE void wait(unsigned phase) {
     Hardware::wait(&state_, phase & 1);
@@ -93,6 +96,23 @@ class Ring {
   Barrier full_[kStages], empty_[kStages];
 };
 
+// The rotation in which the consumer warpgroups start their products.
+template <int kConsumers>
+class Turns {
+ public:
+  CUTE_DEVICE explicit Turns(unsigned warpgroup) : own_(warpgroup) {
+    if (own_ == kConsumers - 1) pass();
+  }
+  CUTE_DEVICE void take() const { named_sync(1 + own_, 2 * kWarpgroupThreads); }
+  CUTE_DEVICE void pass() const {
+    const unsigned next = own_ == kConsumers - 1 ? 0 : own_ + 1;
+    named_arrive(1 + next, 2 * kWarpgroupThreads);
+  }
+
+ private:
+  unsigned own_;
+};
+
 // A block lives for the whole launch. One thread draws its tiles, and tells the other warps.
 class WorkQueue {
  public:
@@ -111,8 +131,9 @@ class WorkQueue {
 
   CUTE_DEVICE void init(int reader_warps) { ring_.init(1, 32 * reader_warps); }
 
+  template <bool kRagged>
   CUTE_DEVICE Work push(unsigned item, const Schedule& schedule, int index) {
-    const Work work = index < schedule.size() ? schedule[index] : kEnd;
+    const Work work = index < schedule.size() ? schedule.at<kRagged>(index) : kEnd;
     Barrier& full = ring_.acquire(item);
     slots_[ring_.stage(item)] = work;
     full.arrive();
@@ -133,7 +154,7 @@ class WorkQueue {
 
 // Runs produce(warp) on warpgroup 0 and consume(warp) on the others, each counting its warps from
 // 0, after the producer has given up the registers that it does not need.
-template <int kConsumers, class Init, class Produce, class Consume>
+template <int kConsumers, int kProducerRegisters = 24, class Init, class Produce, class Consume>
 CUTE_DEVICE void specialize(Init init_barriers, Produce produce, Consume consume) {
   static_assert(kConsumers == 2 || kConsumers == 3, "the register split is set for these");
   if (threadIdx.x == 0) {
@@ -143,10 +164,10 @@ CUTE_DEVICE void specialize(Init init_barriers, Produce produce, Consume consume
   __syncthreads();
   const unsigned warp = uniform(warp_index());
   if (warp < 4) {
-    cutlass::arch::warpgroup_reg_dealloc<kConsumers == 3 ? 32 : 24>();
+    cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     produce(warp);
   } else {
-    cutlass::arch::warpgroup_reg_alloc<kConsumers == 3 ? 160 : 240>();
+    cutlass::arch::warpgroup_reg_alloc<(512 - kProducerRegisters) / kConsumers / 8 * 8>();
     consume(warp - 4);
   }
 }

@@ -31,8 +31,7 @@ struct StagedMask {
       if (!mask.is_tileable()) return false;
       using View = TileView<std::remove_extent_t<decltype(tiles)>, kRowsAreKeys>;
       Tensor fragment = load_rows(View{tiles[stage]}, warp * kWarpRows);
-      const Matrix values = as_matrix<kWarpgroupRows, 16>(fragment, 0, 0);
-      scores.for_each([&](int r, int c) { scores(r, c) += float(values(r, c)); });
+      scores.add(as_matrix<kWarpgroupRows, 16>(fragment, 0, 0));
       return true;
     };
   }

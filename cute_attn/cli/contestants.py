@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import cute_attn
-from cute_attn.cli import masks
+from cute_attn.cli import layouts, masks
+from cute_attn.cli.layouts import Attention
 from cute_attn.cli.workloads import DTYPES, Workload
 
-Attention = Callable[..., Tensor]
 Entry = Callable[[Workload], Attention]  # Does, outside the timing, what a peer may do in advance.
 
 OURS = "cute_attn"
@@ -68,16 +68,45 @@ def _unfused(workload: Workload) -> Attention:
     return attention
 
 
-PEERS: dict[str, Entry] = {
+def _ours(kernel: str, workload: Workload) -> Attention:
+    if workload.packed_lengths:
+        return layouts.packed(workload, partial(cute_attn.varlen_sdpa, kernel=kernel))
+    if workload.layout == "paged":
+        return layouts.paged(partial(cute_attn.kvcache_sdpa, kernel=kernel))
+    return partial(cute_attn.sdpa, kernel=kernel)
+
+
+def _varlen(workload: Workload) -> Attention:
+    if not workload.packed_lengths:
+        raise NotImplementedError("runs on packed sequences only")
+    from torch.nn.attention.varlen import varlen_attn
+
+    def attention(*arguments: Any, is_causal: bool, **options: Any) -> Any:
+        return varlen_attn(*arguments, window_size=(-1, 0 if is_causal else -1), **options)
+
+    return layouts.packed(workload, attention)
+
+
+def _sdpa(workload: Workload) -> Attention:
+    """Our own, for what packing and paging cost."""
+    if not workload.layout:
+        raise NotImplementedError("runs beside packed and paged workloads only")
+    return cute_attn.sdpa
+
+
+_ON_BATCHES: dict[str, Entry] = {
     "default": lambda workload: F.scaled_dot_product_attention,
     "cudnn": _forced(SDPBackend.CUDNN_ATTENTION),
     "fa2": _forced(SDPBackend.FLASH_ATTENTION),
     "efficient": _forced(SDPBackend.EFFICIENT_ATTENTION),
     "flex": _flex,
     "unfused": _unfused,
+    "sdpa": _sdpa,
 }
+PEERS: dict[str, Entry] = {
+    name: partial(layouts.batched, entry) for name, entry in _ON_BATCHES.items()
+} | {"varlen": _varlen}
 
 
 def lineup(peers: list[str], kernel: str = "auto") -> dict[str, Entry]:
-    ours = partial(cute_attn.sdpa, kernel=kernel)
-    return {OURS: lambda workload: ours} | {name: PEERS[name] for name in peers}
+    return {OURS: partial(_ours, kernel)} | {name: PEERS[name] for name in peers}

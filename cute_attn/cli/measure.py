@@ -12,7 +12,8 @@ from torch import Tensor
 
 from cute_attn import accuracy
 from cute_attn.cli.console import first_line
-from cute_attn.cli.contestants import Attention, Entry
+from cute_attn.cli.contestants import Entry
+from cute_attn.cli.layouts import Attention
 from cute_attn.cli.sample import Sample
 from cute_attn.cli.workloads import Inputs, Workload
 

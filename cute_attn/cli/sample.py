@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from cute_attn import accuracy
-from cute_attn.cli.contestants import Attention
+from cute_attn.cli.layouts import Attention
 from cute_attn.cli.workloads import Inputs, Workload
 
 _SCORES_PER_CHUNK = 1 << 25
@@ -31,8 +31,13 @@ class Sample:
         key, value = inputs.key[self._entries, -1:], inputs.value[self._entries, -1:]
         queries, keys = (torch.arange(x.shape[2], device=x.device) for x in (query, key))
 
+        lengths = torch.tensor(workload.packed_lengths, dtype=torch.int64, device=query.device)
+        sequence = torch.repeat_interleave(lengths)
+
         def chunk(rows: Tensor) -> dict[str, Tensor]:
             mask = keys <= rows[:, None] if workload.causal else None
+            if workload.packed_lengths:
+                mask = (sequence == sequence[rows, None]) & (True if mask is None else mask)
             if workload.mask:
                 mask = inputs.options["attn_mask"][heads].expand(-1, -1, len(queries), -1)[
                     :, :, rows

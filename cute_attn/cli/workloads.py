@@ -13,6 +13,8 @@ from cute_attn.cli import masks
 from cute_attn.cli.console import CommandError
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+PAGE_SIZE = 16
+_MIXED_LENGTHS = [700, 4096, 64, 3000, 512, 8192, 160, 1500, 4000, 128, 900, 6144, 300, 2048, 1024]
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,11 @@ class Workload:
     dropout: float = 0.0
     deterministic: bool = False
     backward: bool = True
+    layout: str = ""  # "paged"; or packed sequences, of "equal" or "mixed" lengths.
+
+    @property
+    def packed_lengths(self) -> list[int]:
+        return {"equal": [self.seq_q] * self.batch, "mixed": _MIXED_LENGTHS}.get(self.layout, [])
 
     def __str__(self) -> str:
         def pair(first: int, second: int) -> str:
@@ -57,6 +64,7 @@ class Workload:
             + (f", mask: {self.mask}" if self.mask else "")
             + (f", dropout {self.dropout}" if self.dropout else "")
             + (", deterministic" if self.deterministic else "")
+            + (f", layout: {self.layout}" if self.layout else "")
         )
 
     def inputs(self, device: str) -> Inputs:
@@ -64,6 +72,11 @@ class Workload:
 
         def normal(*shape: int, batch: int = self.batch) -> Tensor:
             dtype = DTYPES[self.dtype]
+            if self.packed_lengths:  # (1, heads, tokens, dim), as a view of (tokens, heads, dim).
+                sizes = (1, sum(self.packed_lengths), shape[0], shape[2])
+                return torch.randn(
+                    sizes, dtype=dtype, device=device, generator=generator
+                ).transpose(1, 2)
             return torch.randn(batch, *shape, dtype=dtype, device=device, generator=generator)
 
         options: dict[str, Any] = {"is_causal": self.causal}
@@ -93,6 +106,8 @@ class Workload:
             scores = side * side / 2 + (self.seq_q - side) * self.seq_k
         if self.mask in masks.RULES:
             scores *= masks.visible_share(self.mask, self.batch, self.seq_k)
+        if self.packed_lengths:
+            scores *= sum(n * n for n in self.packed_lengths) / (self.batch * self.seq_q**2)
         forward = 2 * self.batch * self.heads * scores * (self.dim + self.dim_v)
         return forward if direction == "forward" else 2.5 * forward
 

@@ -13,6 +13,8 @@ constexpr Card kCards[] = {
     {90, 132, 227 << 10}, {100, 148, 227 << 10}, {120, 170, 99 << 10},
 };
 
+constexpr int kOnDevice[1] = {};  // Plans do not read it.
+
 template <class Call>
 bool throws(std::string_view part, Call call) {
   try {
@@ -21,6 +23,15 @@ bool throws(std::string_view part, Call call) {
     return std::string_view(error.what()).find(part) != std::string_view::npos;
   }
   return false;
+}
+
+void check_stacking(const Plan& plan) {
+  const Problem& problem = plan.problem;
+  const auto& [rows, heads, stacks, splits] = plan.stacking;
+  EXPECT(rows * heads == plan.variant->geometry.queries && rows % Stacking::kWarpRows == 0);
+  EXPECT(heads == 1 || rows >= problem.queries);
+  EXPECT(stacks * heads >= problem.group && plan.schedule.heads == stacks * problem.kv_heads());
+  EXPECT(plan.schedule.tiles == splits * tiles_in(problem.queries, rows));
 }
 
 void check(const Variant& variant, const Problem& problem, const Card& card) {
@@ -34,18 +45,20 @@ void check(const Variant& variant, const Problem& problem, const Card& card) {
 
   Plan plan(variant, problem, card);
   if (plan.is_blocked()) return;
-  EXPECT(plan.blocks == plan.schedule.size() || plan.blocks == card.sms);
-  if (variant.pass == Pass::forward) {
-    EXPECT(plan.schedule.size() ==
-           problem.batch * problem.heads * tiles_in(problem.queries, geometry.queries));
+  EXPECT(plan.blocks == plan.schedule.size() || plan.blocks == card.sms * variant.blocks_per_sm);
+  EXPECT(!problem.is_cached() || geometry.decodes);
+  const int batch = problem.batch, tiles = plan.schedule.batch * plan.schedule.tiles;
+  if (geometry.decodes) {
+    check_stacking(plan);
+  } else if (variant.pass == Pass::forward) {
+    EXPECT(plan.schedule.heads == problem.heads);
+    EXPECT(tiles == batch * tiles_in(problem.queries, geometry.queries));
   } else {
-    EXPECT(plan.schedule.size() ==
-           problem.batch * problem.kv_heads() * tiles_in(problem.keys, geometry.keys));
+    EXPECT(plan.schedule.heads == problem.kv_heads());
+    EXPECT(tiles == batch * tiles_in(problem.keys, geometry.keys));
     EXPECT(geometry.queries % passes::kQueriesPerBlock == 0);
-    EXPECT(plan.workspace.queries >= problem.queries &&
-           plan.workspace.queries % geometry.queries == 0);
     EXPECT(geometry.all_keys ? problem.keys <= geometry.keys : plan.workspace.dim >= problem.dim);
-    EXPECT(plan.place(nullptr) >= 4 * plan.workspace.grad_q_size(problem.batch * problem.heads));
+    EXPECT(plan.place(nullptr) >= 4 * problem.query_count() * plan.workspace.dim);
   }
 }
 
@@ -89,8 +102,8 @@ int main() {
   for (const Card& card : kCards) {
     for (int dim = 8; dim <= 1024; dim += dim < 256 ? 8 : 192) {
       for (int dim_v = 32; dim_v <= 1024; dim_v += dim_v < 256 ? 32 : 248) {
-        for (int length : {1, 77, 256, 1024, 20000}) {
-          for (int options = 0; options < 8; ++options) {
+        for (int length : {1, 40, 61, 77, 192, 256, 1024, 20000}) {
+          for (int options = 0; options < 24; ++options) {
             Problem problem{options & 4 ? Dtype::fp32 : Dtype::bf16,
                             16,
                             16,
@@ -101,9 +114,15 @@ int main() {
                             dim_v,
                             1};
             if (options & 1) problem.window.right = 0;
-            if (options & 2) problem.mask.type = Mask::Type::element;
+            if (options & 2 && options < 8) problem.mask.type = Mask::Type::element;
+            if (options & 8) {
+              problem.query_lengths = {kOnDevice, problem.batch * problem.queries};
+              problem.key_lengths = {kOnDevice, problem.batch * problem.keys};
+            }
+            if (options & 16) problem.key_lengths.counts = kOnDevice;
             for (Pass pass : {Pass::forward, Pass::backward, Pass::mask_gradient}) {
-              if (pass == Pass::mask_gradient && problem.dtype == Dtype::fp32) continue;
+              if (pass == Pass::mask_gradient && options >= 4) continue;
+              if (pass == Pass::backward && problem.is_cached()) continue;
               const Variant& variant =
                   pass == Pass::mask_gradient
                       ? choose_mask_gradient(choose(Pass::backward, problem, card, all, {}),
@@ -142,9 +161,5 @@ int main() {
   for (Family family : {Family::sm80, Family::sm90}) {
     EXPECT(choose(Pass::backward, problem, kCards[3], all, family).family == family);
   }
-  Problem in_fp32 = problem;
-  in_fp32.dtype = Dtype::fp32;
-  EXPECT(
-      throws("float16 and bfloat16", [&] { choose(Pass::forward, in_fp32, kCards[0], {}, {}); }));
   check_targets();
 }

@@ -16,7 +16,7 @@ void check_schedule(const Schedule& schedule) {
   std::set<std::tuple<int, int, int>> visited;
   const int tail = schedule.size() - schedule.tail_heads * schedule.tiles;
   for (int i = 0; i < schedule.size(); ++i) {
-    const auto [batch, head, tile] = schedule[i];
+    const auto [batch, head, tile] = schedule.at(i);
     EXPECT(Range{0, schedule.batch}.contains(batch) && Range{0, schedule.heads}.contains(head));
     EXPECT(Range{0, schedule.tiles}.contains(tile));
     EXPECT(visited.emplace(batch, head, tile).second);
@@ -67,7 +67,7 @@ void check_mask_gradient(MaskShape shape, int resident_blocks) {
   const auto gradient = MaskGradient::make(problem, shape, 4, 4, resident_blocks);
   std::set<std::tuple<int, int, int, int>> visited;
   for (int index = 0; index < gradient.blocks(); ++index) {
-    const auto block = gradient.block(index, problem.sequence(0).band);
+    const auto block = gradient.block(index, problem.longest_band());
     for (int term = block.terms.begin; term < block.terms.end; ++term) {
       const Site site = gradient.site(block, term);
       EXPECT(visited.emplace(site.batch, site.head, site.first_query, site.first_key).second);

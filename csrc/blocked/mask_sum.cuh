@@ -1,32 +1,15 @@
-// The passes that only fp32 needs.
+// The gradient of an additive mask in fp32.
 #pragma once
 
 #include "blocked/parts.cuh"
 
 namespace cute_attn::blocked {
 
-// Writes the parts of as much of a tensor as their scratch covers.
-CUTE_DEVICE void split(const SplitParams& params) {
-  constexpr int kWidth = kVector<bf16>;
-  const Source& parts = params.parts;
-  int index = blockIdx.x * kPassThreads + threadIdx.x;
-  const int column = params.vectors.take(index) * kWidth, row = params.rows.take(index);
-  if (index >= parts.heads) return;
-  const Position at{parts.first.head + index, parts.first.row + row, column};
-  const float4* source = reinterpret_cast<const float4*>(params.whole.address<float>(at));
-  const float4 low = source[0], high = source[1];
-  const float loaded[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-  Tensor values = make_tensor<float>(Int<kWidth>{});
-  CUTE_UNROLL
-  for (int i = 0; i < kWidth; ++i) values.data()[i] = loaded[i];
-  write_parts<bf16, kFp32Parts>(values, parts, at);
-}
-
 // Adds a chunk's dS to the gradient of an additive mask. A thread takes eight keys of one query, or
 // all the keys or queries if the mask has one; it goes through the heads in order, so sums are
 // reproducible.
 CUTE_DEVICE void sum_mask_gradient(const MaskSumParams& params) {
-  constexpr int kWidth = kVector<bf16>;
+  constexpr int kWidth = 8;
   const Problem& problem = params.problem;
   const Chunk& chunk = params.chunk;
   const MaskShape& shape = params.shape;
@@ -36,15 +19,17 @@ CUTE_DEVICE void sum_mask_gradient(const MaskSumParams& params) {
             key = chunk.keys.begin + index % across * kWidth;
   const Range queries = shape.queries > 1 ? Range{query, query + 1} : chunk.queries;
   const Range keys = shape.keys > 1 ? Range{key, key + kWidth} : chunk.keys;
+  const float unit = needs_fp64(params) ? 1 : unit_of(Role::grad_scores, params);
 
   for (int head = chunk.heads.begin; head < chunk.heads.end; ++head) {
     double sums[kWidth] = {};
     for (int i = queries.begin; i < queries.end; ++i) {
       const TileWalk walk =
-          params.walk<false>(head, tile_of(i, Config::queries), Config::queries, params.tile_keys);
+          params.walk<false>(head_in_batch(problem, head), tile_of(i, Config::queries),
+                             Config::queries, params.tile_keys);
       for (int j = keys.begin; j < keys.end; j += kWidth) {
         if (walk.at(tile_of(j, params.tile_keys)).tile < 0) continue;
-        const Tensor values = read_parts<bf16, kFp32Parts>(params.scores[1], {head, i, j});
+        const Tensor values = read_scores<fp16, kFp32Parts>(params, 1, {head, i, j});
         CUTE_UNROLL
         for (int c = 0; c < kWidth; ++c) sums[c] += values.data()[c];
       }
@@ -56,7 +41,7 @@ CUTE_DEVICE void sum_mask_gradient(const MaskSumParams& params) {
         params.gradient + (plane * shape.queries + queries.begin % shape.queries) * shape.keys;
     CUTE_UNROLL
     for (int c = 0; c < kWidth; ++c) {
-      if (key + c < problem.keys) row[(key + c) % shape.keys] += sums[c];
+      if (key + c < problem.keys) row[(key + c) % shape.keys] += sums[c] * unit;
     }
   }
 }

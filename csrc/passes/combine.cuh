@@ -1,0 +1,62 @@
+// After a forward that split the keys: makes one result of the partial ones. A warp takes a query.
+#pragma once
+
+#include "passes/config.h"
+#include "passes/shares.cuh"
+
+namespace cute_attn::passes {
+
+template <class Element>
+CUTE_DEVICE void combine(const ForwardParams& params) {
+  constexpr int kInFlight = 16;  // The pass is short, so its time is that of a chain of loads.
+  const Problem& problem = params.problem;
+  const int splits = params.stacking.splits;
+  const int count = problem.query_count(), index = blockIdx.x * kCombineRows + warp_index();
+  if (index >= count) return;
+  const int flat_head = index / problem.queries;
+  Element* out =
+      params.out.row<Element>(problem.heads.quotient(flat_head), problem.heads.remainder(flat_head),
+                              index % problem.queries);
+
+  const SplitLse* lses = params.partials.lse + index;
+  float shift = -kInfinity;
+  for (int split = lane_index(); split < splits; split += 32) {
+    const SplitLse lse = lses[split * count];
+    if (lse.rest != -kInfinity) shift = fmaxf(shift, lse.shift);
+  }
+  shift = lanes_max<32>(shift);
+  if (shift == -kInfinity) shift = 0;
+  const Shares shares(splits, [&](int split) {
+    const SplitLse lse = lses[split * count];
+    return lse.rest == -kInfinity ? lse.rest : lse.shift - shift + lse.rest;
+  });
+  if (params.lse && lane_index() == 0) params.lse[index] = {shift, shares.lse()};
+
+  for (int first_column = 0; first_column < problem.dim_v; first_column += 4 * 32) {
+    const int column = first_column + 4 * lane_index();
+    Tensor sum = make_tensor<float>(_4{});
+    fill(sum, 0.f);
+    for (int first = 0; first < splits; first += kInFlight) {
+      float4 parts[kInFlight];
+      CUTE_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        const float* row =
+            params.partials.out + int64_t{(first + i) * count + index} * problem.dim_v;
+        const bool exists = first + i < splits && column < problem.dim_v;
+        parts[i] = exists ? *reinterpret_cast<const float4*>(row + column) : float4{};
+      }
+      const float own = first + int(lane_index()) < splits ? shares[first + lane_index()] : 0;
+      CUTE_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        const float share = __shfl_sync(kWholeWarp, own, i);
+        sum(0) += share * parts[i].x, sum(1) += share * parts[i].y;
+        sum(2) += share * parts[i].z, sum(3) += share * parts[i].w;
+      }
+    }
+    Tensor result = rounded<Element>(sum);
+    if (column < problem.dim_v)
+      *reinterpret_cast<uint2*>(out + column) = *reinterpret_cast<uint2*>(result.data());
+  }
+}
+
+}  // namespace cute_attn::passes

@@ -1,0 +1,117 @@
+// Before a pass over packed sequences. The first block makes the user's offsets safe and lists the
+// tiles; the others clear the results of tokens that belong to no sequence.
+#pragma once
+
+#include <cub/block/block_scan.cuh>
+
+#include "passes/config.h"
+#include "primitives/numeric.cuh"
+
+namespace cute_attn::passes {
+
+// Calls emit(i, value(0) op ... op value(i)) for each i below `count`. Values are not negative.
+template <class Value, class Op, class Emit>
+CUTE_DEVICE void scan(int count, Value value, Op op, Emit emit) {
+  using Scan = cub::BlockScan<int, kPackThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ typename Scan::TempStorage storage;
+  for (int first = 0, carried = 0; first < count; first += kPackThreads) {
+    const int index = first + threadIdx.x;
+    int own, all;
+    Scan(storage).InclusiveScan(index < count ? value(index) : 0, own, op, all);
+    if (index < count) emit(index, op(carried, own));
+    carried = op(carried, all);
+    __syncthreads();
+  }
+}
+
+CUTE_DEVICE int clamped(int offset, const Lengths& lengths) {
+  return lesser(greater(offset, 0), lengths.tokens);
+}
+
+CUTE_DEVICE void list_tiles(const PackParams& params) {
+  constexpr int kRanks = 64;  // Of length, for the counting sort.
+  __shared__ int places[kRanks];
+  const auto& [problem, schedule, by_keys] = params.pass;
+  auto band_of = [&](int batch) {
+    const Band band = problem.sequence(batch).band;
+    return by_keys ? band.transposed() : band;
+  };
+  auto add = [](int a, int b) { return a + b; };
+  if (threadIdx.x < kRanks) places[threadIdx.x] = 0;
+  scan(
+      problem.batch, [&](int batch) { return tiles_in(band_of(batch).rows, params.height); }, add,
+      [&](int batch, int end) { params.tile_ends[batch] = end; });
+
+  // 0 for the longest. A reproducible backward needs each sequence's tiles to stay in order.
+  auto rank_of = [&](PackedTile tile) {
+    const int seen = band_of(tile.batch).seen_by(tile_range(tile.tile, params.height)).size();
+    return kRanks - 1 - int((kRanks - 1.f) * seen / (by_keys ? problem.queries : problem.keys));
+  };
+  const bool keeps_order = by_keys && problem.deterministic;
+  for (int index = threadIdx.x; index < schedule.tiles; index += kPackThreads) {
+    const int batch =
+        first_where({0, problem.batch}, [&](int i) { return params.tile_ends[i] > index; });
+    PackedTile tile{0, tiles_in(band_of(0).rows, params.height)};
+    if (batch < problem.batch) {
+      const int first = batch > 0 ? params.tile_ends[batch - 1] : 0;
+      tile = {batch,
+              schedule.last_tile_first ? params.tile_ends[batch] - 1 - index : index - first};
+    }
+    schedule.packed_tiles[index] = tile;
+    if (keeps_order) schedule.packed_tiles[schedule.tiles + index] = tile;
+    atomicAdd(&places[rank_of(tile)], 1);
+  }
+  if (keeps_order) return;
+  __syncthreads();
+  scan(
+      kRanks, [&](int rank) { return places[rank]; }, add,
+      [&](int rank, int end) { places[rank] = end; });
+  for (int index = threadIdx.x; index < schedule.tiles; index += kPackThreads) {
+    const PackedTile tile = schedule.packed_tiles[index];
+    schedule.packed_tiles[schedule.tiles + atomicSub(&places[rank_of(tile)], 1) - 1] = tile;
+  }
+}
+
+// Those are the tokens before the first offset and after the last. If a sequence is longer than
+// promised there are more, and everything is cleared.
+CUTE_DEVICE void clear_strays(const PackParams& params, const PackParams::Result& result) {
+  const Problem& problem = params.pass.problem;
+  const Lengths& lengths = result.of_keys ? problem.key_lengths : problem.query_lengths;
+  auto offset = [&](int i) { return clamped(params.offsets[result.of_keys][i], lengths); };
+  bool too_long = false;
+  for (int batch = threadIdx.x; batch < problem.batch; batch += kPackThreads) {
+    too_long |=
+        offset(batch + 1) - offset(batch) > (result.of_keys ? problem.keys : problem.queries);
+  }
+  const Range owned{offset(0), __syncthreads_or(too_long) ? 0 : offset(problem.batch)};
+  const int64_t words = int64_t{lengths.tokens - owned.size()} * result.heads * result.words;
+  for (int64_t i = (blockIdx.x - 1) * kPackThreads + threadIdx.x; i < words;
+       i += (gridDim.x - 1) * kPackThreads) {
+    const int stray = i / result.words / result.heads;
+    const int token = stray < owned.begin ? stray : stray + owned.size();
+    result.operand.row<uint64_t>(0, i / result.words % result.heads, token)[i % result.words] =
+        result.filling;
+  }
+}
+
+CUTE_DEVICE void pack(const PackParams& params) {
+  const Problem& problem = params.pass.problem;
+  const Schedule& schedule = params.pass.schedule;
+  if (blockIdx.x > 0) {
+    for (const PackParams::Result& result : params.results) {
+      if (result.operand.data) clear_strays(params, result);
+    }
+    return;
+  }
+  if (schedule.tickets && threadIdx.x == 0) *schedule.tickets = 0;
+  for (int side = 0; side < 2; ++side) {
+    const Lengths& lengths = side ? problem.key_lengths : problem.query_lengths;
+    scan(
+        problem.batch + 1, [&](int i) { return clamped(params.offsets[side][i], lengths); },
+        [](int a, int b) { return greater(a, b); },
+        [&](int i, int start) { const_cast<int*>(lengths.starts)[i] = start; });
+  }
+  if (schedule.packed_tiles) list_tiles(params);
+}
+
+}  // namespace cute_attn::passes

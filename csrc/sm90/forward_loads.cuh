@@ -1,0 +1,184 @@
+// The forward's buffers, and the producer warps that fill them.
+#pragma once
+
+#include "attention/query_tile.h"
+#include "sm90/staged_mask.cuh"
+
+namespace cute_attn::sm90 {
+
+template <class Element, ForwardConfig kConfig>
+struct ForwardShared {
+  static constexpr int kConsumerWarps = 4 * kConfig.consumers();
+  using OutputRows = SwizzledTile<Element, kWarpRows, kConfig.dim_v>;
+
+  SwizzledTile<Element, kConfig.queries, kConfig.dim> q[kConfig.q_stages()];
+  SwizzledTile<Element, kConfig.keys, kConfig.dim> k[kConfig.stages];
+  SwizzledTile<Element, kConfig.keys, kConfig.dim_v> v[kConfig.stages];
+  array<OutputRows, kConfig.stages_output() ? kConsumerWarps : 0> out;
+  StagedMask<Element, kConfig> mask;
+
+  Ring<kConfig.q_stages()> q_ring;
+  Ring<kConfig.stages> k_ring, v_ring;
+  Barrier v_returned;  // Without a bridge: the output has left V's buffers.
+  WorkQueue queue;
+
+  CUTE_DEVICE void init() {
+    q_ring.init(1, kConsumerWarps);
+    k_ring.init(kConfig.decodes ? 32 : 1, kConsumerWarps);
+    v_ring.init(kConfig.decodes ? 32 : 1, kConsumerWarps);
+    v_returned.init(kConsumerWarps);
+    queue.init(kConsumerWarps + (kConfig.decodes ? 2 : 1));
+  }
+};
+
+template <class Tile>
+CUTE_DEVICE Origin query_origin(const Tile& tile, int row = 0) {
+  return origin_in(tile.sequence.queries, tile.head, tile.first_query + row);
+}
+
+template <class Tile>
+CUTE_DEVICE Origin key_origin(const Tile& tile, Visit visit) {
+  return origin_in(tile.sequence.keys, tile.kv_head, tile.site(visit).first_key);
+}
+
+// One thread: draws the work, and loads Q and K.
+template <ForwardConfig kConfig, bool kGeneral, class Shared>
+CUTE_DEVICE void produce_q_and_k(const ForwardParams& params, Shared& shared) {
+  unsigned step = 0;
+  for (int item = 0, index = blockIdx.x;; ++item) {
+    const Work work =
+        shared.queue.template push < kGeneral || kConfig.packed > (item, params.schedule, index);
+    if (WorkQueue::is_end(work)) return;
+    const QueryTile<kConfig.geometry(), kGeneral> tile(params, work);
+    auto load_q = [&] {
+      load_item(shared.q, shared.q_ring, item, params.q_map, query_origin(tile));
+    };
+
+    // Without a bridge, Q's only buffer is busy for a step longer than K's next.
+    if constexpr (kConfig.bridge) {
+      load_q();
+    } else {
+      prefetch_to_l2(shared.q[0], params.q_map, query_origin(tile));
+    }
+    const unsigned first_step = step;
+    CUTE_NO_UNROLL
+    for (Visit visit = tile.walk.first_or_masked(); tile.walk.has(visit); ++step) {
+      const Origin origin = key_origin(tile, visit);
+      const Site site = tile.site(visit);
+      visit = tile.walk.before(visit.tile);
+      // Drawing late balances the blocks best; the wait for K's buffer hides its latency.
+      if (!tile.walk.has(visit)) index = WorkQueue::draw(params.schedule, index);
+      const Mask& mask = params.problem.mask;
+      const unsigned stage = shared.k_ring.stage(step);
+      uint64_t* barrier = shared.k_ring.acquire(step).arrive_expecting(
+          sizeof(shared.k[0]) + shared.mask.bytes(mask, site));
+      load_async(shared.k[stage], params.k_map, origin, barrier);
+      shared.mask.load(stage, mask, params.mask_map, site, barrier);
+      if (!kConfig.bridge && step == first_step) load_q();
+    }
+  }
+}
+
+// One warp: loads V, whose buffers come free at other times than K's.
+template <ForwardConfig kConfig, bool kGeneral, class Shared>
+CUTE_DEVICE void produce_v(const ForwardParams& params, Shared& shared) {
+  unsigned step = 0;
+  for (int item = 0;; ++item) {
+    const Work work = shared.queue.pop(item);
+    if (WorkQueue::is_end(work)) return;
+    const QueryTile<kConfig.geometry(), kGeneral> tile(params, work);
+    Visit visit = tile.walk.first_or_masked();
+    if constexpr (!kConfig.bridge) {
+      if (elect_one_sync()) prefetch_to_l2(shared.v[0], params.v_map, key_origin(tile, visit));
+      shared.v_returned.wait(item);
+    }
+    CUTE_NO_UNROLL
+    for (; tile.walk.has(visit); visit = tile.walk.before(visit.tile), ++step) {
+      if (elect_one_sync()) {
+        load_item(shared.v, shared.v_ring, step, params.v_map, key_origin(tile, visit));
+      }
+      __syncwarp();
+    }
+  }
+}
+
+// One thread of a decoding variant: draws the work, and loads each warp's rows of Q.
+template <ForwardConfig kConfig, class Shared>
+CUTE_DEVICE void produce_stacked_q(const ForwardParams& params, Shared& shared) {
+  for (int item = 0, index = blockIdx.x;; ++item, index = WorkQueue::draw(params.schedule, index)) {
+    const Work work = shared.queue.template push<false>(item, params.schedule, index);
+    if (WorkQueue::is_end(work)) return;
+    auto& sQ = shared.q[shared.q_ring.stage(item)];
+    uint64_t* barrier = shared.q_ring.acquire(item).arrive_expecting(sizeof(sQ));
+    CUTE_NO_UNROLL
+    for (int row = 0; row < kConfig.queries; row += kWarpRows) {
+      const QueryTile<kConfig.geometry(), true> tile(params, work, row);
+      load_async(sQ, params.q_map, query_origin(tile, row), barrier, row);
+    }
+  }
+}
+
+// One warp of a decoding variant: loads K, or V. A lane has TMA fetch one box, from whatever page
+// it is on. Where pages are of another grain, or a cache's contents end, rows are gathered.
+template <class Element, ForwardConfig kConfig, bool kValues, class Shared>
+CUTE_DEVICE void produce_from_cache(const ForwardParams& params, Shared& shared) {
+  const Problem& problem = params.problem;
+  const Lengths& lengths = problem.key_lengths;
+  const TensorMap& map = kValues ? params.v_map : params.k_map;
+  auto& buffers = kValues ? shared.v : shared.k;
+  auto& ring = kValues ? shared.v_ring : shared.k_ring;
+  const int box_rows = rows_of_key_box(lengths, kConfig.keys), first_row = lane_index() * box_rows;
+  const bool has_boxes = !lengths.pages || lengths.page_size % kWarpRows == 0;
+  const bool is_read_once = params.stacking.stacks == 1 && problem.queries <= kConfig.queries;
+  const auto hint =
+      is_read_once ? TMA::CacheHintSm90::EVICT_FIRST : TMA::CacheHintSm90::EVICT_NORMAL;
+  unsigned step = 0;
+  for (int item = 0;; ++item) {
+    const Work work = shared.queue.pop(item);
+    if (WorkQueue::is_end(work)) return;
+    const QueryTile<kConfig.geometry(), true> tile(params, work);
+    const int keys = tile.sequence.band.columns;
+    if (lengths.pages) {
+      // Or the first step in each sector of the table would wait for it.
+      const int last = lesser(tile.walk.tiles().end * kConfig.keys, keys) - 1;
+      const int page = lengths.page_size.quotient(greater(last, 0)) - 8 * int(lane_index());
+      prefetch_to_l1(lengths.pages + work.batch * lengths.pages_stride + greater(page, 0));
+    }
+    CUTE_NO_UNROLL
+    for (Visit visit = tile.walk.first_or_masked(); tile.walk.has(visit);
+         visit = tile.walk.before(visit.tile), ++step) {
+      const Range rows = tile_range(visit.tile, kConfig.keys);
+      if (has_boxes && rows.end <= keys) {
+        const auto [entry, row] = lengths.place(work.batch, rows.begin + first_row % kConfig.keys);
+        Barrier& full = ring.acquire(step);
+        if (first_row < kConfig.keys) {
+          uint64_t* barrier = full.arrive_expecting(sizeof(buffers[0]) / kConfig.keys * box_rows);
+          load_async(buffers[ring.stage(step)], map, {entry, tile.kv_head, row}, barrier, first_row,
+                     hint);
+        } else {
+          full.arrive();
+        }
+      } else {
+        gather_item(buffers, ring, step, kValues ? problem.dim_v : problem.dim, [&](int row) {
+          return tile.template key_row<Element>(problem, kValues ? params.v : params.k,
+                                                rows.begin + row);
+        });
+      }
+      __syncwarp();
+    }
+  }
+}
+
+template <class Element, ForwardConfig kConfig, bool kGeneral, class Shared>
+CUTE_DEVICE void produce_forward(const ForwardParams& params, Shared& shared, unsigned warp) {
+  if constexpr (kConfig.decodes) {
+    if (warp == 0 && elect_one_sync()) produce_stacked_q<kConfig>(params, shared);
+    if (warp == 1) produce_from_cache<Element, kConfig, true>(params, shared);
+    if (warp == 2) produce_from_cache<Element, kConfig, false>(params, shared);
+  } else {
+    if (warp == 0 && elect_one_sync()) produce_q_and_k<kConfig, kGeneral>(params, shared);
+    if (warp == 1) produce_v<kConfig, kGeneral>(params, shared);
+  }
+}
+
+}  // namespace cute_attn::sm90
