@@ -7,7 +7,6 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
-find_package(CUDAToolkit 12.8 REQUIRED)
 find_program(CCACHE ccache)
 if(CCACHE)
   # Relative paths let one checkout reuse what another compiled.
@@ -16,6 +15,7 @@ if(CCACHE)
 endif()
 
 include(third_party/packages.cmake)
+include(third_party/cuda.cmake)
 include(cmake/architectures.cmake)
 include(cmake/jobs.cmake)
 include(cmake/kernels.cmake)

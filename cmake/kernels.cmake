@@ -20,7 +20,7 @@ macro(add_image name source targets)
   # -c changes nothing for nvcc, but tells ccache that this is a compilation.
   add_custom_command(
     OUTPUT ${fatbin}
-    COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${CUDAToolkit_NVCC_EXECUTABLE} -c -fatbin ${${targets}}
+    COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${NVCC} -c -fatbin ${${targets}}
             -std=c++20 -O3 -DNDEBUG --expt-relaxed-constexpr -I${PROJECT_SOURCE_DIR}/csrc
             -I${CUTLASS_INCLUDE} -MD -MF ${fatbin}.d ${source} -o ${fatbin}
     DEPENDS ${source}

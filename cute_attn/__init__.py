@@ -1,9 +1,20 @@
 """Exact attention for PyTorch, forward and backward, in CUDA C++ on CUTLASS/CuTe."""
 
+from cute_attn import flash_attn, integrations
 from cute_attn.attention import sdpa
 from cute_attn.kvcache import kvcache_sdpa
 from cute_attn.merging import merge
 from cute_attn.packed import varlen_sdpa
+from cute_attn.patching import patch
 from cute_attn.plans import explain
 
-__all__ = ["explain", "kvcache_sdpa", "merge", "sdpa", "varlen_sdpa"]
+__all__ = [
+    "explain",
+    "flash_attn",
+    "integrations",
+    "kvcache_sdpa",
+    "merge",
+    "patch",
+    "sdpa",
+    "varlen_sdpa",
+]

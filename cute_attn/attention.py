@@ -1,5 +1,6 @@
 """`sdpa`, the replacement for torch's `scaled_dot_product_attention`."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -31,7 +32,7 @@ def sdpa(
     """softmax(scale * query @ key^T + attn_mask) @ value, with the arguments of torch's function.
 
     Args:
-        query: (..., heads, queries, dim). All three may be jagged nested tensors.
+        query: (..., heads, queries, dim). All three may be jagged nested tensors, or DTensors.
         key: (..., heads, keys, dim). Leading dims broadcast as in `matmul`.
         value: (..., heads, keys, dim_v).
         attn_mask: bool (True attends), additive, or a `CausalBias`. Broadcasts to the scores.
@@ -61,8 +62,8 @@ def sdpa(
         is not None
     ):
         return out
-    if getattr(query, "is_nested", False):
-        return jagged_sdpa(
+    if type(query) is not Tensor and (front := _front_for(query)):
+        return front(
             query, key, value, attn_mask, dropout_p=dropout_p, is_causal=is_causal, scale=scale,
             enable_gqa=enable_gqa, causal_align=causal_align, window=window, softcap=softcap,
             alibi_slopes=alibi_slopes, sinks=sinks, return_lse=return_lse,
@@ -77,6 +78,17 @@ def sdpa(
         return folding.unfold(out) if folding else out
     out, lse = ops.output_and_lse(call)
     return (folding.unfold(out), folding.unfold(lse)) if folding else (out, lse)
+
+
+def _front_for(query: Any) -> Callable[..., Any] | None:
+    """The function that serves a subclass of Tensor, if it needs one."""
+    if getattr(query, "is_nested", False):
+        return jagged_sdpa
+    if hasattr(query, "device_mesh"):
+        from cute_attn.integrations.distributed import sharded_sdpa
+
+        return sharded_sdpa
+    return None
 
 
 def bind(

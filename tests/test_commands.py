@@ -39,6 +39,12 @@ def test_example():
     assert done.stdout.count("ModelNew matches Model") == 2, done.stderr
 
 
+@pytest.mark.parametrize("layout", ["packed", "padded"])
+def test_training_example(layout):
+    done = run_python("-m", "examples.train_gpt", "--layout", layout, "--steps", 6)
+    assert "The losses agree" in done.stdout and "tokens/s" in done.stdout, done.stderr
+
+
 def test_listed_workloads():
     rows = {row.name: row for row in workloads.listed()}
     assert len(rows) == 52

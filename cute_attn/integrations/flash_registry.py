@@ -1,0 +1,155 @@
+"""A provider for torch's flash registry: `register()`, then `activate_flash_attention_impl`.
+
+It takes the place of aten's flash ops on CUDA. Those align causal masks to the bottom right, and
+run below autograd, which keeps one float of LSE for the backward.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cute_attn import ops, options, shapes
+from cute_attn.call import Call, Packing
+
+NAME = "cute_attn"
+
+
+def register() -> None:
+    from torch.nn.attention import register_flash_attention_impl
+
+    register_flash_attention_impl(NAME, register_fn=_Overrides)
+
+
+class _Overrides:
+    def __init__(self) -> None:
+        self._library = torch.library.Library("aten", "IMPL")
+        for name, kernel in {
+            "_flash_attention_forward": forward,
+            "_flash_attention_backward": backward,
+            "_scaled_dot_product_flash_attention": sdpa_forward,
+            "_scaled_dot_product_flash_attention_backward": sdpa_backward,
+        }.items():
+            self._library.impl(name, kernel, "CUDA")
+
+    def remove(self) -> None:
+        self._library._destroy()
+
+
+def _heads_first(tensor: Tensor) -> Tensor:
+    """From (batch, rows, heads, dim), or from packed (tokens, heads, dim)."""
+    return tensor.transpose(1, 2) if tensor.dim() == 4 else tensor.transpose(0, 1)[None]
+
+
+def _rows_first(tensor: Tensor, packing: Packing | None) -> Tensor:
+    return tensor.transpose(1, 2)[0] if packing else tensor.transpose(1, 2)
+
+
+def _bind(
+    tensors: tuple[Tensor, Tensor, Tensor],
+    lengths: tuple[Any, Any, int, int],
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None = None,
+    window_size_left: int | None = None,
+    window_size_right: int | None = None,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int | None = None,  # A hint.
+    **others: Any,
+) -> tuple[Packing | None, Call]:
+    for name, given in others.items():
+        if given is not None:
+            raise NotImplementedError(f"cute_attn: the flash provider takes no {name}")
+    packing = Packing(*lengths) if tensors[0].dim() == 3 else None
+    batch = len(packing.query_offsets) - 1 if packing else len(tensors[0])
+    window = [None if x is None or x < 0 else x for x in (window_size_left, window_size_right)]
+    query, key, value = map(_heads_first, tensors)
+    return packing, options.call(
+        query, key, value, None, shapes.Folding.of_batch(batch), dropout_p, is_causal, scale,
+        "bottom_right", window, None, alibi_slopes, None,
+        torch.are_deterministic_algorithms_enabled(), "auto",
+    )  # fmt: skip
+
+
+def forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cum_seq_q: Tensor | None,
+    cum_seq_k: Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout_p: float,
+    is_causal: bool,
+    return_debug_mask: bool,
+    **keywords: Any,
+) -> tuple[Tensor, ...]:
+    if return_debug_mask:
+        raise NotImplementedError("cute_attn: the flash provider takes no return_debug_mask")
+    if keywords.get("alibi_slopes") is not None and any(
+        x.requires_grad for x in (query, key, value)
+    ):
+        raise NotImplementedError("cute_attn: aten's flash backward is not given alibi_slopes")
+    lengths = cum_seq_q, cum_seq_k, max_q, max_k
+    packing, call = _bind((query, key, value), lengths, dropout_p, is_causal, **keywords)
+    out, lse = ops.PACKED_FORWARD(*packing, *call) if packing else ops.FORWARD(*call)
+    state = query.new_empty(2, dtype=torch.int64) if call.seed is None else call.seed.repeat(2)
+    return (
+        _rows_first(out, packing),
+        lse.sum(-1)[0] if packing else lse.sum(-1),
+        state.view(torch.uint64),
+        query.new_empty((), dtype=torch.uint64),
+        query.new_empty(0),
+    )
+
+
+def backward(
+    grad_out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
+    cum_seq_q: Tensor | None,
+    cum_seq_k: Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout_p: float,
+    is_causal: bool,
+    rng_state: Tensor,
+    unused: Tensor,
+    **keywords: Any,
+) -> tuple[Tensor, ...]:
+    lengths = cum_seq_q, cum_seq_k, max_q, max_k
+    packing, call = _bind((query, key, value), lengths, 0.0, is_causal, **keywords)
+    if dropout_p:
+        call = call._replace(dropout_p=dropout_p, seed=rng_state.view(torch.int64)[:1])
+    lse = ops.split_lse(logsumexp[None] if packing else logsumexp)
+    results = _heads_first(grad_out), None, _heads_first(out), lse, False
+    grads = (
+        ops.PACKED_BACKWARD(*packing, *results, *call) if packing else ops.BACKWARD(*results, *call)
+    )
+    return tuple(_rows_first(grad, packing) for grad in grads[:3])
+
+
+def sdpa_forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    return_debug_mask: bool = False,
+    *,
+    scale: float | None = None,
+) -> tuple[Any, ...]:
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    lengths = None, None, q.shape[1], k.shape[1]
+    out, lse, *rest = forward(
+        q, k, v, *lengths, dropout_p, is_causal, return_debug_mask, scale=scale
+    )
+    return out.transpose(1, 2), lse, *lengths, *rest
+
+
+def sdpa_backward(*arguments: Any, scale: float | None = None) -> tuple[Tensor, ...]:
+    transposed = (x.transpose(1, 2) for x in arguments[:5])
+    return tuple(x.transpose(1, 2) for x in backward(*transposed, *arguments[5:], scale=scale))
