@@ -66,7 +66,7 @@ def sharded(mesh, device):
 
 
 def through_ring(mesh, device, attention, backward_inside, **options):
-    inputs = operands(device, 2, 8, 512, 64, dtype=torch.float16)
+    inputs = operands(device, 2, 8, 512, 128, dtype=torch.float16)
     grad_out = torch.randn_like(inputs[0])
     *shards, seed = buffers = [x.clone() for x in (*inputs, grad_out)]
     with contextlib.ExitStack() as context:

@@ -33,6 +33,7 @@ VARIANTS = [
 
 def inputs_for(variant, heads, queries, keys, dtype=torch.bfloat16, narrower=0):
     keys = min(keys, variant["keys"]) if variant["all_keys"] else keys
+    queries = min(queries, 150) if variant["whole_heads"] and keys > variant["keys"] else queries
     dtype = torch.float32 if variant["fp32"] else dtype
     dim, dim_v = variant["dim"] - narrower, variant["dim_v"] - 2 * narrower
     return operands("cuda", 2, heads, queries, dim, keys, dim_v, heads // 2, dtype)
@@ -120,6 +121,15 @@ def test_short_forward_keeps_the_right_mask(mask):
     bias = torch.randn(mask, device="cuda", dtype=inputs[0].dtype)
     with library.restricted("short_forward|backward"):
         assert_accurate(inputs, attn_mask=bias)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", [x for x in VARIANTS if x.values[0]["whole_heads"]])
+def test_whole_heads_under_a_window(variant):
+    """A tile of queries then starts and ends its sum on other tiles of keys than its neighbour."""
+    inputs = operands("cuda", 20, 16, 300, variant["dim"], 520)
+    with only(variant):
+        assert_accurate(inputs, window=(70, 40), causal_align="bottom_right")
 
 
 def test_every_head_dim(gpu):

@@ -13,6 +13,7 @@ import pytest
 from cute_attn import library
 
 BUILD = library.build_info()
+THREADS = {f"cute_attn_{variant['name']}": variant["threads"] for variant in BUILD["variants"]}
 KERNELS = [
     f"cute_attn_{variant['name']}_{dtype}"
     for variant in BUILD["variants"]
@@ -57,8 +58,9 @@ def test_sm80_instructions(listings, kernel):
 @pytest.mark.parametrize("kernel", of_family("sm90"))
 def test_sm90_instructions(listings, kernel):
     (code,) = listings[kernel]
-    assert "UTMALDG" in code and "UTMASTG" in code
-    assert code.count("USETMAXREG") == 2, "setmaxnreg was ignored"
+    assert "UTMALDG" in code and ("UTMASTG" in code or "decode" in kernel)
+    roles = 2 + ("backward" in kernel and THREADS[kernel.rpartition("_")[0]] == 512)
+    assert code.count("USETMAXREG") == roles, "setmaxnreg was ignored"
     # The last wgmma of a batch signals gsb0. Serialised, every one is a batch.
     products = re.findall(r"HGMMA\..*;", code)
     assert products and sum("gsb0" in line for line in products) <= len(products) / 2, "serialised"

@@ -40,7 +40,9 @@ Json described(const Variant& variant) {
       .add("keys", geometry.keys);
   json.add("dim", geometry.dim).add("dim_v", geometry.dim_v).add("all_keys", geometry.all_keys);
   json.add("blocked", geometry.columns > 0).add("fp32", geometry.parts > 1);
-  json.add("packed", geometry.packed).add("decodes", geometry.decodes);
+  json.add("packed", geometry.packed)
+      .add("decodes", geometry.decodes)
+      .add("whole_heads", geometry.whole_heads);
   json.add("threads", geometry.threads).add("shared_bytes", geometry.shared_bytes);
   return json;
 }

@@ -57,12 +57,16 @@ struct Geometry {
   int queries, keys;  // One tile of scores.
   int threads;
   int shared_bytes;
-  bool all_keys = false;  // It serves only calls whose keys fit one tile.
-  int columns = 0;        // Of a blocked variant's products; 0 for a fused one.
-  int parts = 1;          // Of a value; more than 1 for fp32.
-  int slice = 0;          // Columns of the head dim that it takes at a time, if not all.
-  bool packed = false;    // It serves packed sequences even as a plain variant.
-  bool decodes = false;   // It stacks heads, splits keys and reads caches.
+  bool all_keys = false;     // It serves only calls whose keys fit one tile.
+  int columns = 0;           // Of a blocked variant's products; 0 for a fused one.
+  int parts = 1;             // Of a value; more than 1 for fp32.
+  int slice = 0;             // Columns of the head dim that it takes at a time, if not all.
+  bool packed = false;       // It serves packed sequences even as a plain variant.
+  bool decodes = false;      // It stacks heads, splits keys and reads caches.
+  bool whole_heads = false;  // A block of the backward takes all of a head's tiles of keys in turn.
+
+  // Whether dQ is summed in the workspace, between a pass that clears and one that rounds it.
+  constexpr bool accumulates_grad_q() const { return !all_keys && !whole_heads && columns == 0; }
 };
 
 }  // namespace cute_attn

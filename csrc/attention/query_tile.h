@@ -10,6 +10,8 @@ namespace cute_attn {
 // As the warp that holds `row` sees it. Only in a decoding variant do warps differ.
 template <Geometry kGeometry, bool kGeneral>
 struct QueryTile {
+  static constexpr bool kRagged = kGeneral || kGeometry.packed || kGeometry.decodes;
+
   Sequence sequence;
   int head, kv_head;
   int first_query;  // Row 0's, were this warp's head to fill the tile.
@@ -18,7 +20,7 @@ struct QueryTile {
   TileWalk walk;
 
   CUTE_ATTN_HOST_DEVICE QueryTile(const ForwardParams& params, Work work, int row = 0)
-      : sequence(params.problem.sequence < kGeneral || kGeometry.packed > (work.batch)),
+      : sequence(params.problem.sequence<kRagged>(work.batch)),
         head(work.head),
         kv_head(params.problem.kv_head(work.head)),
         first_query(work.tile * kGeometry.queries) {
@@ -43,7 +45,7 @@ struct QueryTile {
     walk = TileWalk::along<kGeneral>(tiles, problem.mask, params.key_links, work.batch, head,
                                      work.tile);
     // A kernel that must take one step takes it past the last key, where no NaN can lie.
-    if (kGeneral && !walk.has(walk.first())) {
+    if ((kGeneral || kGeometry.decodes) && !walk.has(walk.first())) {
       const int end = tiles_in(sequence.band.columns, kGeometry.keys);
       walk = {{end, end}, nullptr, TileKind::open};
     }

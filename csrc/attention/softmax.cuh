@@ -18,7 +18,8 @@ CUTE_DEVICE float shifted(float score, float scale, float shift) {
 
 // Replaces each score by exp(score * scale - shift(r)) / 2^offset(r), as precisely as inputs of
 // type Element need. Unless `any_shift`, all shifts are 0.
-template <class Element, class Scores, class Shift, class Offset>
+// kWhole promises whole offsets, and shifts that are 0 or far.
+template <class Element, bool kWhole = false, class Scores, class Shift, class Offset>
 CUTE_DEVICE void exponentiate(const Scores& scores, float scale, bool any_shift, Shift shift,
                               Offset offset) {
   if constexpr (is_same_v<Element, float>) {
@@ -31,7 +32,7 @@ CUTE_DEVICE void exponentiate(const Scores& scores, float scale, bool any_shift,
     if (any_lane(far)) scores.for_each([&](int r, int c) { scores(r, c) -= far_shift(r); });
     CUTE_UNROLL
     for (int r = 0; r < Scores::kRows; ++r) {
-      const PreciseExp exp(shift(r) - far_shift(r), offset(r));
+      const PreciseExp<kWhole> exp(shift(r) - far_shift(r), offset(r));
       CUTE_UNROLL
       for (int c = 0; c < Scores::kColumns; ++c) scores(r, c) = exp(scores(r, c));
     }
@@ -195,7 +196,7 @@ CUTE_DEVICE auto weigh_tile(const Scores& scores, float scale) {
     shift[r] = reference.shift, offset[r] = reference.offset;
     far |= shift[r] != 0;
   }
-  exponentiate<Element>(
+  exponentiate<Element, true>(
       scores, scale, any_lane(far), [&](int r) { return found.shift[r]; },
       [&](int r) { return found.offset[r]; });
   scores.for_each([&](int r, int c) { found.sum[r] += scores(r, c); });

@@ -17,6 +17,8 @@ class Turnstile {
   using Token = cuda::atomic_ref<int, cuda::thread_scope_device>;
 
  public:
+  Turnstile() = default;
+
   // Waits for the warp's turn. `part` tells the warps apart, in the same way in each block.
   CUTE_DEVICE Turnstile(const BackwardParams& params, const Sequence& sequence, const Site& site,
                         int tile_queries, int tile_keys, int part) {

@@ -81,6 +81,13 @@ class QueryWalk {
 
   CUTE_ATTN_HOST_DEVICE constexpr Step after(Step step) const {
     const TileWalk walk = in_head(step.head);
+    // A reproducible backward keeps blocks behind each other. Were the heads outside, each would
+    // take as long as the one that sees most queries.
+    if (kGeneral && mask_.heads <= 1) {
+      if (step.head + 1 < heads_.end) return {step.head + 1, step.visit};
+      const Visit next = walk.before(step.visit.tile);
+      return {walk.has(next) ? heads_.begin : heads_.end, next};
+    }
     const Visit next =
         kAscending ? Visit{step.visit.tile + 1, TileKind::open} : walk.before(step.visit.tile);
     return (kAscending ? next.tile < tiles_.end : walk.has(next)) ? Step{step.head, next}

@@ -23,7 +23,9 @@ struct Workspace {
 
   float* stats;   // (tile) of QueryStats<tile_queries>
   float* grad_q;  // (tile, tile_queries / 16, dim / 8, atom)
-  int* tokens;    // (tile, warp), for Turnstile; null if the order of additions is free.
+  float*
+      carried;  // The same for each block that takes whole heads: (block, head of the group, tile).
+  int* tokens;  // (tile, warp), for Turnstile; null if the order of additions is free.
   Divisor tile_queries;
   int tiles;  // Of one head: of one batch entry, or of all packed sequences.
   int dim;    // Padded to the kernel's head dim; 0 if the kernel writes dQ itself.

@@ -8,7 +8,6 @@ namespace cute_attn::blocked {
 
 constexpr int64_t kScratchLimit = int64_t{512} << 20;
 constexpr int kLongestFp32Sum = 16384;  // One longer chain of additions would show in the result.
-constexpr double kWavesPerChunk = 0.3;  // What its launches cost.
 
 struct Chunking {
   int heads, queries, keys;  // Of the largest chunk.
@@ -48,25 +47,7 @@ struct Chunking {
         result.heads = most + step;
         if (step <= all - most && fits()) most += step;
       }
-      // dK and dV sum over a group, so a backward chunk has whole groups or a divisor of one.
-      const int unit = backward && most >= problem.group ? int{problem.group} : 1;
-      result.heads = unit * tiles_in(all / unit, tiles_in(all / unit, most / unit));
-      // Unless other chunks fill the card's waves better.
-      const int rows = tiles_in(problem.queries, geometry.queries);
-      auto waves = [&](int heads) {
-        const int64_t tiles = int64_t{rows} * tiles_in(problem.dim_v, geometry.columns);
-        auto of = [&](int count) {
-          return (count * tiles + blocks - 1) / blocks + (count > 0) * kWavesPerChunk;
-        };
-        return all / heads * of(heads) + of(all % heads);
-      };
-      const int filling = int64_t{most} * rows / blocks * blocks / rows / unit * unit;
-      if (filling > 0 && !problem.longest_band().is_uneven() &&
-          waves(filling) < waves(result.heads)) {
-        result.heads = filling;
-      }
-      while (backward && unit == 1 && problem.group > 1 && problem.group % result.heads != 0)
-        --result.heads;
+      result.heads = heads_of_a_chunk(problem, geometry, backward, most, blocks);
     }
     return result;
   }
@@ -103,6 +84,29 @@ struct Chunking {
   }
 
  private:
+  // Equal chunks of at most `most` heads, unless others fill the card's waves better.
+  static int heads_of_a_chunk(const Problem& problem, const Geometry& geometry, bool backward,
+                              int most, int blocks) {
+    // dK and dV sum over a group, so a backward chunk has whole groups or a divisor of one.
+    if (backward && most < problem.group) {
+      while (problem.group % most != 0) --most;
+      return most;
+    }
+    const int all = problem.batch * problem.heads, unit = backward ? int{problem.group} : 1;
+    const int rows = tiles_in(problem.queries, geometry.queries);
+    const int equal = unit * tiles_in(all / unit, tiles_in(all / unit, most / unit));
+    const int filling = int64_t{most} * rows / blocks * blocks / rows / unit * unit;
+    if (filling == 0 || problem.longest_band().is_uneven()) return equal;
+
+    constexpr double kWavesPerChunk = 0.3;  // What its launches cost.
+    const int64_t tiles = int64_t{rows} * tiles_in(problem.dim_v, geometry.columns);
+    auto of_chunk = [&](int heads) {
+      return (heads * tiles + blocks - 1) / blocks + (heads > 0) * kWavesPerChunk;
+    };
+    auto waves = [&](int heads) { return all / heads * of_chunk(heads) + of_chunk(all % heads); };
+    return waves(filling) < waves(equal) ? filling : equal;
+  }
+
   void place_chunk(Arena& arena, const Problem& problem, const Geometry& geometry, bool backward) {
     kv_heads = lesser(heads, tiles_in(heads, problem.group) + 1);
     const int64_t rows = int64_t{heads} * queries, key_rows = int64_t{kv_heads} * keys;

@@ -117,10 +117,11 @@ CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
       const Visit visit = walk.at(tile);
       if (visit.tile < 0) continue;
       const int key = visit.tile * kKeys;
-      if constexpr (kBackward && Engine::kComputes)
-        prefetch_to_l1(stats->shift + lane_index() * kStatsPerQuery * kQueries / 32);
+      if constexpr (kBackward && Engine::kComputes) {
+        prefetch_to_l1(reinterpret_cast<const char*>(stats) + lane_index() * sizeof(*stats) / 32);
+      }
       auto tSrP = engine.template zeros<kKeys>(), tSrdS = engine.template zeros<kKeys>();
-      engine.in_turn(padded(problem.dim, 64) + kBackward * padded(problem.dim_v, 64), [&] {
+      engine.in_turn(padded(problem.dim, 64) + (kBackward ? problem.dim_v : 0), [&] {
         const Position of_queries{head, query, 0}, of_keys{kv_head, key, 0};
         engine.template multiply<false, false>(tSrP, 0, of_queries, of_keys, problem.dim,
                                                score_unit);
@@ -149,8 +150,8 @@ CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
           const auto weights = weigh_tile<Value>(scores, rule.softmax_scale(problem));
           drop_weights(scores, problem.dropout, site);
           store(tSrP, 0);
-          store_tile_sums(params, weights, scores,
-                          {head, query, key});  // Last: a fence would wait for it.
+          // Last, or the fence of that store would wait for this one.
+          store_tile_sums(params, weights, scores, {head, query, key});
         }
         __syncwarp();
       }

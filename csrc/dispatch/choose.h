@@ -10,6 +10,16 @@ namespace cute_attn {
 
 constexpr int kWidestFused = 256;
 
+// Such a kernel writes only the rows of dQ that see a key, and goes over a head's queries once for
+// each tile of keys, which they should survive in L2.
+constexpr bool suits_whole_heads(const Geometry& geometry, const Problem& problem) {
+  constexpr int kCachedBytesPerSm = 320 << 10, kBytesPerValue = 8;  // Q, dO and dQ in fp32.
+  const Band band = problem.longest_band();
+  const int64_t values = int64_t{problem.group} * problem.queries * geometry.dim;
+  return !band.seen_by({0, 1}).empty() && !band.seen_by({band.rows - 1, band.rows}).empty() &&
+         (problem.keys <= geometry.keys || values * kBytesPerValue <= kCachedBytesPerSm);
+}
+
 constexpr bool serves_lengths(const Variant& variant, const Problem& problem) {
   const Geometry& geometry = variant.geometry;
   if (geometry.columns > 0) return true;
@@ -17,6 +27,7 @@ constexpr bool serves_lengths(const Variant& variant, const Problem& problem) {
   if (problem.is_packed()) {
     return (variant.general || geometry.packed) && !geometry.decodes && !geometry.all_keys;
   }
+  if (geometry.whole_heads) return suits_whole_heads(geometry, problem);
   return !geometry.all_keys || problem.keys <= geometry.keys;
 }
 
@@ -47,15 +58,21 @@ constexpr double estimated_time(const Variant& variant, const Problem& problem, 
   const int dims = step ? padded(problem.dim, step) + padded(problem.dim_v, step)
                         : geometry.dim + geometry.dim_v;
   const double tile_flop = (backward ? 5 : 2) * double(geometry.queries) * geometry.keys * dims;
-  const double tile_time =
-      tile_flop * kReferenceSms / (variant.tflops * 1e6) * (variant.general ? kGeneralSlowdown : 1);
+  // TMA pays by the row of a box, and dearly if that starts within a sector of memory.
+  constexpr double kSplitSectorSlowdown = 1.4;
+  const bool splits_sectors = variant.family == Family::sm90 && !backward &&
+                              panel_width(geometry.dim) < 64 && problem.dim % 16 != 0;
+  const double tile_time = tile_flop * kReferenceSms / (variant.tflops * 1e6) *
+                           (variant.general ? kGeneralSlowdown : 1) *
+                           (splits_sectors ? kSplitSectorSlowdown : 1);
   const double steps = strips.steps + kStepsToStartAndEnd;
   const int count = strips.count();
   // Uneven strips even out over the SMs; equal ones come in whole waves.
-  const double waves =
-      strips.band.is_uneven() ? std::max(double(count) / card.sms, 1.0) : tiles_in(count, card.sms);
+  const double waves = strips.band.is_uneven() && !geometry.whole_heads
+                           ? std::max(double(count) / card.sms, 1.0)
+                           : tiles_in(count, card.sms);
   // dQ's accumulators are cleared, updated and read.
-  const bool accumulates = backward && !geometry.all_keys && geometry.columns == 0;
+  const bool accumulates = backward && geometry.accumulates_grad_q();
   const double workspace_bytes =
       accumulates * 12.0 * Workspace::make(problem, geometry.queries, 0, 0).tile_count(problem) *
       geometry.queries * geometry.dim;
@@ -64,7 +81,10 @@ constexpr double estimated_time(const Variant& variant, const Problem& problem, 
                                   ? 0
                                   : kTimeToCombine + 8.0 * splits * problem.query_count() *
                                                          problem.dim_v / kBytesPerMicrosecond;
-  return waves * steps * tile_time + workspace_bytes / kBytesPerMicrosecond + combine_time;
+  // A variant reaches its rate only with all its blocks on an SM.
+  const double least_waves = 0.7 * variant.blocks_per_sm;
+  return std::max(waves, least_waves) * steps * tile_time + workspace_bytes / kBytesPerMicrosecond +
+         combine_time;
 }
 
 [[noreturn]] inline void refuse(Pass pass, const Problem& problem, const Card& card,

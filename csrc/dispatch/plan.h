@@ -40,7 +40,7 @@ struct Plan {
     plan_links();
     if (is_backward()) {
       workspace = Workspace::make(problem, geometry.queries,
-                                  geometry.all_keys || is_blocked() ? 0 : geometry.dim,
+                                  geometry.accumulates_grad_q() ? geometry.dim : 0,
                                   chosen.family == Family::sm90 ? 4 : 1);
     }
     if (is_blocked()) {
@@ -63,6 +63,11 @@ struct Plan {
     if (is_backward()) {
       const int64_t tiles = workspace.tile_count(problem), rows = tiles * workspace.tile_queries;
       arena.place(workspace.grad_q, rows * workspace.dim);
+      const Geometry& geometry = variant->geometry;
+      if (geometry.whole_heads && problem.keys > geometry.keys) {
+        arena.place(workspace.carried,
+                    blocks * problem.group * workspace.tiles * geometry.queries * geometry.dim);
+      }
       arena.place(workspace.stats, rows * kStatsPerQuery);
       arena.place(workspace.tokens,
                   problem.deterministic && workspace.dim ? tiles * Workspace::kTokensPerTile : 0);

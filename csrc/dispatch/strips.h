@@ -27,6 +27,7 @@ struct Strips {
     heads = by_keys || geometry.decodes ? problem.kv_heads() * stacking.stacks : int{problem.heads};
     per_head = tiles_in(band.rows, height);
     steps = mean_tiles() * (by_keys ? int{problem.group} : 1);
+    if (geometry.whole_heads) steps *= per_head, per_head = 1;
     if (problem.is_packed()) {
       // The lengths are unknown here, but each wastes less than a tile.
       const int tokens = (by_keys ? problem.key_lengths : problem.query_lengths).tokens;

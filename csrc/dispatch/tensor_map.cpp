@@ -101,6 +101,7 @@ sm90::BackwardParams with_tensor_maps(const BackwardParams& params, const Geomet
           k.map(params.k, geometry.keys),
           v.map(params.v, geometry.keys),
           out.map(params.grad_out, geometry.queries),
+          geometry.whole_heads ? q.map(params.grad_q, sm90::kWarpRows) : sm90::TensorMap{},
           k.map(params.grad_k, sm90::kWarpRows),
           v.map(params.grad_v, sm90::kWarpRows),
           mask_map(params.problem, geometry)};

@@ -33,12 +33,14 @@ CUTE_DEVICE float fast_exp2(float x) {
 
 // exp(x - shift) / 2^offset to fp32's precision, for a moderate shift. No rounding error passes
 // through a large exponent: the whole powers of two are counted apart from the fraction.
+// kWhole promises that the divisor is a power of two.
+template <bool kWhole>
 class PreciseExp {
  public:
   CUTE_DEVICE PreciseExp(float shift, float offset) {
     offset = fminf(offset, 1000);
     const float whole = rintf(fmaf(shift, kLog2e, offset));
-    fraction_ = fmaf(shift, kLog2e, -whole) + fmaf(shift, kLog2eTail, offset);
+    fraction_ = kWhole ? 0 : fmaf(shift, kLog2e, -whole) + fmaf(shift, kLog2eTail, offset);
     rounder_ = kRounder + kBias - whole;
     floor_ = (whole - kBias) * (1 / kLog2e);
   }

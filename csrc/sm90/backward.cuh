@@ -2,13 +2,13 @@
 // walks the queries that see them.
 //
 // Each consumer warpgroup owns 64 keys. It computes S and dP transposed, so that P and dS feed dV
-// and dK from registers. dQ needs both warpgroups' dS: they take it in turns,
-// which also keeps them out of step, so that one's exponentials run behind the other's products.
+// and dK from registers. dQ needs both warpgroups' dS. Where registers allow, a third warpgroup
+// does nothing else. Otherwise the two take it in turns, which also keeps them out of step, so that
+// one's exponentials run behind the other's products.
 #pragma once
 
 #include "attention/gradient.cuh"
-#include "sm90/backward_loads.cuh"
-#include "sm90/gemm.cuh"
+#include "sm90/grad_q.cuh"
 
 namespace cute_attn::sm90 {
 
@@ -16,7 +16,7 @@ template <class Element, BackwardConfig kConfig>
 struct BackwardShared {
   // A warp's results on their way out.
   union Staging {
-    Atom grad_q[kConfig.dim / 8];
+    Atom atoms[kConfig.dim / 8];
     struct {
       SwizzledTile<Element, kWarpRows, kConfig.dim> k;
       SwizzledTile<Element, kWarpRows, kConfig.dim_v> v;
@@ -25,19 +25,57 @@ struct BackwardShared {
 
   BackwardTiles<Element, kConfig> tiles;
   SwizzledTile<Element, kConfig.keys, kConfig.queries> grad_scores[2];
-  Staging staging[kBackwardConsumerWarps];
+  Staging staging[kBackwardConsumerWarps + kConfig.dq_warps];
   BackwardRings<Element, kConfig> rings;
-  // Every warp has written this step's dS, and so has finished reading the last step's.
-  Barrier grad_scores_ready[2];
+  Ring<2> grad_scores_ring;
 
   CUTE_DEVICE void init() {
-    rings.init();
-    for (Barrier& barrier : grad_scores_ready) barrier.init(kBackwardConsumerWarps);
+    rings.init(kConfig.dq_warps);
+    grad_scores_ring.init(kBackwardConsumerWarps, 4);
   }
-  CUTE_DEVICE void await_grad_scores(unsigned count) {
-    grad_scores_ready[count % 2].wait(count / 2);
+
+  // Of the dS of this step, and the K of this item.
+  template <class Term>
+  CUTE_DEVICE void start_grad_q(Term& term, unsigned count, unsigned item) {
+    start_multiply(term, operand(grad_scores[grad_scores_ring.stage(count)].transposed()),
+                   operand(tiles.k[rings.k.stage(item)].transposed()));
   }
 };
+
+template <BackwardConfig kConfig, bool kGeneral>
+using GradQ =
+    conditional_t<kConfig.whole_heads, CarriedGradQ<kConfig>, AddedGradQ<kConfig, kGeneral>>;
+
+// The third warpgroup.
+template <bool kGeneral, class Element, BackwardConfig kConfig>
+CUTE_DEVICE void compute_grad_q(const BackwardParams& params,
+                                BackwardShared<Element, kConfig>& shared, unsigned warp) {
+  auto& [tiles, grad_scores, staging, rings, ds_ring] = shared;
+  GradQ<kConfig, kGeneral> grad_q;
+  unsigned count = 0;
+  for (unsigned item = 0;; ++item) {
+    const Work work = rings.queue.pop(item);
+    if (WorkQueue::is_end(work)) break;
+    const KeyTile<kConfig, kGeneral> tile(params, work);
+    rings.k.wait(item);
+    CUTE_NO_UNROLL
+    for (auto step = tile.walk.first(); tile.walk.has(step);
+         step = tile.walk.after(step), ++count) {
+      Accumulator<kConfig.dim> tQrdQ;  // ((2, 2), 1, dim)
+      const Site site = tile.site(step);
+      grad_q.prepare(params, tile, site, warp * kWarpRows);
+      ds_ring.wait(count);
+      shared.start_grad_q(tQrdQ, count, item);
+      finish<0>(tQrdQ);
+      ds_ring.release(count);
+      grad_q.send(params, tile, site, warp * kWarpRows, tQrdQ,
+                  staging[kBackwardConsumerWarps + warp]);
+      grad_q.conclude();
+    }
+    rings.k.release(item);
+  }
+  await_stores();
+}
 
 template <bool kGeneral, class Element, BackwardConfig kConfig>
 CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, kConfig>& shared,
@@ -45,7 +83,8 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
   constexpr int kQueries = kConfig.queries;
   const Problem& problem = params.problem;
   const unsigned warpgroup = warp / 4;
-  auto& [tiles, grad_scores, staging, rings, grad_scores_ready] = shared;
+  auto& [tiles, grad_scores, staging, rings, ds_ring] = shared;
+  GradQ<kConfig, kGeneral> grad_q;
 
   unsigned count = 0;  // Of steps, over all tiles.
   for (unsigned item = 0;; ++item) {
@@ -77,7 +116,6 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
     for (auto step = tile.walk.first(); tile.walk.has(step); ++count) {
       const unsigned stage = rings.q.stage(count);
       auto &sQ = tiles.q[stage], &sdO = tiles.grad_out[stage];
-      auto& sdS = grad_scores[count % 2];
       Accumulator<kQueries> tSrP, tSrdS;  // ((2, 2), 1, queries)
 
       rings.q.wait(count);
@@ -95,32 +133,32 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
       start_multiply_add(tVrdV, rounded<Element>(tSrP), operand(sdO.transposed()));
       start_multiply_add(tKrdK, ds, operand(sQ.transposed()));
 
-      if (count > 0) shared.await_grad_scores(count - 1);
-      store_rows(ds, sdS.view(), warp * kWarpRows);
+      Barrier& written = ds_ring.acquire(count);
+      store_rows(ds, grad_scores[ds_ring.stage(count)].view(), warp * kWarpRows);
       publish_to_async();
-      grad_scores_ready[count % 2].arrive_as_warp();
+      written.arrive_as_warp();
 
       auto release_stage = [&] { rings.grad_out.release(count), rings.q.release_as_lanes(count); };
-      if (count % 2 == warpgroup) {
+      // What a warpgroup carries, it must meet again.
+      const unsigned turn = kConfig.whole_heads ? site.first_query / kQueries + site.head : count;
+      if (kConfig.dq_warps == 0 && turn % 2 == warpgroup) {
         Accumulator<kConfig.dim> tQrdQ;  // ((2, 2), 1, dim)
-        shared.await_grad_scores(count);
+        ds_ring.wait(count);
         finish<1>(tVrdV);  // dQ needs P's registers.
-        start_multiply(tQrdQ, operand(sdS.transposed()), operand(sK.transposed()));
+        shared.start_grad_q(tQrdQ, count, item);
         finish<1>(tKrdK);
         release_stage();
+        grad_q.prepare(params, tile, site, warp % 4 * kWarpRows);
         finish<0>(tQrdQ);
-        const Turnstile<kGeneral> turnstile(params, tile.sequence, site, kQueries, kConfig.keys,
-                                            warp % 4);
-        await_stores();
-        send_addition(tQrdQ, staging[warp].grad_q,
-                      params.workspace.grad_q_strip(tile.workspace_tile(params, site.head),
-                                                    site.first_query + warp % 4 * kWarpRows));
-        leave_after_additions(turnstile);
+        ds_ring.release(count);
+        grad_q.send(params, tile, site, warp % 4 * kWarpRows, tQrdQ, staging[warp]);
       } else {
         finish<0>(tVrdV, tKrdK);
         release_stage();
+        grad_q.conclude();
       }
     }
+    grad_q.conclude();
     rings.v.release(item);
     rings.k.release(item);
 
@@ -138,9 +176,17 @@ CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
   using Shared = BackwardShared<Element, kConfig>;
   static_assert(sizeof(Shared) <= kConfig.geometry().shared_bytes, "config.h counts fewer bytes");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
-  specialize<2>([&] { shared.init(); },
-                [&](unsigned warp) { produce_backward<kGeneral>(params, shared, warp); },
-                [&](unsigned warp) { consume<kGeneral>(params, shared, warp); });
+  auto init = [&] { shared.init(); };
+  auto produce = [&](unsigned warp) { produce_backward<kGeneral>(params, shared, warp); };
+  auto by_keys = [&](unsigned warp) { consume<kGeneral>(params, shared, warp); };
+  constexpr int kProducerRegisters = kConfig.packed ? 32 : 24;
+  if constexpr (kConfig.dq_warps > 0) {
+    specialize<2, kProducerRegisters, 112 - kProducerRegisters>(
+        init, produce, by_keys,
+        [&](unsigned warp) { compute_grad_q<kGeneral>(params, shared, warp); });
+  } else {
+    specialize<2, kProducerRegisters>(init, produce, by_keys);
+  }
 }
 
 }  // namespace cute_attn::sm90

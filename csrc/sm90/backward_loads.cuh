@@ -67,12 +67,12 @@ struct BackwardRings {
   Ring<kConfig.grad_out_stages()> grad_out;
   WorkQueue queue;
 
-  CUTE_DEVICE void init() {
-    k.init(1, kBackwardConsumerWarps);
+  CUTE_DEVICE void init(int dq_warps = 0) {
+    k.init(1, kBackwardConsumerWarps + dq_warps);
     v.init(1, kBackwardConsumerWarps);
     q.init(1, 32 * kBackwardConsumerWarps);
     grad_out.init(1, kBackwardConsumerWarps);
-    queue.init(kBackwardConsumerWarps + 1);
+    queue.init(kBackwardConsumerWarps + dq_warps + 1);
   }
 };
 
@@ -82,10 +82,12 @@ CUTE_DEVICE void produce_queries(const BackwardParams& params,
                                  BackwardTiles<Element, kConfig>& tiles,
                                  BackwardRings<Element, kConfig>& rings) {
   unsigned count = 0;
-  for (int item = 0, index = WorkQueue::first(params.schedule);;
-       ++item, index = WorkQueue::draw(params.schedule, index)) {
-    const Work work = rings.queue.template push<KeyTile<kConfig, kGeneral>::kRagged>(
-        item, params.schedule, index);
+  const Schedule& schedule = params.schedule;
+  const int run = kConfig.whole_heads ? tiles_in(params.problem.keys, kConfig.keys) : 1;
+  for (int item = 0, rank = 0, index = WorkQueue::first(schedule);; ++item) {
+    Work work = WorkQueue::work_at<KeyTile<kConfig, kGeneral>::kRagged>(schedule, index);
+    work.tile += rank;
+    rings.queue.push(item, work);
     if (WorkQueue::is_end(work)) return;
     const KeyTile<kConfig, kGeneral> tile(params, work);
     CUTE_NO_UNROLL
@@ -105,6 +107,7 @@ CUTE_DEVICE void produce_queries(const BackwardParams& params,
       load_item(tiles.grad_out, rings.grad_out, count, params.grad_out_map,
                 tile.query_origin(step));
     }
+    if (!kConfig.whole_heads || ++rank == run) rank = 0, index = WorkQueue::draw(schedule, index);
   }
 }
 

@@ -28,7 +28,7 @@ struct ForwardParams : cute_attn::ForwardParams {
 };
 
 struct BackwardParams : cute_attn::BackwardParams {
-  TensorMap q_map, k_map, v_map, grad_out_map, grad_k_map, grad_v_map, mask_map;
+  TensorMap q_map, k_map, v_map, grad_out_map, grad_q_map, grad_k_map, grad_v_map, mask_map;
 };
 
 struct BlockedParams : blocked::Params {
@@ -51,6 +51,10 @@ struct ForwardConfig {
   bool packed = false, decodes = false;  // See Geometry.
 
   constexpr int consumers() const { return queries / kWarpgroupRows; }
+  constexpr int producer_registers(bool general) const {
+    if (decodes) return general ? 40 : 56;  // A gather holds its rows' addresses.
+    return consumers() == 3 ? 32 : 24;
+  }
   constexpr bool stages_output() const { return bridge && !decodes; }
   constexpr bool borrows_v() const { return !bridge && !decodes; }
   constexpr int q_stages() const { return bridge ? 2 : 1; }
@@ -81,22 +85,24 @@ struct BackwardConfig {
   int stages = 2;     // Of Q and of dO.
   int kv_stages = 1;  // With two, the next tile of keys arrives while this one is in use.
   bool kv_in_registers = false;
-  bool stages_mask = false;  // A tile of an additive mask travels with Q.
-  bool packed = false;       // See Geometry.
+  bool stages_mask = false;                  // A tile of an additive mask travels with Q.
+  int dq_warps = 0;                          // 4 for a warpgroup that computes dQ.
+  bool packed = false, whole_heads = false;  // See Geometry.
 
   constexpr int grad_out_stages() const { return stages; }
 
   constexpr Geometry geometry() const {
     const int elements = (kv_stages * keys + stages * queries) * (dim + dim_v) +
                          (2 + (stages_mask ? stages : 0)) * keys * queries;
-    const int floats = keys * dim + stages * queries * kStatsPerQuery;
+    const int floats = (keys + dq_warps * kWarpRows) * dim + stages * queries * kStatsPerQuery;
     return {.dim = dim,
             .dim_v = dim_v,
             .queries = queries,
             .keys = keys,
-            .threads = 3 * kWarpgroupThreads,
+            .threads = 3 * kWarpgroupThreads + 32 * dq_warps,
             .shared_bytes = elements * kElementBytes + floats * int{sizeof(float)} + kBarrierBytes,
-            .packed = packed};
+            .packed = packed,
+            .whole_heads = whole_heads};
   }
 };
 
@@ -108,7 +114,7 @@ struct WideBackwardConfig {
   static constexpr int queries = kWarpgroupRows;
   static constexpr int stages = 2;  // Of Q.
   static constexpr int kv_stages = 1;
-  static constexpr bool stages_mask = false, packed = false;
+  static constexpr bool stages_mask = false, packed = false, whole_heads = false;
 
   int dim, dim_v = dim;
   int keys;

@@ -169,8 +169,8 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
                  : lane_index() == 1 ? params.v_map
                                      : params.q_map);
   }
-  constexpr int kProducerRegisters = kConfig.decodes ? 40 : kConfig.consumers() == 3 ? 32 : 24;
-  specialize<kConfig.consumers(), kProducerRegisters>(
+
+  specialize<kConfig.consumers(), kConfig.producer_registers(kGeneral)>(
       [&] { shared.init(); },
       [&](unsigned warp) { produce_forward<Element, kConfig, kGeneral>(params, shared, warp); },
       [&](unsigned warp) { consume<Element, kConfig, kGeneral>(params, shared, warp); });

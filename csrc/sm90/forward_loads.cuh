@@ -46,8 +46,9 @@ template <ForwardConfig kConfig, bool kGeneral, class Shared>
 CUTE_DEVICE void produce_q_and_k(const ForwardParams& params, Shared& shared) {
   unsigned step = 0;
   for (int item = 0, index = blockIdx.x;; ++item) {
-    const Work work =
-        shared.queue.template push < kGeneral || kConfig.packed > (item, params.schedule, index);
+    const Work work = shared.queue.push(
+        item, WorkQueue::work_at<QueryTile<kConfig.geometry(), kGeneral>::kRagged>(params.schedule,
+                                                                                   index));
     if (WorkQueue::is_end(work)) return;
     const QueryTile<kConfig.geometry(), kGeneral> tile(params, work);
     auto load_q = [&] {
@@ -103,16 +104,16 @@ CUTE_DEVICE void produce_v(const ForwardParams& params, Shared& shared) {
 }
 
 // One thread of a decoding variant: draws the work, and loads each warp's rows of Q.
-template <ForwardConfig kConfig, class Shared>
+template <ForwardConfig kConfig, bool kGeneral, class Shared>
 CUTE_DEVICE void produce_stacked_q(const ForwardParams& params, Shared& shared) {
   for (int item = 0, index = blockIdx.x;; ++item, index = WorkQueue::draw(params.schedule, index)) {
-    const Work work = shared.queue.template push<false>(item, params.schedule, index);
+    const Work work = shared.queue.push(item, WorkQueue::work_at<false>(params.schedule, index));
     if (WorkQueue::is_end(work)) return;
     auto& sQ = shared.q[shared.q_ring.stage(item)];
     uint64_t* barrier = shared.q_ring.acquire(item).arrive_expecting(sizeof(sQ));
     CUTE_NO_UNROLL
     for (int row = 0; row < kConfig.queries; row += kWarpRows) {
-      const QueryTile<kConfig.geometry(), true> tile(params, work, row);
+      const QueryTile<kConfig.geometry(), kGeneral> tile(params, work, row);
       load_async(sQ, params.q_map, query_origin(tile, row), barrier, row);
     }
   }
@@ -120,7 +121,7 @@ CUTE_DEVICE void produce_stacked_q(const ForwardParams& params, Shared& shared) 
 
 // One warp of a decoding variant: loads K, or V. A lane has TMA fetch one box, from whatever page
 // it is on. Where pages are of another grain, or a cache's contents end, rows are gathered.
-template <class Element, ForwardConfig kConfig, bool kValues, class Shared>
+template <class Element, ForwardConfig kConfig, bool kGeneral, bool kValues, class Shared>
 CUTE_DEVICE void produce_from_cache(const ForwardParams& params, Shared& shared) {
   const Problem& problem = params.problem;
   const Lengths& lengths = problem.key_lengths;
@@ -136,7 +137,7 @@ CUTE_DEVICE void produce_from_cache(const ForwardParams& params, Shared& shared)
   for (int item = 0;; ++item) {
     const Work work = shared.queue.pop(item);
     if (WorkQueue::is_end(work)) return;
-    const QueryTile<kConfig.geometry(), true> tile(params, work);
+    const QueryTile<kConfig.geometry(), kGeneral> tile(params, work);
     const int keys = tile.sequence.band.columns;
     if (lengths.pages) {
       // Or the first step in each sector of the table would wait for it.
@@ -172,9 +173,9 @@ CUTE_DEVICE void produce_from_cache(const ForwardParams& params, Shared& shared)
 template <class Element, ForwardConfig kConfig, bool kGeneral, class Shared>
 CUTE_DEVICE void produce_forward(const ForwardParams& params, Shared& shared, unsigned warp) {
   if constexpr (kConfig.decodes) {
-    if (warp == 0 && elect_one_sync()) produce_stacked_q<kConfig>(params, shared);
-    if (warp == 1) produce_from_cache<Element, kConfig, true>(params, shared);
-    if (warp == 2) produce_from_cache<Element, kConfig, false>(params, shared);
+    if (warp == 0 && elect_one_sync()) produce_stacked_q<kConfig, kGeneral>(params, shared);
+    if (warp == 1) produce_from_cache<Element, kConfig, kGeneral, true>(params, shared);
+    if (warp == 2) produce_from_cache<Element, kConfig, kGeneral, false>(params, shared);
   } else {
     if (warp == 0 && elect_one_sync()) produce_q_and_k<kConfig, kGeneral>(params, shared);
     if (warp == 1) produce_v<kConfig, kGeneral>(params, shared);

@@ -132,8 +132,11 @@ class WorkQueue {
   CUTE_DEVICE void init(int reader_warps) { ring_.init(1, 32 * reader_warps); }
 
   template <bool kRagged>
-  CUTE_DEVICE Work push(unsigned item, const Schedule& schedule, int index) {
-    const Work work = index < schedule.size() ? schedule.at<kRagged>(index) : kEnd;
+  CUTE_DEVICE static Work work_at(const Schedule& schedule, int index) {
+    return index < schedule.size() ? schedule.at<kRagged>(index) : kEnd;
+  }
+
+  CUTE_DEVICE Work push(unsigned item, Work work) {
     Barrier& full = ring_.acquire(item);
     slots_[ring_.stage(item)] = work;
     full.arrive();
@@ -152,10 +155,12 @@ class WorkQueue {
   Work slots_[2];
 };
 
-// Runs produce(warp) on warpgroup 0 and consume(warp) on the others, each counting its warps from
-// 0, after the producer has given up the registers that it does not need.
-template <int kConsumers, int kProducerRegisters = 24, class Init, class Produce, class Consume>
-CUTE_DEVICE void specialize(Init init_barriers, Produce produce, Consume consume) {
+// Runs produce(warp) on warpgroup 0, consume(warp) on the next kConsumers, and help(warp) on one
+// more if it has registers. Each role counts its warps from 0. The consumers get the registers
+// that the others give up.
+template <int kConsumers, int kProducerRegisters = 24, int kHelperRegisters = 0, class Init,
+          class Produce, class Consume, class Help = int>
+CUTE_DEVICE void specialize(Init init_barriers, Produce produce, Consume consume, Help help = {}) {
   static_assert(kConsumers == 2 || kConsumers == 3, "the register split is set for these");
   if (threadIdx.x == 0) {
     init_barriers();
@@ -166,9 +171,13 @@ CUTE_DEVICE void specialize(Init init_barriers, Produce produce, Consume consume
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     produce(warp);
-  } else {
-    cutlass::arch::warpgroup_reg_alloc<(512 - kProducerRegisters) / kConsumers / 8 * 8>();
+  } else if (kHelperRegisters == 0 || warp < 4 + 4 * kConsumers) {
+    cutlass::arch::warpgroup_reg_alloc<(512 - kProducerRegisters - kHelperRegisters) / kConsumers /
+                                       8 * 8>();
     consume(warp - 4);
+  } else if constexpr (kHelperRegisters > 0) {
+    cutlass::arch::warpgroup_reg_dealloc<kHelperRegisters>();
+    help(warp - 4 - 4 * kConsumers);
   }
 }
 

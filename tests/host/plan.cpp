@@ -13,6 +13,8 @@ constexpr Card kCards[] = {
     {90, 132, 227 << 10}, {100, 148, 227 << 10}, {120, 170, 99 << 10},
 };
 
+constexpr int kLengths[][2] = {{1, 4},     {4, 9000},  {40, 43},     {64, 65},      {197, 197},
+                               {256, 256}, {4096, 77}, {1024, 1027}, {20000, 20003}};
 constexpr int kOnDevice[1] = {};  // Plans do not read it.
 
 template <class Call>
@@ -55,9 +57,10 @@ void check(const Variant& variant, const Problem& problem, const Card& card) {
     EXPECT(tiles == batch * tiles_in(problem.queries, geometry.queries));
   } else {
     EXPECT(plan.schedule.heads == problem.kv_heads());
-    EXPECT(tiles == batch * tiles_in(problem.keys, geometry.keys));
+    EXPECT(tiles == batch * (geometry.whole_heads ? 1 : tiles_in(problem.keys, geometry.keys)));
     EXPECT(geometry.queries % passes::kQueriesPerBlock == 0);
-    EXPECT(geometry.all_keys ? problem.keys <= geometry.keys : plan.workspace.dim >= problem.dim);
+    EXPECT(!geometry.all_keys || problem.keys <= geometry.keys);
+    EXPECT(!geometry.accumulates_grad_q() || plan.workspace.dim >= problem.dim);
     EXPECT(plan.place(nullptr) >= 4 * problem.query_count() * plan.workspace.dim);
   }
 }
@@ -102,14 +105,14 @@ int main() {
   for (const Card& card : kCards) {
     for (int dim = 8; dim <= 1024; dim += dim < 256 ? 8 : 192) {
       for (int dim_v = 32; dim_v <= 1024; dim_v += dim_v < 256 ? 32 : 248) {
-        for (int length : {1, 40, 61, 77, 192, 256, 1024, 20000}) {
+        for (const auto& [queries, keys] : kLengths) {
           for (int options = 0; options < 24; ++options) {
             Problem problem{options & 4 ? Dtype::fp32 : Dtype::bf16,
                             16,
                             16,
-                            length == 1 ? 1 : 4,
-                            length,
-                            length + 3,
+                            queries == 4 || queries > 256 ? 4 : 1,
+                            queries,
+                            keys,
                             dim,
                             dim_v,
                             1};

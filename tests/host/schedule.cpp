@@ -52,6 +52,17 @@ void check_walks(Range tiles, const std::array<int, 2>& visible) {
   check(QueryWalk<true>(problem, links, {}, tiles), true);
   check(QueryWalk<false>(problem, links, {}, tiles), false);
 
+  // Heads that share their mask go tile by tile.
+  const Problem shared{.heads = 2, .group = 2, .mask = {.batches = 1, .heads = 1}};
+  const QueryWalk<true> together(shared, links, {}, tiles);
+  auto both = together.first();
+  for (int i = 2 * tiles.end - 1; i >= 2 * tiles.begin; --i) {
+    if (!(visible[0] >> i / 2 & 1)) continue;
+    EXPECT(together.has(both) && both.head == 1 - i % 2 && both.visit.tile == i / 2);
+    both = together.after(both);
+  }
+  EXPECT(!together.has(both));
+
   const QueryWalk<false, true> ascending(problem, links, {}, tiles);
   auto step = ascending.first();
   for (int i = 0; i < 2 * tiles.size(); ++i, step = ascending.after(step)) {
@@ -100,7 +111,42 @@ void check_divisor(int value) {
   }
 }
 
+// However the tokens are cut, the sequences' tiles in the workspace stay apart and inside it.
+void check_packed_workspace(const std::array<int, 4>& starts) {
+  const Lengths lengths{starts.data(), starts[3]};
+  const Problem problem{.batch = 3,
+                        .heads = 2,
+                        .queries = starts[3],
+                        .keys = starts[3],
+                        .query_lengths = lengths,
+                        .key_lengths = lengths};
+  const Workspace workspace = Workspace::make(problem, 4, 8, 1);
+  int64_t free = 0;
+  for (int i = 0; i < 6; ++i) {
+    const Sequence sequence = problem.sequence(i % 3);
+    EXPECT(sequence.first_token() == starts[i % 3]);
+    EXPECT(workspace.first_tile(problem, sequence, i / 3) >= free);
+    free = workspace.first_tile(problem, sequence, i / 3) + tiles_in(sequence.band.rows, 4);
+  }
+  EXPECT(free <= workspace.tile_count(problem));
+}
+
+void check_shares(Range whole, int parts) {
+  int next = whole.begin;
+  for (int part = 0; part < parts; ++part) {
+    const Range share = share_of(whole, part, parts);
+    EXPECT(share.begin == next && share.size() - whole.size() / parts <= 1);
+    next = share.end;
+  }
+  EXPECT(next == whole.end);
+}
+
 int main() {
+  for (int i = 0; i < 10000; ++i) {
+    const int a = i % 10, b = a + i / 10 % 10, c = b + i / 100 % 10;
+    check_packed_workspace({a, b, c, c + i / 1000});
+    check_shares({a, c}, 1 + i / 1000);
+  }
   for (int value = 1; value < 100000; ++value) check_divisor(value), check_divisor(value * 21473);
   for (int batch : {1, 2, 5}) {
     for (int heads = 1; heads <= 7; ++heads) {
