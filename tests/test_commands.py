@@ -45,6 +45,11 @@ def test_training_example(layout):
     assert "The losses agree" in done.stdout and "tokens/s" in done.stdout, done.stderr
 
 
+def test_generating_example():
+    done = run_python("-m", "examples.generate")
+    assert done.stdout.count(" ms -> ") == 2, done.stderr
+
+
 def test_listed_workloads():
     rows = {row.name: row for row in workloads.listed()}
     assert len(rows) == 52
