@@ -179,7 +179,7 @@ CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
   auto init = [&] { shared.init(); };
   auto produce = [&](unsigned warp) { produce_backward<kGeneral>(params, shared, warp); };
   auto by_keys = [&](unsigned warp) { consume<kGeneral>(params, shared, warp); };
-  constexpr int kProducerRegisters = kConfig.packed ? 32 : 24;
+  constexpr int kProducerRegisters = kConfig.packed && kConfig.dq_warps > 0 ? 32 : 24;
   if constexpr (kConfig.dq_warps > 0) {
     specialize<2, kProducerRegisters, 112 - kProducerRegisters>(
         init, produce, by_keys,

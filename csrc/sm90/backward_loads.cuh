@@ -101,7 +101,10 @@ CUTE_DEVICE void produce_queries(const BackwardParams& params,
                                                                   rings.mask.bytes(mask, site));
       rings.mask.load(rings.q.stage(count), mask, params.mask_map, site, barrier);
       load_async(sQ, params.q_map, tile.query_origin(step), barrier);
-      const int64_t stats_tile = tile.workspace_tile(params, step.head) + step.visit.tile;
+      // Found anew each time: to keep it would spill, where sequences are packed.
+      const KeyTile<kConfig, kGeneral> again(
+          params, {kConfig.packed ? not_hoisted(work.batch) : work.batch});
+      const int64_t stats_tile = again.workspace_tile(params, step.head) + step.visit.tile;
       SM90_BULK_COPY_G2S::copy(params.workspace.tile_stats(stats_tile), barrier, &stats,
                                sizeof(stats));
       load_item(tiles.grad_out, rings.grad_out, count, params.grad_out_map,

@@ -162,6 +162,9 @@ template <int kConsumers, int kProducerRegisters = 24, int kHelperRegisters = 0,
           class Produce, class Consume, class Help = int>
 CUTE_DEVICE void specialize(Init init_barriers, Produce produce, Consume consume, Help help = {}) {
   static_assert(kConsumers == 2 || kConsumers == 3, "the register split is set for these");
+  // What the block was launched with, in steps of 8 a thread. To ask for more would wait for ever.
+  constexpr int kWarpgroups = 1 + kConsumers + (kHelperRegisters > 0);
+  constexpr int kPool = 512 / kWarpgroups / 8 * 8 * kWarpgroups;
   if (threadIdx.x == 0) {
     init_barriers();
     cutlass::arch::fence_barrier_init();
@@ -172,8 +175,8 @@ CUTE_DEVICE void specialize(Init init_barriers, Produce produce, Consume consume
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     produce(warp);
   } else if (kHelperRegisters == 0 || warp < 4 + 4 * kConsumers) {
-    cutlass::arch::warpgroup_reg_alloc<(512 - kProducerRegisters - kHelperRegisters) / kConsumers /
-                                       8 * 8>();
+    cutlass::arch::warpgroup_reg_alloc<(kPool - kProducerRegisters - kHelperRegisters) /
+                                       kConsumers / 8 * 8>();
     consume(warp - 4);
   } else if constexpr (kHelperRegisters > 0) {
     cutlass::arch::warpgroup_reg_dealloc<kHelperRegisters>();
