@@ -64,6 +64,7 @@ def test_listed_workloads():
         (["bench", "--causal"], "go with --shape"),
         (["bench", "--json", "no/such/folder.json"], "cannot write"),
         (["bench", "--plot", "chart.doc"], "must end in"),
+        (["bench", "--chart", "chart.svg", "--peers", "fa2"], "needs the peer"),
         (["check", "--shape", "1,4,8,8", "--kv-heads", "3"], "does not divide"),
         (["profile", "dense"], "takes one workload"),
     ],
@@ -93,8 +94,9 @@ def test_only_right_results_are_timed(capsys, tmp_path):
 
     report.print_tables(results, "CPU")
     assert "WRONG" in capsys.readouterr().out
-    report.plot(results, "CPU", tmp_path / "chart.png")
-    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+    for draw in (report.plot, report.plot_speedups):
+        draw(results, "CPU", path := tmp_path / f"{draw.__name__}.png")
+        assert path.read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("mask", ["padding", "causal_padding", "documents", "window", "bias"])

@@ -4,12 +4,12 @@ import copy
 
 import pytest
 import torch
-import transformers
 from support import calls_to_us
 
 import cute_attn
 from cute_attn import accuracy
 
+transformers = pytest.importorskip("transformers")
 cute_attn.integrations.transformers.register()
 
 WIDTHS = {

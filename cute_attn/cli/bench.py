@@ -22,17 +22,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf")
+    parser.add_argument(
+        "--chart", type=Path, metavar="FILE", help="the same, of each group's speed-up"
+    )
 
 
 def _check_destinations(options: argparse.Namespace) -> None:
     """Before the run, so that no measurement is lost."""
-    for path in (options.json, options.plot):
+    for path in (options.json, options.plot, options.chart):
         if path and (path.is_dir() or not path.parent.is_dir()):
             raise CommandError(f"cannot write {path}: name a file in a folder that exists")
-    if options.plot and options.plot.suffix not in (".png", ".svg", ".pdf"):
-        raise CommandError(f"--plot {options.plot}: the name must end in .png, .svg or .pdf")
-    if options.plot and not importlib.util.find_spec("matplotlib"):
-        raise CommandError("--plot needs matplotlib: pip install matplotlib")
+    for flag, path in (("--plot", options.plot), ("--chart", options.chart)):
+        if path and path.suffix not in (".png", ".svg", ".pdf"):
+            raise CommandError(f"{flag} {path}: the name must end in .png, .svg or .pdf")
+        if path and not importlib.util.find_spec("matplotlib"):
+            raise CommandError(f"{flag} needs matplotlib: pip install matplotlib")
+    if options.chart and "default" not in options.peers:
+        raise CommandError("--chart needs the peer 'default'")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -56,5 +62,7 @@ def run(options: argparse.Namespace) -> int:
         options.json.write_text(json.dumps(document, indent=1) + "\n")
     if options.plot:
         report.plot(results, card, options.plot)
+    if options.chart:
+        report.plot_speedups(results, card, options.chart)
     ours = [outcomes[OURS] for outcomes in results.values()]
     return int(any(one.wrong for one in ours) or all(one.refusal for one in ours))

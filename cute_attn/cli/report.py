@@ -106,3 +106,37 @@ def plot(results: Results, card: str, path: Path) -> None:
         axes.set_xticks(range(len(results)), [w.name for w in results], rotation=45, ha="right")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=len(names))
     figure.savefig(path, dpi=120)
+
+
+def plot_speedups(results: Results, card: str, path: Path) -> None:
+    """Each group's mean ratio to torch's default, and the range of its rows."""
+    from matplotlib.figure import Figure
+
+    def ratios(group: str, direction: str) -> list[float]:
+        rows = (row for w, row in results.items() if w.group == group and "default" in row)
+        return [ratio for row in rows if (ratio := _ratio(row, "default", direction))]
+
+    groups = [x for x in dict.fromkeys(w.group for w in results) if ratios(x, "forward")]
+    figure = Figure(figsize=(8, 1.4 + 0.5 * len(groups)), layout="constrained")
+    axes = figure.subplots()
+    for index, direction in enumerate(_DIRECTIONS):
+        for row, group in enumerate(groups):
+            if not (found := ratios(group, direction)):
+                continue
+            mean, place = statistics.geometric_mean(found), row + 0.38 * (index - 0.5)
+            label = direction if row == 0 else None
+            axes.barh(place, mean - 1, 0.36, left=1, color=f"C{index}", label=label)
+            axes.hlines(place, min(found), max(found), color="black", linewidth=0.8)
+            axes.text(max(found) * 1.04, place, f"{mean:.2f}x", va="center", fontsize=9)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.margins(x=0.1)
+    axes.set_yticks(range(len(groups)), groups)
+    axes.invert_yaxis()
+    axes.set(
+        title=f"Speed-up over torch's SDPA on {card}",
+        xlabel="geometric mean, and range of the workloads",
+    )
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=120)
