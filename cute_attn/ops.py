@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_attn import batching, ragged_reference, reference
+from cute_attn import batching, options, ragged_reference, reference
 from cute_attn.call import OPEN, TENSOR_COUNT, Call, Packing, scale_of, working_dtype
 from cute_attn.registration import complete, complete_for_inference, is_transformed
 from cute_attn.shapes import are_folded
@@ -38,17 +38,18 @@ def plain_inference(
         and query.is_cuda
         and not _is_recorded(query, key, value)
         and not torch.is_autocast_enabled("cuda")
-        and query.dtype == key.dtype == value.dtype
-        and key.is_cuda
-        and value.is_cuda
         and not (query.is_nested or key.is_nested or value.is_nested)
         and are_folded(query.shape, key.shape, value.shape, enable_gqa)
     ):
         return None
-    out: Tensor = _INFER(
-        query, key, value, None, None, None, None, scale_of(query, scale), 0.0, 0.0,
-        OPEN, 0 if is_causal else OPEN, False, None, 0,
-    )  # fmt: skip
+    try:
+        out: Tensor = _INFER(
+            query, key, value, None, None, None, None, scale_of(query, scale), 0.0, 0.0,
+            OPEN, 0 if is_causal else OPEN, False, None, 0,
+        )  # fmt: skip
+    except RuntimeError:
+        options.checked_operands(query, key, value, None)  # It explains a mistake better.
+        raise
     return out
 
 

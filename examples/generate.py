@@ -9,7 +9,7 @@ import transformers
 
 from cute_attn.integrations.transformers import register
 
-NEW_TOKENS, ROUNDS = 32, 5
+NEW_TOKENS, ROUNDS = 64, 11
 
 
 def seconds(model: Any, attention: str, tokens: torch.Tensor, mask: torch.Tensor) -> float:

@@ -10,7 +10,7 @@ from torch.utils.benchmark import Timer
 
 import cute_attn
 
-TOLERANCES = {torch.float16: 2e-3, torch.float32: 1e-5}
+TOLERANCES = {torch.float16: 2e-3, torch.float32: 1e-4}  # The second is the problem's own.
 
 
 class Model(nn.Module):

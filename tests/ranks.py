@@ -7,7 +7,7 @@ import warnings
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import operands
+from support import assert_within_rule, operands
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.experimental import context_parallel
@@ -18,12 +18,6 @@ import cute_attn
 from cute_attn import accuracy
 from cute_attn.integrations import flash_registry
 from cute_attn.integrations.distributed import ring_sdpa
-
-
-def assert_accurate(found, inputs, grad_out, **options):
-    exact = accuracy.results(accuracy.unfused, inputs, grad_out, torch.float64, **options)
-    baseline = accuracy.results(accuracy.unfused, inputs, grad_out, **options)
-    assert [error for error in accuracy.errors(found, exact, baseline) if not error.ok] == []
 
 
 def sharded(mesh, device):
@@ -54,7 +48,7 @@ def sharded(mesh, device):
             "enable_gqa": True,
         }
         grad_out = torch.randn_like(inputs[0])
-        assert_accurate(
+        assert_within_rule(
             accuracy.results(attention, inputs, grad_out, **options), inputs, grad_out, **options
         )
 
@@ -78,7 +72,7 @@ def through_ring(mesh, device, attention, backward_inside, **options):
         found = [out.detach(), *torch.autograd.grad(out, leaves, seed)]
     with context_parallel(mesh, buffers=buffers, buffer_seq_dims=[2] * 4):
         found = context_parallel_unshard(mesh, found, [2] * 4)
-    assert_accurate(
+    assert_within_rule(
         dict(zip(("out", "dQ", "dK", "dV"), found, strict=True)), inputs, grad_out, **options
     )
 

@@ -94,6 +94,19 @@ def assert_accurate(
     return list(found.values())
 
 
+def assert_within_rule(found, inputs, grad_out, rows=None, **options):
+    exact, baseline = (
+        {
+            name: x if rows is None else x[:, :, rows]
+            for name, x in accuracy.results(
+                accuracy.unfused, inputs, grad_out, dtype, **options
+            ).items()
+        }
+        for dtype in (torch.float64, inputs[0].dtype)
+    )
+    assert [error for error in accuracy.errors(found, exact, baseline) if not error.ok] == []
+
+
 def assert_same(found, expected):
     """Up to the order in which dQ was summed."""
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=2**-7)

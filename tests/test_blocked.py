@@ -8,6 +8,7 @@ from support import (
     HALVES,
     additive,
     assert_accurate,
+    assert_within_rule,
     named_results,
     operands,
     ours,
@@ -16,22 +17,9 @@ from support import (
 )
 
 import cute_attn
-from cute_attn import accuracy, library
+from cute_attn import library
 
 KINDS = [(torch.bfloat16, 320), (torch.float32, 48), (torch.float32, 136)]
-
-
-def assert_within_rule(found, inputs, grad_out, rows=slice(None), **options):
-    exact, baseline = (
-        {
-            name: x[:, :, rows]
-            for name, x in accuracy.results(
-                accuracy.unfused, inputs, grad_out, dtype, **options
-            ).items()
-        }
-        for dtype in (torch.float64, inputs[0].dtype)
-    )
-    assert [error for error in accuracy.errors(found, exact, baseline) if not error.ok] == []
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)

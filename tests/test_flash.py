@@ -5,7 +5,7 @@ import inspect
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, calls_to_us, operands
+from support import assert_same, assert_within_rule, calls_to_us, operands
 from torch.nn import attention as torch_attention
 
 import cute_attn
@@ -23,9 +23,7 @@ def assert_like_unfused(attention, inputs, backward=True, **options):
     options = {"causal_align": "bottom_right", "enable_gqa": True} | options
     grad_out = torch.randn_like(inputs[0]) if backward else None
     found = accuracy.results(attention, inputs, grad_out)
-    exact = accuracy.results(accuracy.unfused, inputs, grad_out, torch.float64, **options)
-    baseline = accuracy.results(accuracy.unfused, inputs, grad_out, **options)
-    assert [error for error in accuracy.errors(found, exact, baseline) if not error.ok] == []
+    assert_within_rule(found, inputs, grad_out, **options)
 
 
 def test_parameter_names():

@@ -4,7 +4,17 @@ import itertools
 
 import pytest
 import torch
-from support import additive, assert_accurate, assert_same, operands, ours, patchy_mask, peak_bytes
+from support import (
+    additive,
+    assert_accurate,
+    assert_same,
+    assert_within_rule,
+    named_results,
+    operands,
+    ours,
+    patchy_mask,
+    peak_bytes,
+)
 
 import cute_attn
 
@@ -71,8 +81,11 @@ def test_causal_bias(device, name):
 
     inputs = operands(device, 1, 2, 40, 32, 90)
     mask = torch.ones(40, 90, dtype=torch.bool, device=device).tril(50 * ("lower" in name))
-    found = ours(inputs, inputs[0], attn_mask=getattr(bias, name)(40, 90))
-    assert_same(found, ours(inputs, inputs[0], attn_mask=mask))
+    found = named_results(inputs, inputs[0], attn_mask=getattr(bias, name)(40, 90))
+    align = "bottom_right" if "lower" in name else "top_left"
+    assert_same(found, named_results(inputs, inputs[0], is_causal=True, causal_align=align))
+    # The mask itself may run on other tiles, which round other weights.
+    assert_within_rule(found, inputs, inputs[0], attn_mask=mask)
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16], ids=str)

@@ -50,7 +50,7 @@ def of_family(family):
 @pytest.mark.parametrize("kernel", of_family("sm80"))
 def test_sm80_instructions(listings, kernel):
     assert len(listings[kernel]) == len(BUILD["sass"])
-    mma = "HMMA.16816.F32 " if kernel.endswith("fp16") else "HMMA.16816.F32.BF16 "
+    mma = "HMMA.16816.F32.BF16 " if kernel.endswith("bf16") else "HMMA.16816.F32 "
     for code in listings[kernel]:
         assert mma in code and "LDSM" in code and "LDGSTS.E.BYPASS.LTC128B.128" in code
 

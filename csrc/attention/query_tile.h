@@ -10,7 +10,8 @@ namespace cute_attn {
 // As the warp that holds `row` sees it. Only in a decoding variant do warps differ.
 template <Geometry kGeometry, bool kGeneral>
 struct QueryTile {
-  static constexpr bool kRagged = kGeneral || kGeometry.packed || kGeometry.decodes;
+  static constexpr bool kHidesTiles = kGeneral || kGeometry.decodes;
+  static constexpr bool kRagged = kHidesTiles || kGeometry.packed;
 
   Sequence sequence;
   int head, kv_head;
@@ -44,11 +45,18 @@ struct QueryTile {
     }
     walk = TileWalk::along<kGeneral>(tiles, problem.mask, params.key_links, work.batch, head,
                                      work.tile);
-    // A kernel that must take one step takes it past the last key, where no NaN can lie.
-    if ((kGeneral || kGeometry.decodes) && !walk.has(walk.first())) {
-      const int end = tiles_in(sequence.band.columns, kGeometry.keys);
-      walk = {{end, end}, nullptr, TileKind::open};
-    }
+  }
+
+  // For a kernel that must take one step. A mask or a cache may hide NaN in any tile, so with none
+  // to visit it goes past the last key.
+  CUTE_ATTN_HOST_DEVICE Visit first_step() const {
+    if constexpr (!kHidesTiles) return walk.first_or_masked();
+    const Visit visit = walk.first();
+    return walk.has(visit) ? visit
+                           : Visit{tiles_in(sequence.band.columns, kGeometry.keys), TileKind::open};
+  }
+  CUTE_ATTN_HOST_DEVICE Visit step_after(Visit visit) const {
+    return walk.before(kHidesTiles ? lesser(visit.tile, walk.tiles().end) : visit.tile);
   }
 
   // The queries in some of the tile's rows.

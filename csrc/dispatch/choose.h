@@ -13,11 +13,11 @@ constexpr int kWidestFused = 256;
 // Such a kernel writes only the rows of dQ that see a key, and goes over a head's queries once for
 // each tile of keys, which they should survive in L2.
 constexpr bool suits_whole_heads(const Geometry& geometry, const Problem& problem) {
-  constexpr int kCachedBytesPerSm = 320 << 10, kBytesPerValue = 8;  // Q, dO and dQ in fp32.
+  constexpr int kMostQueries = 512;  // Of a group, at any head dim: a wider one also takes longer.
   const Band band = problem.longest_band();
-  const int64_t values = int64_t{problem.group} * problem.queries * geometry.dim;
   return !band.seen_by({0, 1}).empty() && !band.seen_by({band.rows - 1, band.rows}).empty() &&
-         (problem.keys <= geometry.keys || values * kBytesPerValue <= kCachedBytesPerSm);
+         (problem.keys <= geometry.keys ||
+          int64_t{problem.group} * problem.queries <= kMostQueries);
 }
 
 constexpr bool serves_lengths(const Variant& variant, const Problem& problem) {
@@ -47,10 +47,16 @@ constexpr bool is_short_backward(const Variant& variant) {
   return variant.pass == Pass::mask_gradient && variant.geometry.all_keys;
 }
 
+constexpr bool is_twice_as_wide(const Variant& variant, const Variant& other) {
+  return variant.family == other.family && variant.geometry.columns == 0 &&
+         !variant.geometry.decodes && variant.geometry.dim_v >= 2 * other.geometry.dim_v;
+}
+
 // In microseconds, as if the card's SMs were an H100's. Only the order of two estimates matters.
 constexpr double estimated_time(const Variant& variant, const Problem& problem, const Card& card) {
   constexpr double kReferenceSms = 132, kBytesPerMicrosecond = 2.5e6;
-  constexpr double kStepsToStartAndEnd = 0.5, kGeneralSlowdown = 1.1, kTimeToCombine = 3;
+  constexpr double kStepsToStartAndEnd = 0.5, kGeneralSlowdown = 1.1, kTimeOfAPass = 3;
+  constexpr double kTimeToSetUpTma = 1;
   const Geometry& geometry = variant.geometry;
   const Strips strips(variant, problem, card);
   const bool backward = variant.pass == Pass::backward;
@@ -77,14 +83,14 @@ constexpr double estimated_time(const Variant& variant, const Problem& problem, 
       accumulates * 12.0 * Workspace::make(problem, geometry.queries, 0, 0).tile_count(problem) *
       geometry.queries * geometry.dim;
   const int splits = strips.stacking.splits;
-  const double combine_time = splits == 1
-                                  ? 0
-                                  : kTimeToCombine + 8.0 * splits * problem.query_count() *
-                                                         problem.dim_v / kBytesPerMicrosecond;
+  const double combine_time = splits == 1 ? 0
+                                          : kTimeOfAPass + 8.0 * splits * problem.query_count() *
+                                                               problem.dim_v / kBytesPerMicrosecond;
   // A variant reaches its rate only with all its blocks on an SM.
   const double least_waves = 0.7 * variant.blocks_per_sm;
   return std::max(waves, least_waves) * steps * tile_time + workspace_bytes / kBytesPerMicrosecond +
-         combine_time;
+         combine_time + accumulates * kTimeOfAPass +
+         (variant.family == Family::sm90) * kTimeToSetUpTma;
 }
 
 [[noreturn]] inline void refuse(Pass pass, const Problem& problem, const Card& card,
@@ -110,8 +116,10 @@ inline const Variant& choose(Pass pass, const Problem& problem, const Card& card
   const Variant* best = nullptr;
   double best_time = 0;
   for (const Variant* variant : available) {
-    if (variant->pass != pass || is_short_backward(*variant) ||
-        forced.value_or(variant->family) != variant->family || !serves(*variant, problem, card)) {
+    // To save the host's time: twice the width does not win.
+    if (variant->pass != pass || (best && is_twice_as_wide(*variant, *best)) ||
+        is_short_backward(*variant) || forced.value_or(variant->family) != variant->family ||
+        !serves(*variant, problem, card)) {
       continue;
     }
     const double time = estimated_time(*variant, problem, card);

@@ -47,6 +47,7 @@ struct ForwardConfig {
   // The last P V of one tile of queries runs under the first softmax of the next. This takes a
   // buffer for the output and a second one for Q; without it the output leaves through V's.
   bool bridge = true;
+  int q_stages = bridge ? 2 : 1;         // A third pays where a tile takes only a step or two.
   bool stages_mask = false;              // A tile of an additive mask travels with K.
   bool packed = false, decodes = false;  // See Geometry.
 
@@ -57,10 +58,9 @@ struct ForwardConfig {
   }
   constexpr bool stages_output() const { return bridge && !decodes; }
   constexpr bool borrows_v() const { return !bridge && !decodes; }
-  constexpr int q_stages() const { return bridge ? 2 : 1; }
 
   constexpr Geometry geometry() const {
-    const int elements = queries * (q_stages() * dim + (stages_output() ? dim_v : 0)) +
+    const int elements = queries * (q_stages * dim + (stages_output() ? dim_v : 0)) +
                          stages * keys * (dim + dim_v + (stages_mask ? queries : 0));
     return {.dim = dim,
             .dim_v = dim_v,

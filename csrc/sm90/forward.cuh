@@ -71,7 +71,7 @@ CUTE_DEVICE void consume(const ForwardParams& params, Shared& shared, unsigned w
       shared.v_returned.arrive_as_warp();
     }
     const Site site = tile.site(visit);
-    visit = tile.walk.before(visit.tile);
+    visit = tile.step_after(visit);
     finish<with_output ? 1 : 0>(tSrS);
     if constexpr (!kConfig.stages_mask) shared.k_ring.release(step);
     if (!tile.walk.has(visit)) shared.q_ring.release(item);
@@ -87,7 +87,7 @@ CUTE_DEVICE void consume(const ForwardParams& params, Shared& shared, unsigned w
     ++step;
   };
   auto begin_tile = [&](auto with_output) {
-    visit = tile.walk.first_or_masked();
+    visit = tile.first_step();
     softmax = Softmax(Rule::softmax_scale(problem));
     if (tile.has_sink(problem)) softmax.add_sink(problem.sinks[tile.head]);
     shared.q_ring.wait(item);

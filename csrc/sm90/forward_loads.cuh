@@ -11,13 +11,13 @@ struct ForwardShared {
   static constexpr int kConsumerWarps = 4 * kConfig.consumers();
   using OutputRows = SwizzledTile<Element, kWarpRows, kConfig.dim_v>;
 
-  SwizzledTile<Element, kConfig.queries, kConfig.dim> q[kConfig.q_stages()];
+  SwizzledTile<Element, kConfig.queries, kConfig.dim> q[kConfig.q_stages];
   SwizzledTile<Element, kConfig.keys, kConfig.dim> k[kConfig.stages];
   SwizzledTile<Element, kConfig.keys, kConfig.dim_v> v[kConfig.stages];
   array<OutputRows, kConfig.stages_output() ? kConsumerWarps : 0> out;
   StagedMask<Element, kConfig> mask;
 
-  Ring<kConfig.q_stages()> q_ring;
+  Ring<kConfig.q_stages> q_ring;
   Ring<kConfig.stages> k_ring, v_ring;
   Barrier v_returned;  // Without a bridge: the output has left V's buffers.
   WorkQueue queue;
@@ -63,10 +63,10 @@ CUTE_DEVICE void produce_q_and_k(const ForwardParams& params, Shared& shared) {
     }
     const unsigned first_step = step;
     CUTE_NO_UNROLL
-    for (Visit visit = tile.walk.first_or_masked(); tile.walk.has(visit); ++step) {
+    for (Visit visit = tile.first_step(); tile.walk.has(visit); ++step) {
       const Origin origin = key_origin(tile, visit);
       const Site site = tile.site(visit);
-      visit = tile.walk.before(visit.tile);
+      visit = tile.step_after(visit);
       // Drawing late balances the blocks best; the wait for K's buffer hides its latency.
       if (!tile.walk.has(visit)) index = WorkQueue::draw(params.schedule, index);
       const Mask& mask = params.problem.mask;
@@ -88,13 +88,13 @@ CUTE_DEVICE void produce_v(const ForwardParams& params, Shared& shared) {
     const Work work = shared.queue.pop(item);
     if (WorkQueue::is_end(work)) return;
     const QueryTile<kConfig.geometry(), kGeneral> tile(params, work);
-    Visit visit = tile.walk.first_or_masked();
+    Visit visit = tile.first_step();
     if constexpr (!kConfig.bridge) {
       if (elect_one_sync()) prefetch_to_l2(shared.v[0], params.v_map, key_origin(tile, visit));
       shared.v_returned.wait(item);
     }
     CUTE_NO_UNROLL
-    for (; tile.walk.has(visit); visit = tile.walk.before(visit.tile), ++step) {
+    for (; tile.walk.has(visit); visit = tile.step_after(visit), ++step) {
       if (elect_one_sync()) {
         load_item(shared.v, shared.v_ring, step, params.v_map, key_origin(tile, visit));
       }
@@ -146,8 +146,8 @@ CUTE_DEVICE void produce_from_cache(const ForwardParams& params, Shared& shared)
       prefetch_to_l1(lengths.pages + work.batch * lengths.pages_stride + greater(page, 0));
     }
     CUTE_NO_UNROLL
-    for (Visit visit = tile.walk.first_or_masked(); tile.walk.has(visit);
-         visit = tile.walk.before(visit.tile), ++step) {
+    for (Visit visit = tile.first_step(); tile.walk.has(visit);
+         visit = tile.step_after(visit), ++step) {
       const Range rows = tile_range(visit.tile, kConfig.keys);
       if (has_boxes && rows.end <= keys) {
         const auto [entry, row] = lengths.place(work.batch, rows.begin + first_row % kConfig.keys);

@@ -109,7 +109,7 @@ def _step(options: tuple[Any, ...], is_causal: bool, *tensors: Any) -> Call:
 
 class _Ring(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
+    def forward(ctx: Any, *arguments: Any) -> Any:
         *tensors, options, group, is_causal = arguments
 
         def step(*own: Tensor, is_causal: bool) -> tuple[Tensor, Tensor]:
@@ -117,7 +117,6 @@ class _Ring(torch.autograd.Function):
 
         # Without a causal mask the order of the pieces does not matter, and torch wants none.
         balanced = is_causal and _ENGINE._cp_options.enable_load_balance
-        out: Tensor
         with _balanced(balanced):
             out, lse = _ENGINE._templated_ring_attention(group, 2, step, *tensors, is_causal)
         ctx.save_for_backward(*tensors, out, lse)

@@ -93,13 +93,12 @@ def _offsets_from(positions: Tensor | None, mask: Tensor | None, tokens: int) ->
     """
     if positions is None or positions.shape != (1, tokens) or torch.compiler.is_compiling():
         return None
-    starts = positions[0] == 0
+    starts = positions[0, 1:] == 0
     if mask is not None and mask.dtype == torch.bool:
-        starts &= mask[0, 0].expand(tokens, tokens).diagonal()  # Padding may be numbered 0 too.
-    later = starts[1:].nonzero()[:, 0] + 1
-    return (
-        torch.cat([later.new_zeros(1), later, later.new_full((1,), tokens)]) if len(later) else None
-    )
+        starts &= mask[0, 0].expand(tokens, tokens).diagonal()[1:]  # Padding may be numbered 0 too.
+    if not starts.any():
+        return None
+    return torch.cat([starts.new_ones(1), starts, starts.new_ones(1)]).nonzero()[:, 0]
 
 
 def _bound(longest: Any, tokens: int) -> int:
