@@ -56,7 +56,7 @@ constexpr bool is_twice_as_wide(const Variant& variant, const Variant& other) {
 constexpr double estimated_time(const Variant& variant, const Problem& problem, const Card& card) {
   constexpr double kReferenceSms = 132, kBytesPerMicrosecond = 2.5e6;
   constexpr double kStepsToStartAndEnd = 0.5, kGeneralSlowdown = 1.1, kTimeOfAPass = 3;
-  constexpr double kTimeToSetUpTma = 1;
+  constexpr double kTimeToSetUpTma = 2;
   const Geometry& geometry = variant.geometry;
   const Strips strips(variant, problem, card);
   const bool backward = variant.pass == Pass::backward;
