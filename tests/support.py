@@ -71,6 +71,11 @@ def dropout_gains(inputs, p, seed):
     return torch.cat(kept, dim=-1)[..., :keys].double() / (1 - p)
 
 
+def assert_near_exact(found, exact, baseline):
+    wrong = [error for error in accuracy.errors(found, exact, baseline) if not error.ok]
+    assert not wrong, f"{wrong} at {[tuple(x.shape) for x in found.values()]}"
+
+
 def assert_accurate(
     inputs, grad_out=None, with_lse=False, dropout_p=0.0, deterministic=False, **options
 ):
@@ -89,8 +94,7 @@ def assert_accurate(
     exact = accuracy.results(accuracy.unfused, inputs, grad_out, torch.float64, **options)
     baseline = accuracy.results(accuracy.unfused, inputs, grad_out, **options)
     assert all(found[name].dtype == baseline[name].dtype for name in found.keys() - {"lse"})
-    wrong = [error for error in accuracy.errors(found, exact, baseline) if not error.ok]
-    assert not wrong, f"{wrong} at {[tuple(x.shape) for x in inputs]}"
+    assert_near_exact(found, exact, baseline)
     return list(found.values())
 
 
@@ -104,7 +108,7 @@ def assert_within_rule(found, inputs, grad_out, rows=None, **options):
         }
         for dtype in (torch.float64, inputs[0].dtype)
     )
-    assert [error for error in accuracy.errors(found, exact, baseline) if not error.ok] == []
+    assert_near_exact(found, exact, baseline)
 
 
 def assert_same(found, expected):

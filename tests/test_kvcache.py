@@ -2,7 +2,15 @@
 
 import pytest
 import torch
-from support import additive, assert_accurate, assert_same, new_memory_is_nan, operands, patchy_mask
+from support import (
+    additive,
+    assert_accurate,
+    assert_near_exact,
+    assert_same,
+    new_memory_is_nan,
+    operands,
+    patchy_mask,
+)
 
 import cute_attn
 from cute_attn import accuracy, ops
@@ -54,7 +62,7 @@ def assert_as_one_by_one(results, inputs, lengths, **options):
     exact, baseline = (
         one_by_one(*inputs, lengths, dtype, **options) for dtype in (torch.float64, inputs[0].dtype)
     )
-    assert [error for error in accuracy.errors(found, exact, baseline) if not error.ok] == []
+    assert_near_exact(found, exact, baseline)
 
 
 def assert_cached(inputs, lengths, appended=0, page_size=None, **options):

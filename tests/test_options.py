@@ -2,7 +2,15 @@
 
 import pytest
 import torch
-from support import HALVES, assert_accurate, named_results, operands, ours, patchy_mask
+from support import (
+    HALVES,
+    assert_accurate,
+    assert_near_exact,
+    named_results,
+    operands,
+    ours,
+    patchy_mask,
+)
 
 import cute_attn
 from cute_attn import accuracy
@@ -124,7 +132,7 @@ def test_merge_equals_the_whole(device, dtype):
             (accuracy.unfused, dtype),
         ]
     )
-    assert [error for error in accuracy.errors(found, exact, baseline) if not error.ok] == []
+    assert_near_exact(found, exact, baseline)
 
 
 def test_merge_of_many_parts(device):

@@ -4,7 +4,7 @@ from itertools import accumulate, pairwise
 
 import pytest
 import torch
-from support import HALVES, assert_same, new_memory_is_nan, only, operands
+from support import HALVES, assert_near_exact, assert_same, new_memory_is_nan, only, operands
 
 import cute_attn
 from cute_attn import accuracy, library, ops
@@ -58,7 +58,7 @@ def assert_packed(device, lengths, with_lse=False, deterministic=False, sizes=No
     found = run(packed(*cu), inputs, grad_out, deterministic, **options)
     exact = accuracy.results(one_by_one(*cu), inputs, grad_out, torch.float64, **options)
     baseline = accuracy.results(one_by_one(*cu), inputs, grad_out, **options)
-    assert [error for error in accuracy.errors(found, exact, baseline) if not error.ok] == []
+    assert_near_exact(found, exact, baseline)
 
 
 @pytest.mark.parametrize(("dtype", "dim"), KINDS, ids=str)
