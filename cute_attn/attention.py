@@ -95,18 +95,18 @@ def bind(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    enable_gqa: bool,
-    causal_align: str,
-    window: tuple[int | None, int | None] | None,
-    softcap: float | None,
-    alibi_slopes: Tensor | None,
-    sinks: Tensor | None,
-    deterministic: bool | None,
-    kernel: str,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    causal_align: str = "top_left",
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    deterministic: bool | None = None,
+    kernel: str = "auto",
 ) -> tuple[Call, shapes.Folding | None]:
     """Checks `sdpa`'s arguments, and turns them into the ops'."""
     if attn_mask is not None and (align := options.causal_bias(attn_mask, is_causal, causal_align)):
@@ -114,7 +114,8 @@ def bind(
     query, key, value, attn_mask = options.checked_operands(query, key, value, attn_mask)
     query, key, value, attn_mask, folding = shapes.fold(query, key, value, attn_mask, enable_gqa)
     call = options.call(
-        query, key, value, attn_mask, folding, dropout_p, is_causal, scale, causal_align, window,
-        softcap, alibi_slopes, sinks, deterministic, kernel,
+        query, key, value, attn_mask, folding, dropout_p=dropout_p, is_causal=is_causal,
+        scale=scale, causal_align=causal_align, window=window, softcap=softcap,
+        alibi_slopes=alibi_slopes, sinks=sinks, deterministic=deterministic, kernel=kernel,
     )  # fmt: skip
     return call, folding

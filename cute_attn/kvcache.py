@@ -62,8 +62,9 @@ def kvcache_sdpa(
     if block_table is not None:
         block_table = options.indices("block_table", block_table, query, (batch, None))
     call = options.call(
-        query, key_cache, value_cache, None, None, 0.0, is_causal, scale, "bottom_right", window,
-        softcap, alibi_slopes, sinks, None, kernel,
+        query, key_cache, value_cache, is_causal=is_causal, scale=scale,
+        causal_align="bottom_right", window=window, softcap=softcap, alibi_slopes=alibi_slopes,
+        sinks=sinks, kernel=kernel,
     )  # fmt: skip
     out, lse = ops.CACHED(counts, block_table, key, value, *call)
     return (out, ops.whole_lse(call, lse)) if return_lse else out

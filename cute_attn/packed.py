@@ -59,8 +59,9 @@ def varlen_sdpa(
     )
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
     call = options.call(
-        query, key, value, None, shapes.Folding.of_batch(offsets.shape[0] - 1), dropout_p,
-        is_causal, scale, causal_align, window, softcap, alibi_slopes, sinks, deterministic, kernel,
+        query, key, value, None, shapes.Folding.of_batch(offsets.shape[0] - 1), dropout_p=dropout_p,
+        is_causal=is_causal, scale=scale, causal_align=causal_align, window=window, softcap=softcap,
+        alibi_slopes=alibi_slopes, sinks=sinks, deterministic=deterministic, kernel=kernel,
     )  # fmt: skip
     out, lse = ops.packed_forward(*packing, *call)
     out = out.squeeze(0).transpose(0, 1)

@@ -83,8 +83,8 @@ def ring_sdpa(
     Takes and returns this rank's (batch, heads, rows, dim). Keys and values travel in torch's ring.
     """
     call, folding = attention.bind(
-        query, key, value, None, 0.0, is_causal, scale, enable_gqa, "top_left", None, softcap,
-        None, None, deterministic, "auto",
+        query, key, value, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa,
+        softcap=softcap, deterministic=deterministic,
     )  # fmt: skip
     out: Tensor = _Ring.apply(*call[:3], call[3:], mesh.get_group(), is_causal)
     return folding.unfold(out) if folding else out

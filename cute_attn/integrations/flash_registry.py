@@ -65,9 +65,9 @@ def _bind(
     window = [None if x is None or x < 0 else x for x in (window_size_left, window_size_right)]
     query, key, value = map(_heads_first, tensors)
     return packing, options.call(
-        query, key, value, None, shapes.Folding.of_batch(batch), dropout_p, is_causal, scale,
-        "bottom_right", window, None, alibi_slopes, None,
-        torch.are_deterministic_algorithms_enabled(), "auto",
+        query, key, value, None, shapes.Folding.of_batch(batch), dropout_p=dropout_p,
+        is_causal=is_causal, scale=scale, causal_align="bottom_right", window=window,
+        alibi_slopes=alibi_slopes, deterministic=torch.are_deterministic_algorithms_enabled(),
     )  # fmt: skip
 
 
