@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cute_attn import batching, options, ragged_reference, reference
-from cute_attn.call import OPEN, TENSOR_COUNT, Call, Packing, scale_of, working_dtype
+from cute_attn.call import TENSOR_COUNT, Call, Packing, scale_of, working_dtype
 from cute_attn.registration import complete, complete_for_inference, is_transformed
 from cute_attn.shapes import are_folded
 
@@ -20,6 +20,8 @@ PACKED_FORWARD = torch.ops.cute_attn.varlen_forward.default
 PACKED_BACKWARD = torch.ops.cute_attn.varlen_backward.default
 CACHED = torch.ops.cute_attn.cached.default
 _INFER = torch.ops.cute_attn.infer.default
+_PLAIN = torch.ops.cute_attn.plain.default
+_call_plain = _PLAIN._op
 
 
 def _is_recorded(*tensors: Any) -> bool:
@@ -37,16 +39,13 @@ def plain_inference(
         type(query) is type(key) is type(value) is Tensor
         and query.is_cuda
         and not _is_recorded(query, key, value)
-        and not torch.is_autocast_enabled("cuda")
-        and not (query.is_nested or key.is_nested or value.is_nested)
-        and are_folded(query.shape, key.shape, value.shape, enable_gqa)
+        and not torch._C._is_any_autocast_enabled()
     ):
         return None
     try:
-        out: Tensor = _INFER(
-            query, key, value, None, None, None, None, scale_of(query, scale), 0.0, 0.0,
-            OPEN, 0 if is_causal else OPEN, False, None, 0,
-        )  # fmt: skip
+        if not are_folded(query.shape, key.shape, value.shape, enable_gqa):
+            return None
+        out: Tensor = _call_plain(query, key, value, scale_of(query, scale), bool(is_causal))
     except RuntimeError:
         options.checked_operands(query, key, value, None)  # It explains a mistake better.
         raise
@@ -155,6 +154,7 @@ packed_backward = complete(
     PACKED_BACKWARD, _after_packing(_fake_backward), ragged_reference.packed_backward
 )
 complete_for_inference(_INFER, lambda *arguments: _fake_forward(*arguments)[0])
+complete_for_inference(_PLAIN, lambda *arguments: _fake_forward(*arguments)[0])
 complete_for_inference(
     CACHED, lambda counts, pages, key, value, *call: _fake_forward(*call), ragged_reference.cached
 )

@@ -9,7 +9,7 @@ import transformers
 
 from cute_attn.integrations.transformers import register
 
-NEW_TOKENS, ROUNDS = 64, 11
+NEW_TOKENS, ROUNDS = 64, 21
 
 
 def seconds(model: Any, attention: str, tokens: torch.Tensor, mask: torch.Tensor) -> float:
@@ -39,14 +39,18 @@ def main() -> None:
         for name, padding in (("one prompt", [0]), ("padded batch", [0, 3, 7, prompt // 2])):
             mask = (torch.arange(prompt) >= torch.tensor(padding)[:, None]).long()
             tokens = torch.randint(1, config.vocab_size, mask.shape)
-            # The median leaves out the first round, in which torch's back end plans each length.
+            # The host's speed drifts, so each round is compared within itself. The median leaves
+            # out the first, in which torch's back end plans each length.
             rounds = [
                 [seconds(model, x, tokens, mask) for x in ("sdpa", "cute_attn")]
                 for _ in range(ROUNDS)
             ]
             theirs, ours = (statistics.median(column) for column in zip(*rounds, strict=True))
-            times = f"{theirs * 1e3:.0f} ms -> {ours * 1e3:.0f} ms"
-            print(f"{name} on {device}: {times}, {theirs / ours:.2f}x")
+            low, ratio, high = statistics.quantiles(a / b for a, b in rounds)
+            print(
+                f"{name} on {device}: {theirs * 1e3:.0f} ms -> {ours * 1e3:.0f} ms, "
+                f"{ratio:.3f}x (quartiles {low:.3f} and {high:.3f})"
+            )
 
 
 if __name__ == "__main__":

@@ -185,6 +185,17 @@ struct OpsOver {
   }
 };
 
+// `infer` with no option but these. Each argument of an op costs the host time.
+Tensor plain(Tensor query, Tensor key, Tensor value, double scale, bool is_causal) {
+  Call call{.query = std::move(query),
+            .key = std::move(key),
+            .value = std::move(value),
+            .scale = scale,
+            .left = -1,
+            .right = is_causal ? 0 : -1};
+  return attend(call, call.problem(), nullptr);
+}
+
 using Ops = Call::WithTypes<OpsOver>;
 
 }  // namespace
@@ -198,6 +209,8 @@ STABLE_TORCH_LIBRARY(cute_attn, library) {
       ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)";
   library.def(("forward(" + forward).c_str());
   library.def(("infer(" + call + ") -> Tensor").c_str());
+  library.def(
+      "plain(Tensor query, Tensor key, Tensor value, float scale, bool is_causal) -> Tensor");
   library.def(("backward(" + backward).c_str());
   library.def(("varlen_forward(" + packing + forward).c_str());
   library.def(("varlen_backward(" + packing + backward).c_str());
@@ -211,6 +224,7 @@ STABLE_TORCH_LIBRARY(cute_attn, library) {
 STABLE_TORCH_LIBRARY_IMPL(cute_attn, CUDA, library) {
   library.impl("forward", TORCH_BOX(&Ops::forward));
   library.impl("infer", TORCH_BOX(&Ops::infer));
+  library.impl("plain", TORCH_BOX(&plain));
   library.impl("backward", TORCH_BOX(&Ops::backward));
   library.impl("varlen_forward", TORCH_BOX(&Ops::varlen_forward));
   library.impl("varlen_backward", TORCH_BOX(&Ops::varlen_backward));

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 import cute_attn
+from cute_attn.ops import plain_inference
 
 NAME = "cute_attn"
 
 # Models pass much that attention has no use for. These would change its results.
-_REFUSED = ("indices", "block_indices", "head_mask", "cache", "output_attentions")
+_REFUSED = {"indices", "block_indices", "head_mask", "cache", "output_attentions"}
 
 
 def register() -> None:
@@ -45,12 +46,20 @@ def attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes (batch, heads, tokens, dim), and returns (batch, tokens, heads, dim) and no weights."""
-    for name in _REFUSED:
-        if others.get(name) is not None and others[name] is not False:
+    for name in _REFUSED.intersection(others):
+        if others[name] is not None and others[name] is not False:
             raise NotImplementedError(
                 f'cute_attn: {name} is not supported; use attn_implementation="eager"'
             )
     batch, _, queries, _ = query.shape
+    # A step of `generate` is bound by the host, so its commonest call skips all that follows.
+    if (
+        queries == 1
+        and attention_mask is s_aux is position_bias is cu_seq_lens_q is None
+        and (sliding_window, softcap, dropout) == (None, None, 0)
+        and (out := plain_inference(query, key, value, False, scaling, True)) is not None
+    ):
+        return out.transpose(1, 2), None
     keys = key.shape[2]
     options: dict[str, Any] = {
         "dropout_p": dropout,
