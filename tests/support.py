@@ -25,7 +25,7 @@ def operands(
     return [torch.randn(batch, *shape, device=device, dtype=dtype) for shape in shapes]
 
 
-def only(variant):
+def only(variant, **limits):
     """Restricts the variant's pass to it, and leaves the other passes free."""
     card = torch.cuda.get_device_properties()
     if variant["shared_bytes"] > card.shared_memory_per_block_optin or (
@@ -33,7 +33,7 @@ def only(variant):
     ):
         pytest.skip("this card cannot run the variant")
     others = [name for name in PASSES if name not in variant["name"]]
-    return library.restricted("|".join([f"^{variant['name']}$", *others]))
+    return library.restricted("|".join([f"^{variant['name']}$", *others]), **limits)
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """Output and gradients of the CUDA kernels, over head dims, dtypes and lengths."""
 
+import json
+
 import pytest
 import torch
 from support import (
@@ -14,7 +16,7 @@ from support import (
 )
 
 import cute_attn
-from cute_attn import library
+from cute_attn import attention, library
 
 
 def with_test_dims(variant):
@@ -132,6 +134,69 @@ def test_whole_heads_under_a_window(variant):
         assert_accurate(inputs, window=(70, 40), causal_align="bottom_right")
 
 
+BOTTOM_RIGHT = {"is_causal": True, "causal_align": "bottom_right"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("queries", "keys", "band"),
+    [
+        pytest.param(500, 500, {}, id="full"),
+        pytest.param(500, 500, {"is_causal": True}, id="causal"),
+        pytest.param(300, 700, {"is_causal": True}, id="unseen-keys"),
+        pytest.param(700, 300, BOTTOM_RIGHT, id="blind-queries"),
+        pytest.param(650, 520, {"window": (70, 40)}, id="window"),
+    ],
+)
+@pytest.mark.parametrize("variant", [x for x in VARIANTS if x.values[0]["defers"]])
+def test_deferred_grad_q_in_chunks(variant, queries, keys, band):
+    inputs = operands("cuda", 3, 14, queries, variant["dim"], keys, variant["dim_v"], kv_heads=7)
+    with only(variant, scratch_kib=1):
+        assert cute_attn.explain(*inputs, enable_gqa=True, **band).backward.splits > 1
+        assert_accurate(inputs, enable_gqa=True, with_lse=True, **band)
+
+
+def shares_its_chores(inputs, **options):
+    call, _ = attention.bind(*inputs, **options)
+    return json.loads(torch.ops.cute_attn.explain(False, *call))["passes"][1]["chore_distance"] > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("queries", "keys", "band"),
+    [
+        pytest.param(150, 900, {}, id="full"),
+        pytest.param(333, 1100, BOTTOM_RIGHT, id="causal"),
+        pytest.param(200, 2000, {"window": (5, 800)}, id="unseen-keys"),
+    ],
+)
+@pytest.mark.parametrize("variant", [x for x in VARIANTS if x.values[0]["does_chores"]])
+def test_enough_heads_to_share_the_chores(variant, queries, keys, band):
+    dim, dim_v = variant["dim"] - 8, variant["dim_v"] - 16
+    inputs = operands("cuda", 9, 20, queries, dim, keys, dim_v, kv_heads=10)
+    options = band | {"enable_gqa": True, "sinks": torch.rand(20, device="cuda").requires_grad_()}
+    with only(variant):
+        assert shares_its_chores(inputs, **options)
+        deterministic = variant["name"].endswith("_general")
+        assert_accurate(inputs, with_lse=True, deterministic=deterministic, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize("variant", [x for x in VARIANTS if x.values[0]["does_chores"]][::3])
+def test_chores_of_ragged_heads(variant):
+    inputs = operands("cuda", 1, 40, 19, variant["dim"] - 8, 777, variant["dim_v"] - 16)
+    with only(variant):
+        assert shares_its_chores(inputs)
+        assert_accurate(inputs)
+
+
+@pytest.mark.parametrize("dim", [8, 40, 56, 72, 120])
+def test_adjacent_rows_that_split_sectors(gpu, dim):
+    for queries in (1, 15, 17, 200):
+        assert_accurate(operands(gpu, 16, 8, queries, dim, 77))
+
+
 def test_every_head_dim(gpu):
     for dim in range(1, 257):
         assert_accurate(
@@ -162,7 +227,7 @@ def test_maximum_keeps_rising(gpu, dtype, dim_v):
 @pytest.mark.parametrize("dim", [64, 128, 192, 256, 512])
 def test_repeats_agree(gpu, dim):
     """A race shows as a result that moves. Only dQ's order of additions may vary."""
-    inputs = operands(gpu, 3, 16, 1500, dim)
+    inputs = operands(gpu, 4, 16, 1800, dim)
     grad_out = torch.randn_like(inputs[0])
     first = ours(inputs, grad_out, is_causal=True)
     for _ in range(20):

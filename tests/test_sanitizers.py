@@ -17,8 +17,13 @@ SANITIZER = shutil.which("compute-sanitizer")
         ("memcheck", "kernels", ""),
         ("memcheck", "packed", ""),
         ("memcheck", "kvcache", ""),
-        ("racecheck", "kernels", "sm90 and not blocked"),
-        ("racecheck", "kernels", "not sm90 or blocked"),
+        # In parts that can run side by side.
+        ("racecheck", "kernels", "sm90_forward"),
+        ("racecheck", "kernels", "sm90_backward and not chores"),
+        ("racecheck", "kernels", "chores"),
+        ("racecheck", "kernels", "sm90_blocked"),
+        ("racecheck", "kernels", "sm80_blocked"),
+        ("racecheck", "kernels", "not sm90 and not blocked"),
     ],
 )
 def test_clean(tool, file, subset):

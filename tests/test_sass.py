@@ -60,7 +60,9 @@ def test_sm90_instructions(listings, kernel):
     (code,) = listings[kernel]
     assert "UTMALDG" in code and ("UTMASTG" in code or "decode" in kernel)
     roles = 2 + ("backward" in kernel and THREADS[kernel.rpartition("_")[0]] == 512)
-    assert code.count("USETMAXREG") == roles, "setmaxnreg was ignored"
+    assert code.count("USETMAXREG") == roles * (1 + ("deferred" in kernel)), (
+        "setmaxnreg was ignored"
+    )
     # The last wgmma of a batch signals gsb0. Serialised, every one is a batch.
     products = re.findall(r"HGMMA\..*;", code)
     assert products and sum("gsb0" in line for line in products) <= len(products) / 2, "serialised"

@@ -128,6 +128,7 @@ Gradients differentiate(Call call, const Tensor& grad_out, std::optional<Tensor>
       .grad_lse = grad_lse ? static_cast<const float*>(grad_lse->data_ptr()) : nullptr,
       .sink_terms = call.sinks ? static_cast<float*>(sink_terms.data_ptr()) : nullptr,
       .workspace = plan.workspace,
+      .chores = plan.chores,
       .schedule = plan.schedule,
       .query_links = plan.query_links,
       .key_links = plan.key_links};

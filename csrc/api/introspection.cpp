@@ -42,7 +42,9 @@ Json described(const Variant& variant) {
   json.add("blocked", geometry.columns > 0).add("fp32", geometry.parts > 1);
   json.add("packed", geometry.packed)
       .add("decodes", geometry.decodes)
-      .add("whole_heads", geometry.whole_heads);
+      .add("whole_heads", geometry.whole_heads)
+      .add("defers", geometry.defers)
+      .add("does_chores", geometry.does_chores);
   json.add("threads", geometry.threads).add("shared_bytes", geometry.shared_bytes);
   return json;
 }
@@ -67,11 +69,13 @@ std::string explained(const Call& call, bool mask_needs_grad) {
   Json passes, copies;
   if (!has_no_scores(problem)) {
     const int device = call.query.get_device_index();
-    auto add = [&](const Variant& variant, int64_t blocks, int splits, int64_t scratch_bytes) {
+    auto add = [&](const Variant& variant, int64_t blocks, int splits, int64_t scratch_bytes,
+                   int chore_distance = 0) {
       passes.add(described(variant)
                      .add("blocks", blocks)
                      .add("splits", splits)
                      .add("scratch_bytes", scratch_bytes)
+                     .add("chore_distance", chore_distance)
                      .object());
     };
     Plan forward = plan_for(Pass::forward, problem, device, call.forced_family());
@@ -80,9 +84,7 @@ std::string explained(const Call& call, bool mask_needs_grad) {
     if (mask_needs_grad && problem.dtype != Dtype::fp32)
       mask_plan = plan_mask_gradient(backward, call.mask_shape(), device);
     for (Plan* plan : {&forward, &backward}) {
-      add(*plan->variant, plan->blocks,
-          plan->is_blocked() ? plan->chunking.count(problem) : int{plan->stacking.splits},
-          plan->place(nullptr));
+      add(*plan->variant, plan->blocks, plan->parts(), plan->place(nullptr), plan->chores.distance);
     }
     if (mask_plan) {
       const auto& [variant, gradient] = *mask_plan;

@@ -10,6 +10,14 @@ struct Span {
   int entry, first_row, length;
 };
 
+// A warp's 16 rows of a span, from `first` on, in one head.
+struct RowStrip {
+  Span span;
+  int head, first;
+
+  CUTE_ATTN_HOST_DEVICE constexpr int live_rows() const { return span.length - first; }
+};
+
 // Of the queries, or of the keys. With no pointer set, every sequence has the longest length.
 struct Lengths {
   // Packed: sequence i has the tokens from starts[i] to starts[i + 1]. The pack pass has made them

@@ -1,6 +1,8 @@
 // The arguments that kernels receive.
 #pragma once
 
+#include "attention/chores.h"
+#include "attention/deferred.h"
 #include "attention/mask_gradient.h"
 #include "attention/problem.h"
 #include "attention/schedule.h"
@@ -40,9 +42,11 @@ struct BackwardParams {
   const float* grad_lse;  // Or null.
   float* sink_terms;      // What each query adds to its sink's gradient. Or null.
   Workspace workspace;
+  Chores chores;
   Schedule schedule;
   Links query_links;
   Links key_links;  // For Turnstile.
+  DeferredScores deferred;
 };
 
 struct MaskGradientParams : BackwardParams {
@@ -63,10 +67,15 @@ struct Geometry {
   int slice = 0;             // Columns of the head dim that it takes at a time, if not all.
   bool packed = false;       // It serves packed sequences even as a plain variant.
   bool decodes = false;      // It stacks heads, splits keys and reads caches.
+  bool joins_rows = false;   // It writes adjacent rows of the output as one piece.
   bool whole_heads = false;  // A block of the backward takes all of a head's tiles of keys in turn.
+  bool defers = false;       // It stores dS, and computes dQ in a second launch.
+  bool does_chores = false;  // See Chores.
 
   // Whether dQ is summed in the workspace, between a pass that clears and one that rounds it.
-  constexpr bool accumulates_grad_q() const { return !all_keys && !whole_heads && columns == 0; }
+  constexpr bool accumulates_grad_q() const {
+    return !all_keys && !whole_heads && !defers && columns == 0;
+  }
 };
 
 }  // namespace cute_attn

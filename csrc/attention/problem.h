@@ -86,9 +86,8 @@ struct Problem {
     return !(scale > 0) || softcap > 0 || slopes || mask.any_tile() == TileKind::values;
   }
 
-  constexpr bool needs_general_variant(bool backward) const {
-    return scales_early() || mask.type != Mask::Type::none || dropout.seed ||
-           (backward ? deterministic : sinks != nullptr);
+  constexpr bool has_score_options() const {
+    return scales_early() || mask.type != Mask::Type::none || dropout.seed;
   }
 };
 

@@ -39,7 +39,6 @@ struct QueryTile {
       const Band& band = sequence.band;
       tiles = share_of(band.tiles_seen_by(tile_range(work.tile, stacking.rows), kGeometry.keys),
                        split, stacking.splits);
-
     } else {
       tiles = sequence.band.tiles_seen_by(tile_range(work.tile, kGeometry.queries), kGeometry.keys);
     }

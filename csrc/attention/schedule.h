@@ -19,6 +19,7 @@ struct PackedTile {
 struct Schedule {
   Divisor batch, heads, tiles, tail_heads;
   bool last_tile_first;
+  Range taken;  // The heads of this launch, counted through the batch.
   // Blocks that outlive a tile draw further ones from this counter, which starts at 0 and belongs
   // to one launch. Without it they take every gridDim-th.
   int* tickets = nullptr;
@@ -35,14 +36,22 @@ struct Schedule {
     // Enough short tiles to level a longest tile's head start.
     constexpr int kTailWaves = 3;
     const int tail = uneven ? tiles_in(kTailWaves * resident_blocks, tiles) : 1;
-    return {batch, heads, tiles, lesser(tail, batch * heads), last_tile_first};
+    return {batch, heads, tiles, lesser(tail, batch * heads), last_tile_first, {0, batch * heads}};
   }
 
-  CUTE_ATTN_HOST_DEVICE constexpr int size() const { return batch * heads * tiles; }
+  constexpr Schedule only(Range some_heads) const {
+    Schedule part = *this;
+    part.taken = some_heads;
+    part.tail_heads = lesser(tail_heads, some_heads.size());
+    return part;
+  }
+
+  CUTE_ATTN_HOST_DEVICE constexpr int size() const { return (taken.end - taken.begin) * tiles; }
 
   template <bool kRagged = false>
   CUTE_ATTN_HOST_DEVICE constexpr Work at(int index) const {
-    const int leading_heads = batch * heads - tail_heads;
+    const int leading_heads = taken.end - tail_heads;
+    index += taken.begin * tiles;
     const int in_tail = index - leading_heads * tiles;
     const int head =
         in_tail < 0 ? tiles.quotient(index) : leading_heads + tail_heads.remainder(in_tail);

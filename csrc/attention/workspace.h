@@ -23,9 +23,11 @@ struct Workspace {
 
   float* stats;   // (tile) of QueryStats<tile_queries>
   float* grad_q;  // (tile, tile_queries / 16, dim / 8, atom)
-  float*
-      carried;  // The same for each block that takes whole heads: (block, head of the group, tile).
-  int* tokens;  // (tile, warp), for Turnstile; null if the order of additions is free.
+  // The same for each block that takes whole heads: (block, head of the group, tile).
+  float* carried;
+  int* tokens;    // (tile, warp), for Turnstile; null if the order of additions is free.
+  int* counters;  // All that the launches need to start at 0.
+  int counter_count;
   Divisor tile_queries;
   int tiles;  // Of one head: of one batch entry, or of all packed sequences.
   int dim;    // Padded to the kernel's head dim; 0 if the kernel writes dQ itself.

@@ -7,8 +7,8 @@
 
 namespace cute_attn::blocked {
 
-struct Fp64Engine {
-  static constexpr bool kComputes = true, kStoresFloats = true;
+struct Fp64Engine : EngineDefaults {
+  static constexpr bool kStoresFloats = true;
   static constexpr Config kShape{.columns = 128, .parts = kFp32Parts};
 
   const Fp64Params& params;
@@ -56,13 +56,6 @@ struct Fp64Engine {
     }
   }
 
-  template <class Products>
-  CUTE_DEVICE static void in_turn(int /*depth*/, Products products) {
-    products();
-  }
-
-  CUTE_DEVICE static void drain() {}
-
  private:
   // Whether the operand has a row, or a column, this far along the product's M or N.
   template <bool kDepthDown>
@@ -98,7 +91,7 @@ struct Fp64Engine {
 
 template <bool kBackward>
 CUTE_DEVICE void run_in_fp64(const Fp64Params& params) {
-  Fp64Engine engine{params};
+  Fp64Engine engine{{}, params};
   if (needs_fp64(params)) run_phase<fp16, Fp64Engine::kShape, kBackward>(params, engine, engine);
 }
 

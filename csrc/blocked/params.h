@@ -59,6 +59,7 @@ struct Params {
   Divisor column_tiles;  // For each tile of rows in the schedule; of scores, shares of them.
   Links links;
   Source inputs[4];
+  int input_count;
   Magnitudes* magnitudes;  // Of an fp32 call; null if it takes fp64 products from the start.
 
   // Of the scores.

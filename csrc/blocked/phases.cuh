@@ -1,12 +1,9 @@
-// The phases of blocked attention, written once over a family's Engine:
+// The phases of blocked attention, written once over a family's Engine. Beside EngineDefaults:
 //
-//   kComputes                 false for a role that only loads
-//   kStoresFloats             whether scores go to scratch whole; then it needs no store
 //   zeros<N>(), matrix(sum)   a 128 x N accumulator; each warp holds 16 whole rows
 //   multiply<kA, kB>(sum, input, a, b, depth, unit)
 //                             sum += inputs[input] inputs[input + 1] from positions a and b on; a
 //                             flag says that the operand's rows run along the depth
-//   in_turn(depth, products)  calls products(), which multiplies this much depth in all
 //   store(fragment, which, source, index)
 #pragma once
 
@@ -14,6 +11,20 @@
 #include "blocked/parts.cuh"
 
 namespace cute_attn::blocked {
+
+struct EngineDefaults {
+  static constexpr bool kComputes = true;       // False for a role that only loads.
+  static constexpr bool kStoresFloats = false;  // Scores go to scratch whole, without `store`.
+
+  // `products` multiplies this much depth in all.
+  template <class Products>
+  CUTE_DEVICE static void in_turn(int /*depth*/, Products products) {
+    products();
+  }
+
+  // Waits for the stores.
+  CUTE_DEVICE static void drain() {}
+};
 
 // Of the product of inputs[input] and the next.
 template <Config kConfig, class Engine>

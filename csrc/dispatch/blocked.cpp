@@ -125,9 +125,10 @@ class ChunkRunner {
       }
     };
     list(params.inputs, &StageParams::Item::staged);
+    params.input_count = inputs.size();
 
     // In fp32 the device decides which of the two launches does the work.
-    if (!fp64_only_) launch_variant(params, blocks, inputs.size());
+    if (!fp64_only_) run_variant(*plan_.variant, blocks, params, queue_);
     if (is_fp32()) {
       Fp64Params in_fp64{params};
       list(in_fp64.originals, &StageParams::Item::whole);
@@ -150,16 +151,6 @@ class ChunkRunner {
             .columns = role <= Role::key ? problem_.dim : problem_.dim_v,
             .lengths = of_queries ? problem_.query_lengths : problem_.key_lengths,
             .role = role};
-  }
-
-  void launch_variant(const Params& params, int blocks, int inputs) const {
-    const Kernel kernel = kernel_of(*plan_.variant, problem_.dtype, queue_.device);
-    if (plan_.variant->family == Family::sm90) {
-      const auto extended = with_tensor_maps(params, inputs);
-      kernel.launch(blocks, geometry_.threads, &extended, queue_.stream);
-    } else {
-      kernel.launch(blocks, geometry_.threads, &params, queue_.stream);
-    }
   }
 
   const Plan& plan_;

@@ -1,10 +1,9 @@
-// Which variant is fastest for a problem: a rule over sizes, with no table of shapes.
+// Which variants can serve a problem, and which of those is fastest.
 #pragma once
 
-#include <algorithm>
 #include <optional>
 
-#include "dispatch/strips.h"
+#include "dispatch/estimate.h"
 
 namespace cute_attn {
 
@@ -31,6 +30,13 @@ constexpr bool serves_lengths(const Variant& variant, const Problem& problem) {
   return !geometry.all_keys || problem.keys <= geometry.keys;
 }
 
+constexpr bool needs_general(const Variant& variant, const Problem& problem) {
+  return problem.has_score_options() ||
+         (variant.pass == Pass::forward
+              ? problem.sinks != nullptr
+              : problem.deterministic && variant.geometry.accumulates_grad_q());
+}
+
 constexpr bool serves(const Variant& variant, const Problem& problem, const Card& card) {
   const Geometry& geometry = variant.geometry;
   const bool needs_blocks =
@@ -39,8 +45,7 @@ constexpr bool serves(const Variant& variant, const Problem& problem, const Card
          (needs_blocks || geometry.columns == 0) && geometry.dim >= problem.dim &&
          geometry.dim_v >= problem.dim_v && geometry.shared_bytes <= card.shared_bytes &&
          (variant.family == Family::sm80 || card.capability == 90) &&
-         (variant.general || !problem.needs_general_variant(variant.pass != Pass::forward)) &&
-         serves_lengths(variant, problem);
+         (variant.general || !needs_general(variant, problem)) && serves_lengths(variant, problem);
 }
 
 constexpr bool is_short_backward(const Variant& variant) {
@@ -50,47 +55,6 @@ constexpr bool is_short_backward(const Variant& variant) {
 constexpr bool is_twice_as_wide(const Variant& variant, const Variant& other) {
   return variant.family == other.family && variant.geometry.columns == 0 &&
          !variant.geometry.decodes && variant.geometry.dim_v >= 2 * other.geometry.dim_v;
-}
-
-// In microseconds, as if the card's SMs were an H100's. Only the order of two estimates matters.
-constexpr double estimated_time(const Variant& variant, const Problem& problem, const Card& card) {
-  constexpr double kReferenceSms = 132, kBytesPerMicrosecond = 2.5e6;
-  constexpr double kStepsToStartAndEnd = 0.5, kGeneralSlowdown = 1.1, kTimeOfAPass = 3;
-  constexpr double kTimeToSetUpTma = 2;
-  const Geometry& geometry = variant.geometry;
-  const Strips strips(variant, problem, card);
-  const bool backward = variant.pass == Pass::backward;
-  const int step = greater(geometry.columns, geometry.slice);
-  const int dims = step ? padded(problem.dim, step) + padded(problem.dim_v, step)
-                        : geometry.dim + geometry.dim_v;
-  const double tile_flop = (backward ? 5 : 2) * double(geometry.queries) * geometry.keys * dims;
-  // TMA pays by the row of a box, and dearly if that starts within a sector of memory.
-  constexpr double kSplitSectorSlowdown = 1.4;
-  const bool splits_sectors = variant.family == Family::sm90 && !backward &&
-                              panel_width(geometry.dim) < 64 && problem.dim % 16 != 0;
-  const double tile_time = tile_flop * kReferenceSms / (variant.tflops * 1e6) *
-                           (variant.general ? kGeneralSlowdown : 1) *
-                           (splits_sectors ? kSplitSectorSlowdown : 1);
-  const double steps = strips.steps + kStepsToStartAndEnd;
-  const int count = strips.count();
-  // Uneven strips even out over the SMs; equal ones come in whole waves.
-  const double waves = strips.band.is_uneven() && !geometry.whole_heads
-                           ? std::max(double(count) / card.sms, 1.0)
-                           : tiles_in(count, card.sms);
-  // dQ's accumulators are cleared, updated and read.
-  const bool accumulates = backward && geometry.accumulates_grad_q();
-  const double workspace_bytes =
-      accumulates * 12.0 * Workspace::make(problem, geometry.queries, 0, 0).tile_count(problem) *
-      geometry.queries * geometry.dim;
-  const int splits = strips.stacking.splits;
-  const double combine_time = splits == 1 ? 0
-                                          : kTimeOfAPass + 8.0 * splits * problem.query_count() *
-                                                               problem.dim_v / kBytesPerMicrosecond;
-  // A variant reaches its rate only with all its blocks on an SM.
-  const double least_waves = 0.7 * variant.blocks_per_sm;
-  return std::max(waves, least_waves) * steps * tile_time + workspace_bytes / kBytesPerMicrosecond +
-         combine_time + accumulates * kTimeOfAPass +
-         (variant.family == Family::sm90) * kTimeToSetUpTma;
 }
 
 [[noreturn]] inline void refuse(Pass pass, const Problem& problem, const Card& card,
@@ -114,7 +78,7 @@ inline const Variant& choose(Pass pass, const Problem& problem, const Card& card
                              std::span<const Variant* const> available,
                              std::optional<Family> forced) {
   const Variant* best = nullptr;
-  double best_time = 0;
+  double best_time = INFINITY;
   for (const Variant* variant : available) {
     // To save the host's time: twice the width does not win.
     if (variant->pass != pass || (best && is_twice_as_wide(*variant, *best)) ||
@@ -123,7 +87,7 @@ inline const Variant& choose(Pass pass, const Problem& problem, const Card& card
       continue;
     }
     const double time = estimated_time(*variant, problem, card);
-    if (!best || time < best_time) best = variant, best_time = time;
+    if (time < best_time) best = variant, best_time = time;
   }
   if (!best) refuse(pass, problem, card, forced);
   return *best;

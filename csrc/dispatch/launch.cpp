@@ -29,15 +29,22 @@ std::vector<const Variant*>& allowed_variants() {
   return allowed;
 }
 
-template <class Params>
-void run_attention(const Plan& plan, const Params& params, Queue queue) {
-  const Geometry& geometry = plan.variant->geometry;
-  const Kernel kernel = kernel_of(*plan.variant, params.problem.dtype, queue.device);
-  if (plan.variant->family == Family::sm90) {
-    const auto extended = with_tensor_maps(params, geometry);
-    kernel.launch(plan.blocks, geometry.threads, &extended, queue.stream);
-  } else {
-    kernel.launch(plan.blocks, geometry.threads, &params, queue.stream);
+// Two launches for each chunk of heads, each with a counter of its own.
+void run_deferring_backward(const Plan& plan, BackwardParams params, Queue queue) {
+  int* tickets = plan.schedule.tickets;
+  auto launch = [&](const Schedule& whole, Range heads) {
+    params.schedule = whole.only(heads);
+    params.schedule.tickets = tickets++;
+    run_variant(*plan.variant, lesser(params.schedule.size(), plan.blocks), params, queue);
+  };
+  for (int i = 0; i < plan.deferral.chunks(); ++i) {
+    const Range kv_heads = plan.deferral.chunk(i);
+    const Range heads{kv_heads.begin * plan.problem.group, kv_heads.end * plan.problem.group};
+    params.deferred = plan.deferral.scores;
+    params.deferred.first_head = heads.begin;
+    launch(plan.schedule, kv_heads);
+    params.deferred.is_complete = true;
+    launch(plan.grad_q_schedule, heads);
   }
 }
 
@@ -85,7 +92,7 @@ void run_forward(const Plan& plan, ForwardParams params, Queue queue) {
   }
   summarize_mask(plan, queue);
   if (plan.is_blocked()) return run_blocked_forward(plan, params, queue);
-  run_attention(plan, params, queue);
+  run_variant(*plan.variant, plan.blocks, params, queue);
   if (params.partials.out) {
     run_pass("combine", name_of(params.problem.dtype),
              tiles_in(params.problem.query_count(), passes::kCombineRows),
@@ -95,16 +102,18 @@ void run_forward(const Plan& plan, ForwardParams params, Queue queue) {
 
 void run_backward(const Plan& plan, BackwardParams params, Fp32MaskGradient grad_mask,
                   Queue queue) {
-  const std::string_view dtype = name_of(params.problem.dtype);
-  const int64_t query_blocks = passes::query_blocks(params);
+  auto run_chores = [&](std::string_view name) {
+    run_pass(name, name_of(params.problem.dtype),
+             tiles_in(plan.chores.strips_of_a_pass(), passes::kChoreWarps),
+             32 * passes::kChoreWarps, params, queue);
+  };
   if (params.problem.is_packed()) pack_sequences(plan, params, queue);
   summarize_mask(plan, queue);
-  run_pass("prepare", dtype, query_blocks, passes::prepare_threads(params.problem), params, queue);
+  run_chores("prepare");
   if (plan.is_blocked()) return run_blocked_backward(plan, params, grad_mask, queue);
-  if (plan.blocks > 0) run_attention(plan, params, queue);
-  if (params.workspace.grad_q) {
-    run_pass("finalize", dtype, query_blocks, passes::kFinalizeThreads, params, queue);
-  }
+  if (plan.variant->geometry.defers) return run_deferring_backward(plan, params, queue);
+  if (plan.blocks > 0) run_variant(*plan.variant, plan.blocks, params, queue);
+  if (params.workspace.grad_q) run_chores("finalize");
 }
 
 void run_mask_gradient(const MaskGradientPlan& plan, const BackwardParams& params, Queue queue) {

@@ -14,12 +14,15 @@ struct Plan {
   int blocks;
   Links query_links = {}, key_links = {};  // Those with no columns are not used.
   Workspace workspace = {};                // Of a backward.
+  Chores chores = {};
 
   // Of a fused variant.
   Schedule schedule = {};
   bool draws_tickets = false;
   Stacking stacking = {};
   Partials partials = {};
+  Deferral deferral = {};
+  Schedule grad_q_schedule = {};  // If dQ is deferred.
 
   blocked::Chunking chunking = {};  // Of a blocked variant, which has a schedule for each launch.
 
@@ -42,12 +45,14 @@ struct Plan {
       workspace = Workspace::make(problem, geometry.queries,
                                   geometry.accumulates_grad_q() ? geometry.dim : 0,
                                   chosen.family == Family::sm90 ? 4 : 1);
+      chores = Chores::make(problem, workspace);
     }
     if (is_blocked()) {
       chunking = blocked::Chunking::make(problem, geometry, is_backward(), scratch_limit, blocks);
     } else if (geometry.all_keys && !is_backward()) {
       plan_runs(strips);
     } else {
+      if (geometry.defers) plan_deferral(strips, scratch_limit);
       plan_schedule(strips);
     }
   }
@@ -56,6 +61,12 @@ struct Plan {
   bool is_blocked() const { return variant->geometry.columns > 0; }
   bool skips_tiles() const { return query_links.columns || key_links.columns; }
   bool summarizes_mask() const { return problem.mask.type == Mask::Type::boolean || skips_tiles(); }
+
+  // Chunks of the scores, or splits of the keys.
+  int parts() const {
+    if (variant->geometry.defers) return deferral.chunks();
+    return is_blocked() ? chunking.count(problem) : int{stacking.splits};
+  }
 
   // Points the plan into scratch memory, and returns how many bytes of it that takes.
   int64_t place(void* scratch) {
@@ -68,6 +79,7 @@ struct Plan {
         arena.place(workspace.carried,
                     blocks * problem.group * workspace.tiles * geometry.queries * geometry.dim);
       }
+      arena.place(deferral.scores.data, deferral.heads * deferral.head_elements);
       arena.place(workspace.stats, rows * kStatsPerQuery);
       arena.place(workspace.tokens,
                   problem.deterministic && workspace.dim ? tiles * Workspace::kTokensPerTile : 0);
@@ -92,7 +104,11 @@ struct Plan {
       arena.place(schedule.packed_tiles, is_blocked() ? 0 : 2 * schedule.tiles);
     }
     if (is_blocked()) chunking.place(arena, problem, variant->geometry, is_backward());
-    arena.place(schedule.tickets, draws_tickets);
+    const int tickets = variant->geometry.defers ? 2 * deferral.chunks() : draws_tickets;
+    workspace.counter_count = tickets + (chores.distance ? chores.kv_heads : 0);
+    arena.place(workspace.counters, workspace.counter_count);
+    schedule.tickets = tickets ? workspace.counters : nullptr;
+    chores.finished = scratch && chores.distance ? workspace.counters + tickets : nullptr;
     return arena.bytes();
   }
 
@@ -119,19 +135,40 @@ struct Plan {
     blocks = lesser(schedule.size(), blocks);
   }
 
+  void plan_deferral(const Strips& strips, int64_t scratch_limit) {
+    deferral = Deferral(variant->geometry, problem, strips, blocks, scratch_limit);
+    const Strips second = Strips::of_grad_q(*variant, problem);
+    grad_q_schedule = Schedule::make(second.batch, second.heads, second.per_head,
+                                     second.band.is_uneven(), /*last_tile_first=*/true, blocks);
+  }
+
+  // Where a query meets few keys, memory bounds the products too, and the passes use it better.
+  void plan_chores(const Strips& strips) {
+    constexpr double kMargin = 1.6;  // Blocks draw their next tile early, and drift apart.
+    const double keys_of_a_query =
+        strips.steps * strips.per_head * strips.height / (problem.group * workspace.tiles);
+    if (keys_of_a_query < (workspace.dim > 64 ? 768 : 512)) return;
+    chores.share(schedule, kMargin * blocks * std::min(strips.unevenness, 1e3));
+  }
+
   void plan_schedule(const Strips& strips) {
+    const Geometry& geometry = variant->geometry;
     const bool persistent = variant->family == Family::sm90, backward = is_backward();
-    const bool uneven = strips.band.is_uneven() || skips_tiles() || problem.is_packed();
-    // Interleaved heads push each other's Q, dO and dQ out of L2, so a backward's tail is shorter.
-    const int tail_blocks = backward ? greater(blocks / 3, 1) : blocks;
+    const bool adds_to_grad_q = backward && !geometry.defers;
+    const bool is_foreseen = !skips_tiles() && !problem.is_packed();  // How long each tile takes.
+    const bool uneven = strips.band.is_uneven() || !is_foreseen;
+    // Interleaved heads push each other's Q, dO and dQ out of L2, so that tail is shorter.
+    const int tail_blocks = adds_to_grad_q ? greater(blocks / 3, 1) : blocks;
     // Under a causal mask the last queries see most keys, and the first keys are seen most.
     schedule = Schedule::make(strips.batch, strips.heads, strips.per_head, uneven,
                               /*last_tile_first=*/!backward, tail_blocks);
-    schedule.strictly_ordered = persistent && backward && problem.deterministic;
+    if (geometry.does_chores && is_foreseen) plan_chores(strips);
+    schedule.strictly_ordered =
+        chores.distance > 0 || (persistent && workspace.dim > 0 && problem.deterministic);
     // Heads that lie side by side are better read together, unless the bias is the larger part.
     schedule.batch_inside =
         problem.mask.heads > problem.mask.batches && problem.mask.query_stride && skips_tiles();
-    blocks = persistent ? lesser(schedule.size(), blocks) : schedule.size();
+    if (!geometry.defers) blocks = persistent ? lesser(schedule.size(), blocks) : schedule.size();
     draws_tickets = schedule.strictly_ordered ||
                     (blocks < schedule.size() && (uneven || backward || problem.is_cached()));
   }

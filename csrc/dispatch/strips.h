@@ -14,11 +14,21 @@ struct Strips {
   int height, width;
   int batch, heads, per_head;
   Stacking stacking = {};
-  double steps;  // Of the mean strip.
+  double steps;       // Of the mean strip.
+  double unevenness;  // The longest strip over that one.
 
-  constexpr Strips(const Variant& variant, const Problem& problem, const Card& card) {
-    const Geometry& geometry = variant.geometry;
-    const bool by_keys = variant.pass == Pass::backward;
+  constexpr Strips(const Variant& variant, const Problem& problem, const Card& card)
+      : Strips(variant.geometry, variant.pass == Pass::backward, problem,
+               card.sms * variant.blocks_per_sm) {}
+
+  // Those of the second launch of a backward that defers dQ.
+  static constexpr Strips of_grad_q(const Variant& variant, const Problem& problem) {
+    return {
+        {.queries = DeferredScores::kGradQRows, .keys = variant.geometry.keys}, false, problem, 0};
+  }
+
+  constexpr Strips(const Geometry& geometry, bool by_keys, const Problem& problem,
+                   int resident_blocks) {
     if (geometry.decodes) stacking = Stacking::make(problem, geometry.queries);
     band = by_keys ? problem.longest_band().transposed() : problem.longest_band();
     height = by_keys ? geometry.keys : geometry.queries / stacking.heads;
@@ -26,29 +36,39 @@ struct Strips {
     batch = problem.batch;
     heads = by_keys || geometry.decodes ? problem.kv_heads() * stacking.stacks : int{problem.heads};
     per_head = tiles_in(band.rows, height);
-    steps = mean_tiles() * (by_keys ? int{problem.group} : 1);
-    if (geometry.whole_heads) steps *= per_head, per_head = 1;
+    sample_steps();
+    if (by_keys) steps *= problem.group;
+    if (geometry.whole_heads) steps *= per_head, per_head = 1, unevenness = 1;
     if (problem.is_packed()) {
       // The lengths are unknown here, but each wastes less than a tile.
       const int tokens = (by_keys ? problem.key_lengths : problem.query_lengths).tokens;
       per_head = std::min(int64_t{batch} * per_head, int64_t{tokens / height + batch});
       batch = 1;
     }
-    if (geometry.decodes) split_keys(card.sms * variant.blocks_per_sm);
+    if (geometry.decodes) split_keys(resident_blocks);
   }
 
   constexpr int count() const { return batch * heads * per_head; }
 
+  // How long so many take, in mean strips. Uneven ones even out; equal ones come in whole waves.
+  constexpr double waves(int strips, int blocks) const {
+    return unevenness > 1.1 ? std::max(double(strips) / blocks, unevenness)
+                            : tiles_in(strips, blocks);
+  }
+
  private:
-  // From a sample, evenly spread.
-  constexpr double mean_tiles() const {
+  constexpr void sample_steps() {
     const int samples = band.is_uneven() ? lesser(per_head, 16) : 1;
-    double total = 0;
+    auto steps_of = [&](int strip) {
+      return band.tiles_seen_by(tile_range(strip, height), width).size();
+    };
+    int total = 0, most = steps_of(0);
     for (int i = 0; i < samples; ++i) {
-      const int strip = (2 * i + 1) * int64_t{per_head} / (2 * samples);
-      total += band.tiles_seen_by(tile_range(strip, height), width).size();
+      const int own = steps_of((2 * i + 1) * int64_t{per_head} / (2 * samples));
+      total += own, most = greater(most, own);
     }
-    return total / samples;
+    steps = double(total) / samples;
+    unevenness = (most + 1) / (steps + 1);
   }
 
   // Into as many parts as fill a few whole waves, if that pays for combining them.

@@ -4,8 +4,6 @@
 
 #include <bit>
 
-#include "dispatch/runtime.h"
-
 namespace cute_attn {
 namespace {
 
@@ -90,8 +88,9 @@ sm90::ForwardParams with_tensor_maps(const ForwardParams& params, const Geometry
           q.map(params.q, geometry.decodes ? sm90::kWarpRows : geometry.queries),
           k.map(params.k, key_rows),
           v.map(params.v, key_rows),
-          out.map(params.out, sm90::kWarpRows),
-          mask_map(params.problem, geometry)};
+          geometry.decodes ? sm90::TensorMap{} : out.map(params.out, sm90::kWarpRows),
+          mask_map(params.problem, geometry),
+          params.out.row_stride == out.dim && out.dim % 16 != 0};
 }
 
 sm90::BackwardParams with_tensor_maps(const BackwardParams& params, const Geometry& geometry) {
@@ -100,6 +99,7 @@ sm90::BackwardParams with_tensor_maps(const BackwardParams& params, const Geomet
           q.map(params.q, geometry.queries),
           k.map(params.k, geometry.keys),
           v.map(params.v, geometry.keys),
+          params.chores.distance ? out.map(params.out, geometry.queries) : sm90::TensorMap{},
           out.map(params.grad_out, geometry.queries),
           geometry.whole_heads ? q.map(params.grad_q, sm90::kWarpRows) : sm90::TensorMap{},
           k.map(params.grad_k, sm90::kWarpRows),
@@ -107,7 +107,7 @@ sm90::BackwardParams with_tensor_maps(const BackwardParams& params, const Geomet
           mask_map(params.problem, geometry)};
 }
 
-sm90::BlockedParams with_tensor_maps(const blocked::Params& params, int inputs) {
+sm90::BlockedParams with_tensor_maps(const blocked::Params& params, const Geometry&) {
   constexpr int kBox = 64;
   // The next step of a product reads the 128 bytes beside these.
   auto map = [&](const blocked::Source& source, int rows) {
@@ -121,8 +121,8 @@ sm90::BlockedParams with_tensor_maps(const blocked::Params& params, int inputs) 
         .map(source.operand, rows);
   };
   sm90::BlockedParams extended{params};
-  for (int i = 0; i < inputs; ++i) extended.input_maps[i] = map(params.inputs[i], kBox);
-  for (int i = 0; i < inputs / 2; ++i) {
+  for (int i = 0; i < params.input_count; ++i) extended.input_maps[i] = map(params.inputs[i], kBox);
+  for (int i = 0; i < params.input_count / 2; ++i) {
     if (params.phase == blocked::Phase::scores) {
       extended.output_maps[i] = map(params.scores[i], sm90::kWarpRows);
     } else if (params.problem.dtype != Dtype::fp32) {

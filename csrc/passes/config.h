@@ -5,43 +5,7 @@
 
 namespace cute_attn::passes {
 
-// A block takes this many queries of one head. Every backward tile is a multiple of it.
-constexpr int kQueriesPerBlock = 32;
-constexpr int kMaxPrepareThreads = 256;
-constexpr int kFinalizeThreads = 128;
-
-constexpr int prepare_threads(const Problem& problem) {
-  return kMaxPrepareThreads / (problem.dim_v <= 32 ? 2 : 1);
-}
-
-struct QueryBlock {
-  Sequence sequence;
-  int head;
-  int first_query;     // Negative if the block's place in the workspace is no sequence's.
-  int64_t first_tile;  // Of this head of the sequence, in the workspace.
-};
-
-constexpr int64_t query_blocks(const BackwardParams& params) {
-  const Workspace& workspace = params.workspace;
-  return workspace.tile_count(params.problem) * (workspace.tile_queries / kQueriesPerBlock);
-}
-
-CUTE_ATTN_HOST_DEVICE QueryBlock query_block(const BackwardParams& params, unsigned index) {
-  const Problem& problem = params.problem;
-  const Workspace& workspace = params.workspace;
-  const unsigned per_head = workspace.tiles * (workspace.tile_queries / kQueriesPerBlock);
-  int batch = index / per_head, query = index % per_head * kQueriesPerBlock;
-  const int head = problem.heads.take(batch);
-  if (problem.is_packed()) {
-    auto first_query = [&](int i) {
-      return workspace.packed_tile(i, problem.query_lengths.starts[i]) * workspace.tile_queries;
-    };
-    batch = first_where({1, problem.batch}, [&](int i) { return first_query(i) > query; }) - 1;
-    query -= first_query(batch);
-  }
-  const Sequence sequence = problem.sequence(batch);
-  return {sequence, head, query, workspace.first_tile(problem, sequence, head)};
-}
+constexpr int kChoreWarps = 4;
 
 constexpr int kCombineRows = 4;
 

@@ -1,12 +1,11 @@
 // The entry points of the passes.
 #include "passes/append.cuh"
+#include "passes/chores.cuh"
 #include "passes/combine.cuh"
 #include "passes/entry.cuh"
-#include "passes/finalize.cuh"
 #include "passes/link.cuh"
 #include "passes/merge.cuh"
 #include "passes/pack.cuh"
-#include "passes/prepare.cuh"
 #include "passes/summarize.cuh"
 
 using namespace cute_attn;
@@ -17,8 +16,8 @@ using fp32 = float;
   CUTE_ATTN_ENTRY(name##_fp16, name<fp16>, Params, threads) \
   CUTE_ATTN_ENTRY(name##_bf16, name<bf16>, Params, threads)
 
-CUTE_ATTN_PASS(prepare, BackwardParams, kMaxPrepareThreads)
-CUTE_ATTN_PASS(finalize, BackwardParams, kFinalizeThreads)
+CUTE_ATTN_PASS(prepare, BackwardParams, 32 * kChoreWarps)
+CUTE_ATTN_PASS(finalize, BackwardParams, 32 * kChoreWarps)
 CUTE_ATTN_PASS(summarize, Problem, kMaskThreads)
 CUTE_ATTN_PASS(combine, ForwardParams, 32 * kCombineRows)
 CUTE_ATTN_PASS(merge, MergeParams, kMergeThreads)
@@ -28,7 +27,7 @@ CUTE_ATTN_ENTRY(summarize_bool, summarize<uint8_t>, Problem, kMaskThreads)
 CUTE_ATTN_ENTRY(merge_fp32, merge<fp32>, MergeParams, kMergeThreads)
 CUTE_ATTN_ENTRY(merge_backward_fp32, merge_backward<fp32>, MergeParams, kMergeThreads)
 CUTE_ATTN_ENTRY(link_tiles, passes::link, LinkParams, kMaskThreads)
-CUTE_ATTN_ENTRY(prepare_fp32, prepare<fp32>, BackwardParams, kMaxPrepareThreads)
+CUTE_ATTN_ENTRY(prepare_fp32, prepare<fp32>, BackwardParams, 32 * kChoreWarps)
 CUTE_ATTN_ENTRY(pack_sequences, pack, PackParams, kPackThreads)
 CUTE_ATTN_ENTRY(append_half, append<uint16_t>, AppendParams, 32 * kAppendRows)
 CUTE_ATTN_ENTRY(append_fp32, append<uint32_t>, AppendParams, 32 * kAppendRows)

@@ -101,4 +101,32 @@ CUTE_DEVICE const uint32_t* registers(const Tensor& fragment) {
   return reinterpret_cast<const uint32_t*>(fragment.data());
 }
 
+// Calls visit(r, first, vector) for both rows that a thread has of a warp's 16. A quad's vectors
+// are the 32 columns from `first` on: it transposes the 4 x 4 registers that it has of those.
+template <class Tensor, class Visit>
+CUTE_DEVICE void for_each_row_vector(const Tensor& fragment, Visit visit) {
+  constexpr int kAtoms = sizeof(Tensor) / 8;
+  static_assert(kAtoms % kQuad == 0, "the fragment has 16-bit values, in multiples of 32 columns");
+  CUTE_UNROLL
+  for (int i = 0; i < kAtoms / kQuad * 2; ++i) {
+    const int first = i / 2 * kQuad, half = i % 2;
+    uint32_t words[kQuad];
+    CUTE_UNROLL
+    for (int j = 0; j < kQuad; ++j) words[j] = registers(fragment)[2 * (first + j) + half];
+    CUTE_UNROLL
+    for (int bit = 1; bit < kQuad; bit *= 2) {
+      const bool is_high = lane_index() & bit;
+      CUTE_UNROLL
+      for (int j = 0; j < kQuad; ++j) {
+        if (j & bit) continue;
+        const uint32_t other =
+            __shfl_xor_sync(kWholeWarp, is_high ? words[j] : words[j + bit], bit);
+        words[j] = is_high ? other : words[j];
+        words[j + bit] = is_high ? words[j + bit] : other;
+      }
+    }
+    visit(half, 8 * first, uint4{words[0], words[1], words[2], words[3]});
+  }
+}
+
 }  // namespace cute_attn

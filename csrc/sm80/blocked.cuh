@@ -10,8 +10,7 @@
 namespace cute_attn::sm80 {
 
 template <class Element, auto kConfig>
-struct BlockedEngine {
-  static constexpr bool kComputes = true, kStoresFloats = false;
+struct BlockedEngine : blocked::EngineDefaults {
   static constexpr blocked::Config kShape = kConfig.shape;
   static constexpr int kDepth = kConfig.depth, kParts = kShape.parts, kStages = kShape.stages;
   static constexpr int kThreads = 32 * kConfig.warps;
@@ -95,13 +94,6 @@ struct BlockedEngine {
     store_pairs(Mma::matrix(fragment), rows_at(target, at));
   }
 
-  template <class Products>
-  CUTE_DEVICE static void in_turn(int /*depth*/, Products products) {
-    products();
-  }
-
-  CUTE_DEVICE static void drain() {}
-
  private:
   template <bool kDepthDown>
   CUTE_DEVICE static auto advanced(blocked::Source::Index at, int steps, int part) {
@@ -123,7 +115,7 @@ template <class Element, auto kConfig, bool kGeneral>
 CUTE_DEVICE void run_blocked(const blocked::Params& params, char* shared_memory) {
   using Engine = BlockedEngine<Element, kConfig>;
   if (Engine::kParts > 1 && blocked::needs_fp64(params)) return;
-  const Engine engine{params, shared_memory};
+  const Engine engine{{}, params, shared_memory};
   blocked::run_phase<Element, Engine::kShape, kConfig.pass == Pass::backward>(params, engine,
                                                                               engine);
 }

@@ -42,7 +42,13 @@ struct ShortForwardConfig {
 
   constexpr Geometry geometry() const {
     const int elements = 2 * 2 * (queries + keys) * dim;
-    return {dim, dim, queries, keys, 32 * warps, elements * kElementBytes, true};
+    return {.dim = dim,
+            .dim_v = dim,
+            .queries = queries,
+            .keys = keys,
+            .threads = 32 * warps,
+            .shared_bytes = elements * kElementBytes,
+            .all_keys = true};
   }
 };
 
@@ -68,8 +74,13 @@ struct BackwardConfig {
     const int score_tiles = warps_own_keys() ? 1 : 2;
     const int elements = (keys + stages * queries) * (dim + dim_v) + score_tiles * keys * queries;
     const int stats_bytes = stages * queries * kStatsPerQuery * int{sizeof(float)};
-    return {dim,     dim_v, queries, keys, 32 * warps, elements * kElementBytes + stats_bytes,
-            all_keys};
+    return {.dim = dim,
+            .dim_v = dim_v,
+            .queries = queries,
+            .keys = keys,
+            .threads = 32 * warps,
+            .shared_bytes = elements * kElementBytes + stats_bytes,
+            .all_keys = all_keys};
   }
 };
 
@@ -109,7 +120,13 @@ struct ShortBackwardConfig {
   constexpr Geometry geometry() const {
     const int elements = (2 * 4 + 3) * length * dim + 2 * length * length;
     const int stats_bytes = 2 * length * kStatsPerQuery * int{sizeof(float)};
-    return {dim, dim, length, length, 32 * warps, elements * kElementBytes + stats_bytes, true};
+    return {.dim = dim,
+            .dim_v = dim,
+            .queries = length,
+            .keys = length,
+            .threads = 32 * warps,
+            .shared_bytes = elements * kElementBytes + stats_bytes,
+            .all_keys = true};
   }
 };
 

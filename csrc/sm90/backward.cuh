@@ -37,6 +37,7 @@ struct BackwardShared {
   // Of the dS of this step, and the K of this item.
   template <class Term>
   CUTE_DEVICE void start_grad_q(Term& term, unsigned count, unsigned item) {
+    cutlass::arch::fence_view_async_shared();  // Here, because the writers have less time for it.
     start_multiply(term, operand(grad_scores[grad_scores_ring.stage(count)].transposed()),
                    operand(tiles.k[rings.k.stage(item)].transposed()));
   }
@@ -73,6 +74,10 @@ CUTE_DEVICE void compute_grad_q(const BackwardParams& params,
       grad_q.conclude();
     }
     rings.k.release(item);
+    if (has_chores<kConfig>(params)) {
+      await_landing();
+      rings.finished.acquire(item).arrive_as_warp();
+    }
   }
   await_stores();
 }
@@ -99,18 +104,10 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
     set_zero(tKrdK);
     set_zero(tVrdV);
 
-    auto& sK = tiles.k[rings.k.stage(item)];
-    auto own_rows = [&](auto& keys) {
-      if constexpr (kConfig.kv_in_registers) {
-        return load_rows(keys.view(), warp * kWarpRows);
-      } else {
-        return operand(keys.view(), warpgroup * kWarpgroupRows);
-      }
-    };
     rings.v.wait(item);
-    const auto v = own_rows(tiles.v[rings.v.stage(item)]);
+    const auto v = left_operand<kConfig.kv_in_registers>(tiles.v[rings.v.stage(item)], warp);
     rings.k.wait(item);
-    const auto k = own_rows(sK);
+    const auto k = left_operand<kConfig.kv_in_registers>(tiles.k[rings.k.stage(item)], warp);
 
     CUTE_NO_UNROLL
     for (auto step = tile.walk.first(); tile.walk.has(step); ++count) {
@@ -120,7 +117,6 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
 
       rings.q.wait(count);
       start_multiply(tSrP, k, operand(sQ.view()));
-      rings.grad_out.wait(count);
       start_multiply(tSrdS, v, operand(sdO.view()));
       const Site site = tile.site(step);
       step = tile.walk.after(step);
@@ -134,11 +130,11 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
       start_multiply_add(tKrdK, ds, operand(sQ.transposed()));
 
       Barrier& written = ds_ring.acquire(count);
-      store_rows(ds, grad_scores[ds_ring.stage(count)].view(), warp * kWarpRows);
-      publish_to_async();
+      constexpr bool kIsShortOfRegisters = kConfig.packed || kConfig.whole_heads;
+      store_rows(ds, grad_scores[ds_ring.stage(count)].view(),
+                 (kIsShortOfRegisters ? not_hoisted(warp) : warp) * kWarpRows);
       written.arrive_as_warp();
 
-      auto release_stage = [&] { rings.grad_out.release(count), rings.q.release_as_lanes(count); };
       // What a warpgroup carries, it must meet again.
       const unsigned turn = kConfig.whole_heads ? site.first_query / kQueries + site.head : count;
       if (kConfig.dq_warps == 0 && turn % 2 == warpgroup) {
@@ -147,14 +143,14 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
         finish<1>(tVrdV);  // dQ needs P's registers.
         shared.start_grad_q(tQrdQ, count, item);
         finish<1>(tKrdK);
-        release_stage();
+        rings.q.release_as_lanes(count);
         grad_q.prepare(params, tile, site, warp % 4 * kWarpRows);
         finish<0>(tQrdQ);
         ds_ring.release(count);
         grad_q.send(params, tile, site, warp % 4 * kWarpRows, tQrdQ, staging[warp]);
       } else {
         finish<0>(tVrdV, tKrdK);
-        release_stage();
+        rings.q.release_as_lanes(count);
         grad_q.conclude();
       }
     }
@@ -167,6 +163,7 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
     await_stores();
     send_rows(tVrdV, staging[warp].grad.v, params.grad_v_map, tile.key_origin(warp * kWarpRows));
     send_rows(tKrdK, staging[warp].grad.k, params.grad_k_map, tile.key_origin(warp * kWarpRows));
+    end_tile<2>(params, rings, work, item, warp);
   }
   await_stores();
 }
@@ -177,9 +174,11 @@ CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
   static_assert(sizeof(Shared) <= kConfig.geometry().shared_bytes, "config.h counts fewer bytes");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
   auto init = [&] { shared.init(); };
-  auto produce = [&](unsigned warp) { produce_backward<kGeneral>(params, shared, warp); };
+  auto produce = [&](unsigned warp) {
+    produce_backward<kGeneral>(params, shared.tiles, shared.rings, warp);
+  };
   auto by_keys = [&](unsigned warp) { consume<kGeneral>(params, shared, warp); };
-  constexpr int kProducerRegisters = kConfig.packed && kConfig.dq_warps > 0 ? 32 : 24;
+  constexpr int kProducerRegisters = kConfig.dq_warps > 0 ? 32 : 24;
   if constexpr (kConfig.dq_warps > 0) {
     specialize<2, kProducerRegisters, 112 - kProducerRegisters>(
         init, produce, by_keys,

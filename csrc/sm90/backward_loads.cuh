@@ -1,7 +1,9 @@
-// What the two backward kernels share: their operands' buffers, and the producer that fills them.
+// What the backward kernels share: their operands' buffers, and the producer warps.
 #pragma once
 
 #include "attention/turnstile.cuh"
+#include "sm90/backward_chores.cuh"
+#include "sm90/gemm.cuh"
 #include "sm90/staged_mask.cuh"
 
 namespace cute_attn::sm90 {
@@ -41,11 +43,21 @@ struct KeyTile {
   }
 };
 
+// A warpgroup's rows of K or V, as A of its products.
+template <bool kInRegisters, class Tile>
+CUTE_DEVICE auto left_operand(Tile& keys, unsigned warp) {
+  if constexpr (kInRegisters) {
+    return load_rows(keys.view(), warp * kWarpRows);
+  } else {
+    return operand(keys.view(), warp / 4 * kWarpgroupRows);
+  }
+}
+
 // Ends a warp's turn at dQ, once the additions that it sent have landed.
 template <bool kGeneral>
 CUTE_DEVICE void leave_after_additions(const Turnstile<kGeneral>& turnstile) {
   if (!turnstile.is_active()) return;
-  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+  await_landing();
   turnstile.leave();
 }
 
@@ -65,6 +77,7 @@ struct BackwardRings {
   Ring<kConfig.kv_stages> k, v;
   Ring<kConfig.stages> q;
   Ring<kConfig.grad_out_stages()> grad_out;
+  Ring<1> finished;  // Has no buffer: the warps that compute are done with a tile.
   WorkQueue queue;
 
   CUTE_DEVICE void init(int dq_warps = 0) {
@@ -72,9 +85,26 @@ struct BackwardRings {
     v.init(1, kBackwardConsumerWarps);
     q.init(1, 32 * kBackwardConsumerWarps);
     grad_out.init(1, kBackwardConsumerWarps);
-    queue.init(kBackwardConsumerWarps + dq_warps + 1);
+    finished.init(kBackwardConsumerWarps + dq_warps, 1);
+    queue.init(kBackwardConsumerWarps + dq_warps + 1 + kConfig.geometry().does_chores);
   }
 };
+
+template <auto kConfig>
+CUTE_DEVICE bool has_chores(const BackwardParams& params) {
+  return kConfig.geometry().does_chores && params.chores.distance > 0;
+}
+
+// A consumer warp, with kPending stores under way that are no additions to dQ.
+template <int kPending, class Element, auto kConfig>
+CUTE_DEVICE void end_tile(const BackwardParams& params, BackwardRings<Element, kConfig>& rings,
+                          Work work, unsigned item, unsigned warp) {
+  if (!has_chores<kConfig>(params)) return;
+  TileChores(params, work)
+      .prepare_and_finalize<Element, kConfig.dim, kConfig.dim_v, kBackwardConsumerWarps>(warp);
+  await_landing<kPending>();
+  rings.finished.acquire(item).arrive_as_warp();
+}
 
 // One thread: draws the work, and loads Q, dO and the statistics of each step.
 template <bool kGeneral, class Element, auto kConfig>
@@ -87,6 +117,9 @@ CUTE_DEVICE void produce_queries(const BackwardParams& params,
   for (int item = 0, rank = 0, index = WorkQueue::first(schedule);; ++item) {
     Work work = WorkQueue::work_at<KeyTile<kConfig, kGeneral>::kRagged>(schedule, index);
     work.tile += rank;
+    if (has_chores<kConfig>(params) && !WorkQueue::is_end(work)) {
+      TileChores(params, work).await_earlier_head();
+    }
     rings.queue.push(item, work);
     if (WorkQueue::is_end(work)) return;
     const KeyTile<kConfig, kGeneral> tile(params, work);
@@ -94,11 +127,13 @@ CUTE_DEVICE void produce_queries(const BackwardParams& params,
     for (auto step = tile.walk.first(); tile.walk.has(step);
          step = tile.walk.after(step), ++count) {
       auto& sQ = tiles.q[rings.q.stage(count)];
+      auto& sdO = tiles.grad_out[rings.grad_out.stage(count)];
       auto& stats = rings.stats[rings.q.stage(count)];
       const Mask& mask = params.problem.mask;
       const Site site = tile.site(step);
-      uint64_t* barrier = rings.q.acquire(count).arrive_expecting(sizeof(sQ) + sizeof(stats) +
-                                                                  rings.mask.bytes(mask, site));
+      uint64_t* barrier = rings.q.acquire(count).arrive_expecting(
+          sizeof(sQ) + sizeof(stats) + rings.mask.bytes(mask, site) +
+          (kConfig.grad_out_with_q ? sizeof(sdO) : 0));
       rings.mask.load(rings.q.stage(count), mask, params.mask_map, site, barrier);
       load_async(sQ, params.q_map, tile.query_origin(step), barrier);
       // Found anew each time: to keep it would spill, where sequences are packed.
@@ -107,8 +142,10 @@ CUTE_DEVICE void produce_queries(const BackwardParams& params,
       const int64_t stats_tile = again.workspace_tile(params, step.head) + step.visit.tile;
       SM90_BULK_COPY_G2S::copy(params.workspace.tile_stats(stats_tile), barrier, &stats,
                                sizeof(stats));
-      load_item(tiles.grad_out, rings.grad_out, count, params.grad_out_map,
-                tile.query_origin(step));
+      if constexpr (!kConfig.grad_out_with_q) {
+        barrier = rings.grad_out.acquire(count).arrive_expecting(sizeof(sdO));
+      }
+      load_async(sdO, params.grad_out_map, tile.query_origin(step), barrier);
     }
     if (!kConfig.whole_heads || ++rank == run) rank = 0, index = WorkQueue::draw(schedule, index);
   }
@@ -118,23 +155,48 @@ CUTE_DEVICE void produce_queries(const BackwardParams& params,
 template <bool kGeneral, class Element, auto kConfig>
 CUTE_DEVICE void produce_keys(const BackwardParams& params, BackwardTiles<Element, kConfig>& tiles,
                               BackwardRings<Element, kConfig>& rings) {
+  Work running = WorkQueue::kEnd;
   for (int item = 0;; ++item) {
     const Work work = rings.queue.pop(item);
-    if (WorkQueue::is_end(work)) return;
-    const Origin origin = KeyTile<kConfig, kGeneral>(params, work).key_origin();
-    if (elect_one_sync()) {
-      if (kConfig.kv_stages == 1 && item > 0) prefetch_to_l2(tiles.k[0], params.k_map, origin);
-      if (kConfig.kv_stages == 1 && item > 0) prefetch_to_l2(tiles.v[0], params.v_map, origin);
-      load_item(tiles.v, rings.v, item, params.v_map, origin);
-      load_item(tiles.k, rings.k, item, params.k_map, origin);
+    auto origin = [&] { return KeyTile<kConfig, kGeneral>(params, work).key_origin(); };
+    if (kConfig.kv_stages == 1 && item > 0 && !WorkQueue::is_end(work) && elect_one_sync()) {
+      prefetch_to_l2(tiles.k[0], params.k_map, origin());
+      prefetch_to_l2(tiles.v[0], params.v_map, origin());
     }
+    if (has_chores<kConfig>(params) && item > 0)
+      TileChores(params, running).prefetch(tiles.grad_out[0]);
+    if (WorkQueue::is_end(work)) return;
+    if (elect_one_sync()) {
+      load_item(tiles.v, rings.v, item, params.v_map, origin());
+      load_item(tiles.k, rings.k, item, params.k_map, origin());
+    }
+    running = work;
   }
 }
 
-template <bool kGeneral, class Shared>
-CUTE_DEVICE void produce_backward(const BackwardParams& params, Shared& shared, unsigned warp) {
-  if (warp == 0 && elect_one_sync()) produce_queries<kGeneral>(params, shared.tiles, shared.rings);
-  if (warp == 1) produce_keys<kGeneral>(params, shared.tiles, shared.rings);
+// One warp: the stores of a tile's chores, and the fence that must follow them all.
+template <class Element, auto kConfig>
+CUTE_DEVICE void clear_and_report(const BackwardParams& params,
+                                  BackwardRings<Element, kConfig>& rings) {
+  for (int item = 0;; ++item) {
+    const Work work = rings.queue.pop(item);
+    if (WorkQueue::is_end(work)) return;
+    if (!has_chores<kConfig>(params)) continue;
+    const TileChores chores(params, work);
+    chores.clear();
+    rings.finished.wait(item);
+    rings.finished.release(item);
+    chores.report();
+  }
+}
+
+template <bool kGeneral, class Element, auto kConfig>
+CUTE_DEVICE void produce_backward(const BackwardParams& params,
+                                  BackwardTiles<Element, kConfig>& tiles,
+                                  BackwardRings<Element, kConfig>& rings, unsigned warp) {
+  if (warp == 0 && elect_one_sync()) produce_queries<kGeneral>(params, tiles, rings);
+  if (warp == 1) produce_keys<kGeneral>(params, tiles, rings);
+  if (warp == 2 && kConfig.geometry().does_chores) clear_and_report(params, rings);
 }
 
 }  // namespace cute_attn::sm90

@@ -3,7 +3,8 @@
 // The value warpgroup computes S and P, and owns dV. The key warpgroup computes dP and dS, and owns
 // dK. P and dS pass through shared memory, and both warpgroups take columns of dQ. dV and dK are
 // held transposed, (dim, keys), so that the keys are wgmma's N and need not be a multiple of 64:
-// every further key makes dQ's additions, which bound this kernel, rarer.
+// every further key makes dQ's additions, which bound this kernel, rarer. backward_deferred.cuh
+// does without them, where it has the room.
 #pragma once
 
 #include "attention/gradient.cuh"
@@ -179,6 +180,7 @@ CUTE_DEVICE void consume(const BackwardParams& params, WideBackwardShared<Elemen
     }
     rings.v.release(item);
     rings.k.release(item);
+    end_tile<0>(params, rings, work, item, warp);
   }
 }
 
@@ -187,15 +189,16 @@ CUTE_DEVICE void backward_wide(const BackwardParams& params, char* shared_memory
   using Shared = WideBackwardShared<Element, kConfig>;
   static_assert(sizeof(Shared) <= kConfig.geometry().shared_bytes, "config.h counts fewer bytes");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
-  specialize<2>([&] { shared.init(); },
-                [&](unsigned warp) { produce_backward<kGeneral>(params, shared, warp); },
-                [&](unsigned warp) {
-                  if (warp < 4) {
-                    consume<true, kGeneral>(params, shared, warp);
-                  } else {
-                    consume<false, kGeneral>(params, shared, warp);
-                  }
-                });
+  specialize<2>(
+      [&] { shared.init(); },
+      [&](unsigned warp) { produce_backward<kGeneral>(params, shared.tiles, shared.rings, warp); },
+      [&](unsigned warp) {
+        if (warp < 4) {
+          consume<true, kGeneral>(params, shared, warp);
+        } else {
+          consume<false, kGeneral>(params, shared, warp);
+        }
+      });
 }
 
 }  // namespace cute_attn::sm90

@@ -35,8 +35,8 @@ struct BlockedShared {
 };
 
 template <class Shared>
-struct BlockedProducer {
-  static constexpr bool kComputes = false, kStoresFloats = false;
+struct BlockedProducer : blocked::EngineDefaults {
+  static constexpr bool kComputes = false;
 
   const BlockedParams& params;
   Shared& shared;
@@ -72,18 +72,10 @@ struct BlockedProducer {
       load(stage.b, kColumns, params.input_maps[input + 1], first_b, kDepthDownB);
     }
   }
-
-  template <class Products>
-  CUTE_DEVICE static void in_turn(int /*depth*/, Products products) {
-    products();
-  }
-
-  CUTE_DEVICE void drain() const {}
 };
 
 template <class Shared>
-struct BlockedConsumer {
-  static constexpr bool kComputes = true, kStoresFloats = false;
+struct BlockedConsumer : blocked::EngineDefaults {
   using Element = typename Shared::Element;
   static constexpr int kDepth = Shared::kDepth, kParts = Shared::kShape.parts;
 
@@ -221,13 +213,13 @@ CUTE_DEVICE void run_blocked(const BlockedParams& params, char* shared_memory) {
       [&] { params.phase == blocked::Phase::scores ? for_scores.init() : for_products.init(); },
       [&](unsigned warp) {
         if (warp != 0 || !elect_one_sync()) return;
-        run(BlockedProducer<ForScores>{params, for_scores},
-            BlockedProducer<ForProducts>{params, for_products});
+        run(BlockedProducer<ForScores>{{}, params, for_scores},
+            BlockedProducer<ForProducts>{{}, params, for_products});
       },
       [&](unsigned warp) {
         const Turns<2> turns(warp / 4);
-        run(BlockedConsumer<ForScores>{params, for_scores, warp, turns},
-            BlockedConsumer<ForProducts>{params, for_products, warp, turns});
+        run(BlockedConsumer<ForScores>{{}, params, for_scores, warp, turns},
+            BlockedConsumer<ForProducts>{{}, params, for_products, warp, turns});
       });
 }
 

@@ -25,10 +25,12 @@ CUTE_ATTN_HOST_DEVICE constexpr int rows_of_key_box(const Lengths& lengths, int 
 
 struct ForwardParams : cute_attn::ForwardParams {
   TensorMap q_map, k_map, v_map, out_map, mask_map;
+  bool splits_sectors;  // The output's rows are adjacent, and every other starts inside a sector.
 };
 
 struct BackwardParams : cute_attn::BackwardParams {
-  TensorMap q_map, k_map, v_map, grad_out_map, grad_q_map, grad_k_map, grad_v_map, mask_map;
+  TensorMap q_map, k_map, v_map, out_map, grad_out_map, grad_q_map, grad_k_map, grad_v_map,
+      mask_map;
 };
 
 struct BlockedParams : blocked::Params {
@@ -47,14 +49,17 @@ struct ForwardConfig {
   // The last P V of one tile of queries runs under the first softmax of the next. This takes a
   // buffer for the output and a second one for Q; without it the output leaves through V's.
   bool bridge = true;
-  int q_stages = bridge ? 2 : 1;         // A third pays where a tile takes only a step or two.
-  bool stages_mask = false;              // A tile of an additive mask travels with K.
-  bool packed = false, decodes = false;  // See Geometry.
+  int q_stages = bridge ? 2 : 1;  // A third pays where a tile takes only a step or two.
+  bool stages_mask = false;       // A tile of an additive mask travels with K.
+  // A consumer computes a softmax during its own P V. With four, the others' products hide it well
+  // enough, and P's registers can be saved.
+  bool overlaps = true;
+  bool joins_rows = false, packed = false, decodes = false;  // See Geometry.
 
   constexpr int consumers() const { return queries / kWarpgroupRows; }
   constexpr int producer_registers(bool general) const {
     if (decodes) return general ? 40 : 56;  // A gather holds its rows' addresses.
-    return consumers() == 3 ? 32 : 24;
+    return consumers() >= 3 ? 32 : 24;
   }
   constexpr bool stages_output() const { return bridge && !decodes; }
   constexpr bool borrows_v() const { return !bridge && !decodes; }
@@ -69,7 +74,8 @@ struct ForwardConfig {
             .threads = (consumers() + 1) * kWarpgroupThreads,
             .shared_bytes = elements * kElementBytes + kBarrierBytes,
             .packed = packed,
-            .decodes = decodes};
+            .decodes = decodes,
+            .joins_rows = joins_rows};
   }
 };
 
@@ -80,6 +86,7 @@ struct BackwardConfig {
   static constexpr int blocks_per_sm = 1;
   static constexpr int keys = 2 * kWarpgroupRows;
   static constexpr int queries = kWarpgroupRows;
+  static constexpr bool grad_out_with_q = true;  // One barrier serves both.
 
   int dim, dim_v = dim;
   int stages = 2;     // Of Q and of dO.
@@ -102,7 +109,8 @@ struct BackwardConfig {
             .threads = 3 * kWarpgroupThreads + 32 * dq_warps,
             .shared_bytes = elements * kElementBytes + floats * int{sizeof(float)} + kBarrierBytes,
             .packed = packed,
-            .whole_heads = whole_heads};
+            .whole_heads = whole_heads,
+            .does_chores = !packed && !whole_heads};
   }
 };
 
@@ -114,13 +122,14 @@ struct WideBackwardConfig {
   static constexpr int queries = kWarpgroupRows;
   static constexpr int stages = 2;  // Of Q.
   static constexpr int kv_stages = 1;
-  static constexpr bool stages_mask = false, packed = false, whole_heads = false;
+  static constexpr int dq_split = 64;  // The owner of dV computes the columns of dQ before this.
+  static constexpr bool grad_out_with_q = false, stages_mask = false, packed = false,
+                        whole_heads = false;
 
   int dim, dim_v = dim;
   int keys;
   int do_stages = 2;
-  int dq_split;    // The owner of dV computes the columns of dQ before this one.
-  bool staged_dq;  // dQ leaves through shared memory and TMA, or else straight from registers.
+  bool staged_dq = false;  // dQ leaves through shared memory and TMA, or straight from registers.
 
   bool passes_weights = false;  // A third tile of scores, which softcap and dropout need.
 
@@ -131,12 +140,42 @@ struct WideBackwardConfig {
     const int elements = keys * (dim + dim_v + score_tiles() * queries) +
                          queries * (stages * dim + do_stages * dim_v);
     const int floats = queries * (stages * kStatsPerQuery + (staged_dq ? dim : 0));
-    return {dim,
-            dim_v,
-            queries,
-            keys,
-            3 * kWarpgroupThreads,
-            elements * kElementBytes + floats * int{sizeof(float)} + kBarrierBytes};
+    return {.dim = dim,
+            .dim_v = dim_v,
+            .queries = queries,
+            .keys = keys,
+            .threads = 3 * kWarpgroupThreads,
+            .shared_bytes = elements * kElementBytes + floats * int{sizeof(float)} + kBarrierBytes,
+            .does_chores = true};
+  }
+};
+
+// One consumer warpgroup owns dV, the other dK, and dQ is left to a second launch.
+struct DeferredBackwardConfig {
+  using Params = BackwardParams;
+  static constexpr Pass pass = Pass::backward;
+  static constexpr int blocks_per_sm = 1;
+  static constexpr int queries = kWarpgroupRows, keys = kWarpgroupRows;
+  static constexpr int kv_stages = 1;
+  static constexpr bool grad_out_with_q = false, stages_mask = false, packed = false,
+                        whole_heads = false;
+
+  int dim, dim_v = dim;
+  int stages;  // Of Q and of dO.
+  bool kv_in_registers = false;
+
+  constexpr int grad_out_stages() const { return stages; }
+
+  constexpr Geometry geometry() const {
+    const int elements = (keys + stages * queries) * (dim + dim_v) + 3 * keys * queries;
+    const int floats = stages * queries * kStatsPerQuery;
+    return {.dim = dim,
+            .dim_v = dim_v,
+            .queries = queries,
+            .keys = keys,
+            .threads = 3 * kWarpgroupThreads,
+            .shared_bytes = elements * kElementBytes + floats * int{sizeof(float)} + kBarrierBytes,
+            .defers = true};
   }
 };
 
@@ -146,8 +185,8 @@ struct BlockedConfig {
   static constexpr Pass pass = kPass;
   static constexpr int blocks_per_sm = 1;
   static constexpr int depth = 64;  // Of a stage.
-  static constexpr int buffer_bytes = 224
-                                      << 10;  // What the stages leave holds tiles on their way out.
+  // What the stages leave of this holds tiles on their way out.
+  static constexpr int buffer_bytes = 224 << 10;
 
   blocked::Config shape;
   // Scores are short products with much to store, so they may trade stages for that room.
@@ -163,6 +202,7 @@ using forward_config = ForwardConfig;
 using backward_config = BackwardConfig;
 using blocked_forward_config = BlockedConfig<Pass::forward>;
 using blocked_backward_config = BlockedConfig<Pass::backward>;
+using backward_deferred_config = DeferredBackwardConfig;
 using backward_wide_config = WideBackwardConfig;
 
 }  // namespace cute_attn::sm90

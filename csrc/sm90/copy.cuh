@@ -37,6 +37,16 @@ CUTE_DEVICE void load_async(Tile& tile, const TensorMap& map, Origin at, uint64_
   }
 }
 
+// Contiguous bytes, which nobody will read again.
+CUTE_DEVICE void load_once(void* shared, const void* global, int bytes, uint64_t* barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(cast_smem_ptr_to_uint(shared)),
+      "l"(global), "r"(bytes), "r"(cast_smem_ptr_to_uint(barrier)),
+      "l"(uint64_t(TMA::CacheHintSm90::EVICT_FIRST))
+      : "memory");
+}
+
 // Loads a ring's next item, once its buffer is free.
 template <class Tile, int kStages>
 CUTE_DEVICE void load_item(Tile (&buffers)[kStages], Ring<kStages>& ring, unsigned item,
@@ -53,6 +63,10 @@ CUTE_DEVICE void prefetch_to_l2(const Tile&, const TensorMap& map, Origin at) {
   }
 }
 
+CUTE_DEVICE void prefetch_to_l2(const void* global, int bytes) {
+  SM90_BULK_COPY_G2S::PREFETCH::copy(global, bytes);
+}
+
 template <class Tile>
 CUTE_DEVICE void store_async(const Tile& tile, const TensorMap& map, Origin at) {
   CUTE_UNROLL
@@ -64,6 +78,11 @@ CUTE_DEVICE void store_async(const Tile& tile, const TensorMap& map, Origin at) 
                               int{Lengths::kWindow});
     }
   }
+  tma_store_arrive();
+}
+
+CUTE_DEVICE void store_async(const void* shared, void* global, int bytes) {
+  SM90_BULK_COPY_S2G::copy(shared, global, bytes);
   tma_store_arrive();
 }
 
@@ -102,6 +121,12 @@ template <int kPending = 0>
 CUTE_DEVICE void await_stores() {
   tma_store_wait<kPending>();
   __syncwarp();
+}
+
+// The same, until they have reached global memory.
+template <int kPending = 0>
+CUTE_DEVICE void await_landing() {
+  asm volatile("cp.async.bulk.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 // Calls move(registers, address) for each 16 x 16 block of a warp's 16-bit fragment, whose first
@@ -144,6 +169,27 @@ CUTE_DEVICE void send_rows(const Tensor& accumulator, Tile& staging, const Tenso
   store_rows(rounded<typename Tile::Element>(accumulator), staging.view(), 0);
   publish_to_async();
   if (elect_one_sync()) store_async(staging, map, at);
+}
+
+// The same for `rows` of `columns` that follow each other in global memory, and are narrower than
+// the tile. A tensor map would write row by row, and L2 pays for each sector that it gets in parts.
+template <class Tensor, class Tile>
+CUTE_DEVICE void send_adjacent_rows(const Tensor& accumulator, Tile& staging,
+                                    typename Tile::Element* global, int rows, int columns) {
+  using Element = typename Tile::Element;
+  const auto values = rounded<Element>(accumulator);
+  const int row = lane_index() % 16, across = lane_index() / 16 * 8;
+  Element* own = staging.data + row * columns + across;
+  Element* spare = staging.data + 16 * columns + 8 * row;
+  compiler_fence();
+  CUTE_UNROLL
+  for (int k = 0; k < Tile::kColumns; k += 16) {
+    const uint32_t* r = registers(values) + k / 4;
+    auto* address = reinterpret_cast<uint128_t*>(k + across < columns ? own + k : spare);
+    SM90_U32x4_STSM_N::copy(r[0], r[1], r[2], r[3], *address);
+  }
+  publish_to_async();
+  if (rows > 0 && elect_one_sync()) store_async(&staging, global, rows * columns * sizeof(Element));
 }
 
 // 16 x 8 values of an accumulator, as the workspace orders them.

@@ -3,8 +3,8 @@
 // Producer warps keep Q, K and V coming. Each consumer warpgroup owns 64 queries; in a step it
 // starts Q K^T for one tile of keys and P V for the tile before, and computes the softmax while the
 // second runs. The warpgroups take turns at starting, so one's softmax also hides behind the
-// others' products. Queries that see nothing still take one step, fully masked, which keeps the
-// pipeline regular.
+// others' products. Without `overlaps`, a step is plainly Q K^T, softmax, P V. Queries that see
+// nothing still take one step, fully masked, which keeps the pipeline regular.
 #pragma once
 
 #include "attention/decoded.cuh"
@@ -60,12 +60,12 @@ CUTE_DEVICE void consume(const ForwardParams& params, Shared& shared, unsigned w
   // scores into weights and moves `visit` on. Returns with the output still running.
   auto weigh = [&](auto with_output, const Rule& rule, auto rescale) {
     await_keys(shared.k_ring, step);
-    turns.take();
+    if constexpr (kConfig.overlaps) turns.take();
     start_multiply(tSrS,
                    operand(shared.q[shared.q_ring.stage(item)].view(), warpgroup * kWarpgroupRows),
                    operand(shared.k[shared.k_ring.stage(step)].view()));
     if constexpr (with_output) start_output();
-    turns.pass();
+    if constexpr (kConfig.overlaps) turns.pass();
     if constexpr (kConfig.borrows_v() && !with_output) {
       await_stores();
       shared.v_returned.arrive_as_warp();
@@ -112,13 +112,38 @@ CUTE_DEVICE void consume(const ForwardParams& params, Shared& shared, unsigned w
     if constexpr (kConfig.decodes) {
       store_decoded<Element>(params, done, finished, output);
     } else {
-      send_rows(tOrO, output_rows(), params.out_map, query_origin(done, first_row));
+      const Origin at = query_origin(done, first_row);
+      if (kConfig.joins_rows && params.splits_sectors) {
+        send_adjacent_rows(tOrO, output_rows(), params.out.row<Element>(at.batch, at.head, at.row),
+                           lesser(done.live_rows() - first_row, kWarpRows), problem.dim_v);
+      } else {
+        send_rows(tOrO, output_rows(), params.out_map, at);
+      }
       if (params.lse)
         finished.store_lse(params.lse + done.first_index(problem), output, done.live_rows());
     }
     __syncwarp();  // Or the compiler takes the whole loop for divergent.
     set_zero(tOrO);
   };
+
+  if constexpr (!kConfig.overlaps) {
+    auto add_output = [&] { end_step(), start_output(), finish_output(); };
+    for (; !WorkQueue::is_end(work); work = shared.queue.pop(++item)) {
+      tile = Tile(params, work, first_row);
+      begin_tile(false_type{});
+      set_zero(tOrO);
+      add_output();
+      const Rule rule = rule_of_tile();
+      CUTE_NO_UNROLL
+      while (tile.walk.has(visit)) {
+        weigh(false_type{}, rule,
+              [&](const Softmax::Factors& factors) { output.scale_rows(factors); });
+        add_output();
+      }
+      write_output(work, softmax);
+    }
+    return await_stores();
+  }
 
   begin_tile(false_type{});
   end_step();

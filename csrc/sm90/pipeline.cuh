@@ -161,7 +161,7 @@ class WorkQueue {
 template <int kConsumers, int kProducerRegisters = 24, int kHelperRegisters = 0, class Init,
           class Produce, class Consume, class Help = int>
 CUTE_DEVICE void specialize(Init init_barriers, Produce produce, Consume consume, Help help = {}) {
-  static_assert(kConsumers == 2 || kConsumers == 3, "the register split is set for these");
+  static_assert(2 <= kConsumers && kConsumers <= 4, "the register split is set for these");
   // What the block was launched with, in steps of 8 a thread. To ask for more would wait for ever.
   constexpr int kWarpgroups = 1 + kConsumers + (kHelperRegisters > 0);
   constexpr int kPool = 512 / kWarpgroups / 8 * 8 * kWarpgroups;

@@ -13,8 +13,8 @@ constexpr Card kCards[] = {
     {90, 132, 227 << 10}, {100, 148, 227 << 10}, {120, 170, 99 << 10},
 };
 
-constexpr int kLengths[][2] = {{1, 4},     {4, 9000},  {40, 43},     {64, 65},      {197, 197},
-                               {256, 256}, {4096, 77}, {1024, 1027}, {20000, 20003}};
+constexpr int kLengths[][2] = {{1, 4},     {4, 9000},  {40, 43},   {64, 65},     {129, 129},
+                               {197, 197}, {256, 256}, {4096, 77}, {1024, 1027}, {20000, 20003}};
 constexpr int kOnDevice[1] = {};  // Plans do not read it.
 
 template <class Call>
@@ -58,9 +58,12 @@ void check(const Variant& variant, const Problem& problem, const Card& card) {
   } else {
     EXPECT(plan.schedule.heads == problem.kv_heads());
     EXPECT(tiles == batch * (geometry.whole_heads ? 1 : tiles_in(problem.keys, geometry.keys)));
-    EXPECT(geometry.queries % passes::kQueriesPerBlock == 0);
+    EXPECT(geometry.queries % QueryStrip::kQueries == 0);
     EXPECT(!geometry.all_keys || problem.keys <= geometry.keys);
     EXPECT(!geometry.accumulates_grad_q() || plan.workspace.dim >= problem.dim);
+    EXPECT(!geometry.defers ||
+           2 * plan.deferral.heads * plan.deferral.head_elements <=
+               blocked::kScratchLimit + 4 * problem.query_count() * problem.dim);
     EXPECT(plan.place(nullptr) >= 4 * problem.query_count() * plan.workspace.dim);
   }
 }

@@ -25,6 +25,17 @@ void check_schedule(const Schedule& schedule) {
   }
 }
 
+void check_part(const Schedule& whole, Range heads) {
+  const Schedule part = whole.only(heads);
+  std::set<std::tuple<int, int, int>> visited;
+  for (int i = 0; i < part.size(); ++i) {
+    const auto [batch, head, tile] = part.at(i);
+    EXPECT(heads.contains(batch * whole.heads + head) && Range{0, whole.tiles}.contains(tile));
+    visited.emplace(batch, head, tile);
+  }
+  EXPECT(int(visited.size()) == heads.size() * whole.tiles);
+}
+
 // Bit i of a head's `visible` tells whether the mask leaves its tile i.
 void check_walks(Range tiles, const std::array<int, 2>& visible) {
   constexpr int kTiles = 5;
@@ -153,6 +164,7 @@ int main() {
       for (int tiles = 1; tiles <= 9; ++tiles) {
         for (int flags = 0; flags < 8; ++flags) {
           Schedule schedule = Schedule::make(batch, heads, tiles, flags & 1, flags & 2, 4);
+          check_part(schedule, {batch * heads / 3, batch * heads - heads / 2});
           schedule.batch_inside = flags & 4;
           check_schedule(schedule);
         }

@@ -1,0 +1,96 @@
+// Every chore is done once and in time, and every deferred tile has a place of its own.
+#include <set>
+#include <vector>
+
+#include "attention/chores.h"
+#include "attention/deferred.h"
+#include "expect.h"
+
+using namespace cute_attn;
+
+// With one block, tiles finish in the order of the schedule, and none may have to wait.
+void check_chores(const Problem& problem, bool uneven, int in_flight) {
+  const Workspace workspace = Workspace::make(problem, 64, 8, 4);
+  const Schedule schedule = Schedule::make(problem.batch, problem.kv_heads(),
+                                           tiles_in(problem.keys, 128), uneven, false, 4);
+  Chores chores = Chores::make(problem, workspace);
+  chores.share(schedule, in_flight);
+
+  enum Stage { untouched, prepared, finalized };
+  std::vector<Stage> strips(chores.strips(), untouched);
+  std::vector<int> finished(chores.kv_heads);
+  auto kv_head_of = [&](int index) {
+    const QueryStrip strip = chores.strip<false>(problem, workspace, index);
+    EXPECT(strip.first_tile * 64 + strip.first == index * QueryStrip::kQueries);
+    return strip.sequence.batch * problem.kv_heads() + problem.kv_head(strip.head);
+  };
+  auto advance = [&](Range range, Stage to) {
+    for (int i = range.begin; i < range.end; ++i) {
+      EXPECT(strips.at(i) == to - 1);
+      EXPECT(finished[kv_head_of(i)] == (to == prepared ? 0 : int{schedule.tiles}));
+      strips[i] = to;
+    }
+  };
+
+  advance({0, chores.strips_of_a_pass()}, prepared);
+  for (int i = 0; i < schedule.size(); ++i) {
+    const auto [batch, head, tile] = schedule.at(i);
+    const int kv_head = batch * problem.kv_heads() + head;
+    if (chores.distance > 0) {
+      EXPECT(kv_head < chores.distance || finished[kv_head - chores.distance] == schedule.tiles);
+      advance(chores.prepared_by(kv_head, tile), prepared);
+      advance(chores.finalized_by(kv_head, tile), finalized);
+    }
+    const Range own = tile_range(kv_head, chores.strips_per_kv_head);
+    for (int strip = own.begin; strip < own.end; ++strip) EXPECT(strips[strip] == prepared);
+    ++finished[kv_head];
+  }
+  advance({chores.strips() - chores.strips_of_a_pass(), chores.strips()}, finalized);
+  for (Stage stage : strips) EXPECT(stage == finalized);
+}
+
+// The second launch finds its tiles by queries, and the first wrote them by keys.
+void check_deferred(const Band& band) {
+  constexpr int kKeys = 3, kQueries = 2, kHeads = 2;
+  DeferredScores scores = DeferredScores::make(band.transposed(), kKeys, kQueries);
+  scores.first_head = 5;
+  std::set<int> places;
+  for (int key_tile = 0; key_tile < scores.key_tiles; ++key_tile) {
+    const Range visited = band.transposed().tiles_seen_by(tile_range(key_tile, kKeys), kQueries);
+    for (int tile = 0; tile <= tiles_in(band.rows, kQueries); ++tile) {
+      EXPECT(visited.contains(tile) ==
+             band.tiles_seen_by(tile_range(tile, kQueries), kKeys).contains(key_tile));
+      for (int head = 0; head < kHeads && visited.contains(tile); ++head) {
+        const int index = scores.index(scores.first_head + head, key_tile, tile - visited.begin);
+        EXPECT(Range{0, kHeads * scores.lines() * scores.line}.contains(index));
+        EXPECT(places.insert(index).second);
+      }
+    }
+  }
+}
+
+int main() {
+  for (int queries : {1, 64, 200, 1000}) {
+    for (int keys : {1, 129, 700}) {
+      for (int flags = 0; flags < 4; ++flags) {
+        for (int in_flight : {1, 7, 30, 1000}) {
+          check_chores({Dtype::bf16, 3, 12, flags & 1 ? 3 : 1, queries, keys}, flags & 2,
+                       in_flight);
+        }
+      }
+    }
+  }
+  for (int queries = 1; queries < 20; ++queries) {
+    for (int keys = 1; keys < 20; ++keys) {
+      for (int left : {0, 4, Window::kOpen}) {
+        for (int right : {0, 3, Window::kOpen}) {
+          for (bool bottom_right : {false, true}) {
+            check_deferred(Band::of(queries, keys, {left, right, bottom_right}));
+          }
+        }
+      }
+    }
+  }
+  const auto causal = DeferredScores::make(Band::of(640, 640, {.right = 0}).transposed(), 64, 64);
+  EXPECT(causal.lines() * causal.line == 10 * 11 / 2);
+}
