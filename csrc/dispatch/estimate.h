@@ -21,17 +21,22 @@ constexpr bool splits_sectors(const Variant& variant, const Problem& problem) {
 
 // What it costs to start and end a strip, in steps.
 constexpr double overhead(const Variant& variant, const Problem& problem, const Strips& strips) {
-  constexpr double kOfAnyStrip = 0.5, kToStoreFromRegisters = 2.5, kToStoreSplitSectors = 0.5;
+  constexpr double kOfAnyStrip = 0.5, kToMaskATile = 0.5, kToStoreSplitSectors = 0.5;
+  constexpr double kToStoreFromRegisters = 2.5, kToStoreThroughKeys = 1;
   const Geometry& geometry = variant.geometry;
-  if (geometry.defers) return kOfAnyStrip + kToStoreFromRegisters;
-  if (geometry.decodes) {
+  double steps = kOfAnyStrip;
+  if (geometry.defers) {
+    steps += kToStoreFromRegisters;
+  } else if (geometry.decodes) {
     const int live_rows = lesser(problem.queries, strips.height) * strips.stacking.heads;
-    return kOfAnyStrip + kToStoreFromRegisters * live_rows / geometry.queries;
+    steps += kToStoreFromRegisters * live_rows / geometry.queries;
+  } else if (variant.pass == Pass::forward) {
+    if (splits_sectors(variant, problem)) steps += kToStoreSplitSectors;
+    if (strips.band.is_uneven()) steps += kToMaskATile * strips.height / strips.width;
+  } else if (variant.family == Family::sm90 && geometry.columns == 0 && geometry.dim > 128) {
+    steps += kToStoreThroughKeys;  // backward_wide, whose next strip must wait for those buffers.
   }
-  constexpr double kToMaskATile = 0.5;
-  const bool has_diagonal = variant.pass == Pass::forward && strips.band.is_uneven();
-  return kOfAnyStrip + (splits_sectors(variant, problem) ? kToStoreSplitSectors : 0) +
-         (has_diagonal ? kToMaskATile * strips.height / strips.width : 0);
+  return steps;
 }
 
 // Of one block, at the variant's full rate.

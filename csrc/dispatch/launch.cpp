@@ -102,6 +102,10 @@ void run_forward(const Plan& plan, ForwardParams params, Queue queue) {
 
 void run_backward(const Plan& plan, BackwardParams params, Fp32MaskGradient grad_mask,
                   Queue queue) {
+  // A small call waits for a chain of loads, which more columns at a time make shorter.
+  auto is_wide = [&](int dim) {
+    return params.problem.dtype != Dtype::fp32 && dim > passes::kChoreColumns;
+  };
   auto run_chores = [&](std::string_view name) {
     run_pass(name, name_of(params.problem.dtype),
              tiles_in(plan.chores.strips_of_a_pass(), passes::kChoreWarps),
@@ -109,11 +113,13 @@ void run_backward(const Plan& plan, BackwardParams params, Fp32MaskGradient grad
   };
   if (params.problem.is_packed()) pack_sequences(plan, params, queue);
   summarize_mask(plan, queue);
-  run_chores("prepare");
+  run_chores(is_wide(params.problem.dim_v) ? "prepare_wide" : "prepare");
   if (plan.is_blocked()) return run_blocked_backward(plan, params, grad_mask, queue);
   if (plan.variant->geometry.defers) return run_deferring_backward(plan, params, queue);
   if (plan.blocks > 0) run_variant(*plan.variant, plan.blocks, params, queue);
-  if (params.workspace.grad_q) run_chores("finalize");
+  if (params.workspace.grad_q) {
+    run_chores(is_wide(params.problem.dim) ? "finalize_wide" : "finalize");
+  }
 }
 
 void run_mask_gradient(const MaskGradientPlan& plan, const BackwardParams& params, Queue queue) {

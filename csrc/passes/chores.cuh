@@ -1,4 +1,4 @@
-// The chores that the backward does not do itself. A warp takes a strip.
+// The chores that the backward does not do itself. A warp takes a strip, kColumns at a time.
 #pragma once
 
 #include "attention/chores.cuh"
@@ -10,7 +10,7 @@ namespace cute_attn::passes {
 // those are the ones in L2.
 CUTE_DEVICE int strips_from_the_end() { return blockIdx.x * kChoreWarps + warp_index(); }
 
-template <class Element>
+template <class Element, int kColumns = kChoreColumns>
 CUTE_DEVICE void prepare(const BackwardParams& params) {
   const Chores& chores = params.chores;
   const int thread = blockIdx.x * blockDim.x + threadIdx.x;
@@ -23,14 +23,14 @@ CUTE_DEVICE void prepare(const BackwardParams& params) {
   const QueryStrip strip = chores.strip<true>(params.problem, params.workspace, index);
   if (strip.first < 0) return;
   clear_grad_q(params.workspace, index);
-  if (params.problem.dim_v <= 32) {
+  if (kColumns == kChoreColumns && params.problem.dim_v <= 32) {
     prepare_stats<Element, 32>(params, strip);
   } else {
-    prepare_stats<Element, 64>(params, strip);
+    prepare_stats<Element, kColumns>(params, strip);
   }
 }
 
-template <class Element>
+template <class Element, int kColumns = kChoreColumns>
 CUTE_DEVICE void finalize(const BackwardParams& params) {
   const Chores& chores = params.chores;
   if (strips_from_the_end() >= chores.strips_of_a_pass()) return;
@@ -38,10 +38,21 @@ CUTE_DEVICE void finalize(const BackwardParams& params) {
                                               chores.strips() - 1 - strips_from_the_end());
   if (strip.first < 0) return;
   if (params.workspace.run == 1) {
-    finalize_grad_q<Element, 64, 1>(params, strip);
+    finalize_grad_q<Element, kColumns, 1>(params, strip);
   } else {
-    finalize_grad_q<Element, 64, 4>(params, strip);
+    finalize_grad_q<Element, kColumns, 4>(params, strip);
   }
+}
+
+// Kernels of their own, because the registers would cost narrow heads their occupancy.
+template <class Element>
+CUTE_DEVICE void prepare_wide(const BackwardParams& params) {
+  prepare<Element, 2 * kChoreColumns>(params);
+}
+
+template <class Element>
+CUTE_DEVICE void finalize_wide(const BackwardParams& params) {
+  finalize<Element, 2 * kChoreColumns>(params);
 }
 
 }  // namespace cute_attn::passes

@@ -5,7 +5,7 @@
 
 namespace cute_attn::passes {
 
-constexpr int kChoreWarps = 4;
+constexpr int kChoreWarps = 4, kChoreColumns = 64;
 
 constexpr int kCombineRows = 4;
 

@@ -18,6 +18,8 @@ using fp32 = float;
 
 CUTE_ATTN_PASS(prepare, BackwardParams, 32 * kChoreWarps)
 CUTE_ATTN_PASS(finalize, BackwardParams, 32 * kChoreWarps)
+CUTE_ATTN_PASS(prepare_wide, BackwardParams, 32 * kChoreWarps)
+CUTE_ATTN_PASS(finalize_wide, BackwardParams, 32 * kChoreWarps)
 CUTE_ATTN_PASS(summarize, Problem, kMaskThreads)
 CUTE_ATTN_PASS(combine, ForwardParams, 32 * kCombineRows)
 CUTE_ATTN_PASS(merge, MergeParams, kMergeThreads)
