@@ -91,7 +91,7 @@ def test_fp32_loss_on_the_lse_alone(gpu):
     assert_accurate(inputs, torch.zeros_like(inputs[0]), with_lse=True)
 
 
-@pytest.mark.parametrize("shape", itertools.product((1, 2), (1, 3), (1, 150), (1, 300)), ids=str)
+@pytest.mark.parametrize("shape", [*itertools.product((1, 2), (1, 3), (1, 150), (1, 300))], ids=str)
 @pytest.mark.parametrize("softcap", [None, 2.0])
 def test_fp32_mask_gradient(gpu, shape, softcap):
     mask = additive(patchy_mask(shape, gpu), torch.float32) + torch.randn(shape, device=gpu)

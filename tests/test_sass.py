@@ -58,7 +58,8 @@ def test_sm80_instructions(listings, kernel):
 @pytest.mark.parametrize("kernel", of_family("sm90"))
 def test_sm90_instructions(listings, kernel):
     (code,) = listings[kernel]
-    assert "UTMALDG" in code and ("UTMASTG" in code or "decode" in kernel)
+    store = "UBLKCP.G.S" if "deferred" in kernel else "UTMASTG"  # dS is contiguous: it has no map.
+    assert "UTMALDG" in code and (store in code or "decode" in kernel)
     roles = 2 + ("backward" in kernel and THREADS[kernel.rpartition("_")[0]] == 512)
     assert code.count("USETMAXREG") == roles * (1 + ("deferred" in kernel)), (
         "setmaxnreg was ignored"
