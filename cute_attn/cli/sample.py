@@ -1,5 +1,7 @@
 """Checks a contestant on a part of a workload that is small enough for float64."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -8,17 +10,24 @@ from cute_attn.cli.layouts import Attention
 from cute_attn.cli.workloads import Inputs, Workload
 
 _SCORES_PER_CHUNK = 1 << 25
+# The rule compares two maxima, which chance decides on one short head.
+_LEAST_ELEMENTS = 1 << 18
 
 
 class Sample:
-    """The last K/V head of the last batch entry; of every entry, if a bias sums over them.
+    """The last K/V head of the last batch entry, or as many of the last as make a fair sample.
 
-    Dropout is left out: each contestant drops other weights.
+    Every entry is in it if a bias sums over them. Dropout is left out: each contestant drops other
+    weights.
     """
 
     def __init__(self, workload: Workload, inputs: Inputs) -> None:
         self._workload, self._inputs = workload, inputs
-        self._entries = slice(None if workload.mask == "bias" else -1, None)
+        rows = workload.heads // workload.kv_heads * inputs.query.shape[2] + inputs.key.shape[2]
+        wanted = math.ceil(_LEAST_ELEMENTS / (rows * workload.dim))
+        self._kv_heads = min(wanted, workload.kv_heads)
+        entries = wanted // self._kv_heads
+        self._entries = slice(None if workload.mask == "bias" else -entries, None)
         self._exact = self._unfused(torch.float64)
         baseline = self._unfused(inputs.query.dtype)
         self._baseline = {name: x.to(inputs.query.dtype) for name, x in baseline.items()}
@@ -26,9 +35,12 @@ class Sample:
     def _unfused(self, dtype: torch.dtype) -> dict[str, Tensor]:
         """A few queries at a time, so that long sequences fit in memory."""
         workload, inputs = self._workload, self._inputs
-        heads = (self._entries, slice(-(workload.heads // workload.kv_heads), None))
+        heads = (
+            self._entries,
+            slice(-self._kv_heads * (workload.heads // workload.kv_heads), None),
+        )
         query, grad_out = inputs.query[heads], inputs.grad_out[heads]
-        key, value = inputs.key[self._entries, -1:], inputs.value[self._entries, -1:]
+        key, value = (x[self._entries, -self._kv_heads :] for x in (inputs.key, inputs.value))
         queries, keys = (torch.arange(x.shape[2], device=x.device) for x in (query, key))
 
         lengths = torch.tensor(workload.packed_lengths, dtype=torch.int64, device=query.device)
@@ -44,7 +56,9 @@ class Sample:
                 ]
             seed = grad_out[:, :, rows] if workload.backward else None
             tensors = [query[:, :, rows], key, value]
-            return accuracy.results(accuracy.unfused, tensors, seed, dtype, attn_mask=mask)
+            return accuracy.results(
+                accuracy.unfused, tensors, seed, dtype, attn_mask=mask, enable_gqa=True
+            )
 
         per_query = query.shape[0] * query.shape[1] * len(keys)
         chunks = [chunk(rows) for rows in queries.split(max(_SCORES_PER_CHUNK // per_query, 1))]
