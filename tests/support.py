@@ -71,6 +71,14 @@ def dropout_gains(inputs, p, seed):
     return torch.cat(kept, dim=-1)[..., :keys].double() / (1 - p)
 
 
+def references(inputs, grad_out, attention=accuracy.unfused, **options):
+    """The exact results, and the baseline in the inputs' own dtype."""
+    return [
+        accuracy.results(attention, inputs, grad_out, dtype, **options)
+        for dtype in (torch.float64, None)
+    ]
+
+
 def assert_near_exact(found, exact, baseline):
     wrong = [error for error in accuracy.errors(found, exact, baseline) if not error.ok]
     assert not wrong, f"{wrong} at {[tuple(x.shape) for x in found.values()]}"
@@ -90,9 +98,7 @@ def assert_accurate(
         gains = dropout_gains(inputs, dropout_p, seed)
         torch.manual_seed(seed)
     found = named_results(inputs, grad_out, deterministic, dropout_p=dropout_p, **options)
-    options["dropout_gains"] = gains
-    exact = accuracy.results(accuracy.unfused, inputs, grad_out, torch.float64, **options)
-    baseline = accuracy.results(accuracy.unfused, inputs, grad_out, **options)
+    exact, baseline = references(inputs, grad_out, dropout_gains=gains, **options)
     assert all(found[name].dtype == baseline[name].dtype for name in found.keys() - {"lse"})
     assert_near_exact(found, exact, baseline)
     return list(found.values())
@@ -100,13 +106,8 @@ def assert_accurate(
 
 def assert_within_rule(found, inputs, grad_out, rows=None, **options):
     exact, baseline = (
-        {
-            name: x if rows is None else x[:, :, rows]
-            for name, x in accuracy.results(
-                accuracy.unfused, inputs, grad_out, dtype, **options
-            ).items()
-        }
-        for dtype in (torch.float64, inputs[0].dtype)
+        {name: x if rows is None else x[:, :, rows] for name, x in results.items()}
+        for results in references(inputs, grad_out, **options)
     )
     assert_near_exact(found, exact, baseline)
 

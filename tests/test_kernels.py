@@ -36,6 +36,8 @@ VARIANTS = [
 def inputs_for(variant, heads, queries, keys, dtype=torch.bfloat16, narrower=0):
     keys = min(keys, variant["keys"]) if variant["all_keys"] else keys
     queries = min(queries, 150) if variant["whole_heads"] and keys > variant["keys"] else queries
+    if "fp64" in variant["name"] and min(queries, keys) > 16:
+        queries, keys = (11, keys) if queries < keys else (queries, 13)
     dtype = torch.float32 if variant["fp32"] else dtype
     dim, dim_v = variant["dim"] - narrower, variant["dim_v"] - 2 * narrower
     return operands("cuda", 2, heads, queries, dim, keys, dim_v, heads // 2, dtype)
@@ -156,6 +158,9 @@ def test_deferred_grad_q_in_chunks(variant, queries, keys, band):
         assert_accurate(inputs, enable_gqa=True, with_lse=True, **band)
 
 
+DOING_CHORES = [x for x in VARIANTS if x.values[0]["does_chores"] and not x.values[0]["packed"]]
+
+
 def shares_its_chores(inputs, **options):
     call, _ = attention.bind(*inputs, **options)
     return json.loads(torch.ops.cute_attn.explain(False, *call))["passes"][1]["chore_distance"] > 0
@@ -170,7 +175,7 @@ def shares_its_chores(inputs, **options):
         pytest.param(200, 2000, {"window": (5, 800)}, id="unseen-keys"),
     ],
 )
-@pytest.mark.parametrize("variant", [x for x in VARIANTS if x.values[0]["does_chores"]])
+@pytest.mark.parametrize("variant", DOING_CHORES)
 def test_enough_heads_to_share_the_chores(variant, queries, keys, band):
     dim, dim_v = variant["dim"] - 8, variant["dim_v"] - 16
     inputs = operands("cuda", 9, 20, queries, dim, keys, dim_v, kv_heads=10)
@@ -183,7 +188,7 @@ def test_enough_heads_to_share_the_chores(variant, queries, keys, band):
 
 @pytest.mark.gpu
 @pytest.mark.sanitize
-@pytest.mark.parametrize("variant", [x for x in VARIANTS if x.values[0]["does_chores"]][::3])
+@pytest.mark.parametrize("variant", DOING_CHORES[::3])
 def test_chores_of_ragged_heads(variant):
     inputs = operands("cuda", 1, 40, 19, variant["dim"] - 8, 777, variant["dim_v"] - 16)
     with only(variant):

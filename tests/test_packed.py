@@ -4,7 +4,15 @@ from itertools import accumulate, pairwise
 
 import pytest
 import torch
-from support import HALVES, assert_near_exact, assert_same, new_memory_is_nan, only, operands
+from support import (
+    HALVES,
+    assert_near_exact,
+    assert_same,
+    new_memory_is_nan,
+    only,
+    operands,
+    references,
+)
 
 import cute_attn
 from cute_attn import accuracy, library, ops
@@ -13,6 +21,8 @@ from cute_attn.call import OPEN, Call
 KINDS = [(torch.bfloat16, dim) for dim in (20, 64, 96, 128, 192, 256, 320)]
 KINDS += [(torch.float16, 128), (torch.float32, 8), (torch.float32, 64)]
 UNEVEN = [300, 1, 0, 129, 64, 517, 17], [300, 70, 5, 0, 191, 400, 17]
+PLAIN = [pytest.param(x, id=x["name"]) for x in library.build_info()["variants"] if x["packed"]]
+DOING_CHORES = [x for x in PLAIN if x.values[0]["does_chores"]]
 
 
 def offsets_of(lengths, device):
@@ -56,9 +66,7 @@ def assert_packed(device, lengths, with_lse=False, deterministic=False, sizes=No
     grad_out = torch.randn_like(inputs[0])
     options["grad_lse"] = 1 + torch.randn_like(grad_out[..., 0].T) if with_lse else None
     found = run(packed(*cu), inputs, grad_out, deterministic, **options)
-    exact = accuracy.results(one_by_one(*cu), inputs, grad_out, torch.float64, **options)
-    baseline = accuracy.results(one_by_one(*cu), inputs, grad_out, **options)
-    assert_near_exact(found, exact, baseline)
+    assert_near_exact(found, *references(inputs, grad_out, one_by_one(*cu), **options))
 
 
 @pytest.mark.parametrize(("dtype", "dim"), KINDS, ids=str)
@@ -85,13 +93,44 @@ def test_every_option(device, dtype, dim):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-@pytest.mark.parametrize(
-    "variant", [x for x in library.build_info()["variants"] if x["packed"]], ids=lambda x: x["name"]
-)
+@pytest.mark.parametrize("variant", PLAIN)
 def test_plain_variants(variant, dtype):
     with only(variant):
         sizes = {"dim": variant["dim"], "dtype": dtype, "heads": 32, "kv_heads": 16}
         assert_packed("cuda", UNEVEN, sizes=sizes, is_causal=True)
+
+
+# host/plan.cpp checks that the sizes of the next two tests leave chores to the backward.
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    "keys", [[1500, 1900, 1100, 0, 2500], [0, 2500, 2500, 2000, 0]], ids=["inner", "outer"]
+)
+@pytest.mark.parametrize("variant", DOING_CHORES)
+def test_chores_with_empty_sequences(variant, keys, is_causal):
+    lengths = [150, 0, 333, 70, 200], keys
+    sizes = {"dim": variant["dim"] - 8, "heads": 80, "kv_heads": 40}
+    sinks = torch.rand(80, device="cuda", requires_grad=True)
+    with only(variant):
+        assert_packed("cuda", lengths, True, sizes=sizes, is_causal=is_causal, sinks=sinks)
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize("keys", [[2000, 300], [0, 0]], ids=str)
+@pytest.mark.parametrize("variant", DOING_CHORES)
+def test_chores_among_stray_tokens(variant, keys):
+    cu_q, cu_k = offsets_of([70, 19], "cuda"), offsets_of(keys, "cuda")
+    owned = [slice(100, 189), *[slice(100, 100 + sum(keys))] * 2]
+    inputs = tokens("cuda", 200, 2600, variant["dim"], 20, 20)
+    with only(variant):
+        found = run(packed(cu_q + 100, cu_k + 100, (70, 2000)), inputs, inputs[0])
+    own = [x[rows] for x, rows in zip(inputs, owned, strict=True)]
+    of_owned = {}
+    for (name, result), rows in zip(found.items(), [owned[0], *owned], strict=True):
+        assert not result[: rows.start].any() and not result[rows.stop :].any()
+        of_owned[name] = result[rows]
+    assert_near_exact(of_owned, *references(own, own[0], one_by_one(cu_q, cu_k)))
 
 
 def test_many_short_sequences(any_card):

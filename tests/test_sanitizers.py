@@ -21,6 +21,7 @@ SANITIZER = shutil.which("compute-sanitizer")
         ("racecheck", "kernels", "sm90_forward"),
         ("racecheck", "kernels", "sm90_backward and not chores"),
         ("racecheck", "kernels", "chores"),
+        ("racecheck", "packed", "chores"),
         ("racecheck", "kernels", "sm90_blocked"),
         ("racecheck", "kernels", "sm80_blocked"),
         ("racecheck", "kernels", "not sm90 and not blocked"),

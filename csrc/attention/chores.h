@@ -31,6 +31,14 @@ struct Chores {
   int distance = 0;  // 0 leaves everything to the passes.
   int strips_per_tile = 0;
   int* finished = nullptr;  // For each K/V head, a count of its tiles.
+  // For each packed sequence, how many tiles a head has up to its end. Those share the chores.
+  const int* tile_ends = nullptr;
+
+  // Where a tile is among those that share a head's chores.
+  struct Share {
+    int kv_head, tile;
+    int packed_tiles = 0;  // Only the device knows how many there are.
+  };
 
   static constexpr Chores make(const Problem& problem, const Workspace& workspace) {
     const int per_head = workspace.tiles * (workspace.tile_queries / QueryStrip::kQueries);
@@ -51,11 +59,20 @@ struct Chores {
     return (distance ? distance : kv_heads) * strips_per_kv_head;
   }
 
-  CUTE_ATTN_HOST_DEVICE constexpr Range prepared_by(int kv_head, int tile) const {
-    return share_in(kv_head + distance, tile);
+  template <bool kPacked>
+  CUTE_ATTN_HOST_DEVICE constexpr Share share_for(const Problem& problem, Work work) const {
+    if (!kPacked) {
+      return {work.batch * problem.kv_heads() + work.head, work.tile};
+    }
+    return {work.head, (work.batch > 0 ? tile_ends[work.batch - 1] : 0) + work.tile,
+            tile_ends[problem.batch - 1]};
   }
-  CUTE_ATTN_HOST_DEVICE constexpr Range finalized_by(int kv_head, int tile) const {
-    return share_in(kv_head - distance, tile);
+
+  CUTE_ATTN_HOST_DEVICE constexpr Range prepared_by(Share share) const {
+    return in_head(share.kv_head + distance, share);
+  }
+  CUTE_ATTN_HOST_DEVICE constexpr Range finalized_by(Share share) const {
+    return in_head(share.kv_head - distance, share);
   }
 
   template <bool kRagged>
@@ -76,11 +93,22 @@ struct Chores {
   }
 
  private:
-  CUTE_ATTN_HOST_DEVICE constexpr Range share_in(int kv_head, int tile) const {
+  CUTE_ATTN_HOST_DEVICE constexpr Range in_head(int kv_head, Share share) const {
     if (!Range{0, kv_heads}.contains(kv_head)) return {0, 0};
     const int first = kv_head * strips_per_kv_head;
-    return {first + lesser(tile * strips_per_tile, strips_per_kv_head),
-            first + lesser((tile + 1) * strips_per_tile, strips_per_kv_head)};
+    const Range own =
+        share.packed_tiles ? packed_strips(share) : tile_range(share.tile, strips_per_tile);
+    return {first + lesser(own.begin, strips_per_kv_head),
+            first + lesser(own.end, strips_per_kv_head)};
+  }
+
+  // The gaps between sequences add a few strips. To round every share up for them would give a warp
+  // of each tile a second round; so a few tiles take a whole tile of queries more.
+  CUTE_ATTN_HOST_DEVICE constexpr Range packed_strips(Share share) const {
+    constexpr int kStripsOfQueryTile = 4;
+    const Range tiles = share_of({0, tiles_in(strips_per_kv_head, kStripsOfQueryTile)}, share.tile,
+                                 share.packed_tiles);
+    return {tiles.begin * kStripsOfQueryTile, tiles.end * kStripsOfQueryTile};
   }
 };
 

@@ -70,7 +70,8 @@ struct Geometry {
   bool joins_rows = false;   // It writes adjacent rows of the output as one piece.
   bool whole_heads = false;  // A block of the backward takes all of a head's tiles of keys in turn.
   bool defers = false;       // It stores dS, and computes dQ in a second launch.
-  bool does_chores = false;  // See Chores.
+  bool does_chores = false;  // See Chores. Of packed sequences if `packed`, or else of a batch.
+  bool stores_through_keys = false;  // The next tile of keys has to wait for dK and dV to leave.
 
   // Whether dQ is summed in the workspace, between a pass that clears and one that rounds it.
   constexpr bool accumulates_grad_q() const {

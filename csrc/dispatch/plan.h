@@ -101,6 +101,7 @@ struct Plan {
         if (starts) lengths->starts = starts;
       }
       arena.place(tile_ends, problem.batch);
+      chores.tile_ends = tile_ends;
       arena.place(schedule.packed_tiles, is_blocked() ? 0 : 2 * schedule.tiles);
     }
     if (is_blocked()) chunking.place(arena, problem, variant->geometry, is_backward());
@@ -145,24 +146,30 @@ struct Plan {
   // Where a query meets few keys, memory bounds the products too, and the passes use it better.
   void plan_chores(const Strips& strips) {
     constexpr double kMargin = 1.6;  // Blocks draw their next tile early, and drift apart.
-    const double keys_of_a_query =
-        strips.steps * strips.per_head * strips.height / (problem.group * workspace.tiles);
+    // Packed sequences are least work, and give the longest most of a lead, if they are alike.
+    const double mean_over_longest =
+        problem.is_packed()
+            ? std::min(double(problem.query_lengths.tokens) / problem.batch / problem.queries, 1.0)
+            : 1;
+    const double keys_of_a_query = mean_over_longest * strips.steps * strips.per_head *
+                                   strips.height / (problem.group * workspace.tiles);
     if (keys_of_a_query < (workspace.dim > 64 ? 768 : 512)) return;
-    chores.share(schedule, kMargin * blocks * std::min(strips.unevenness, 1e3));
+    chores.share(schedule, kMargin * blocks * std::min(strips.unevenness / mean_over_longest, 1e3));
   }
 
   void plan_schedule(const Strips& strips) {
     const Geometry& geometry = variant->geometry;
     const bool persistent = variant->family == Family::sm90, backward = is_backward();
     const bool adds_to_grad_q = backward && !geometry.defers;
-    const bool is_foreseen = !skips_tiles() && !problem.is_packed();  // How long each tile takes.
-    const bool uneven = strips.band.is_uneven() || !is_foreseen;
+    const bool uneven = strips.band.is_uneven() || skips_tiles() || problem.is_packed();
     // Interleaved heads push each other's Q, dO and dQ out of L2, so that tail is shorter.
     const int tail_blocks = adds_to_grad_q ? greater(blocks / 3, 1) : blocks;
     // Under a causal mask the last queries see most keys, and the first keys are seen most.
     schedule = Schedule::make(strips.batch, strips.heads, strips.per_head, uneven,
                               /*last_tile_first=*/!backward, tail_blocks);
-    if (geometry.does_chores && is_foreseen) plan_chores(strips);
+    if (geometry.does_chores && geometry.packed == problem.is_packed() && !skips_tiles()) {
+      plan_chores(strips);
+    }
     schedule.strictly_ordered =
         chores.distance > 0 || (persistent && workspace.dim > 0 && problem.deterministic);
     // Heads that lie side by side are better read together, unless the bias is the larger part.

@@ -38,9 +38,11 @@ CUTE_DEVICE void list_tiles(const PackParams& params) {
   };
   auto add = [](int a, int b) { return a + b; };
   if (threadIdx.x < kRanks) places[threadIdx.x] = 0;
-  scan(
-      problem.batch, [&](int batch) { return tiles_in(band_of(batch).rows, params.height); }, add,
-      [&](int batch, int end) { params.tile_ends[batch] = end; });
+  // Never none: queries that have no keys still have chores.
+  auto tiles_of = [&](int batch) {
+    return greater(tiles_in(band_of(batch).rows, params.height), 1);
+  };
+  scan(problem.batch, tiles_of, add, [&](int batch, int end) { params.tile_ends[batch] = end; });
 
   // 0 for the longest. A reproducible backward needs each sequence's tiles to stay in order.
   auto rank_of = [&](PackedTile tile) {
@@ -51,7 +53,8 @@ CUTE_DEVICE void list_tiles(const PackParams& params) {
   for (int index = threadIdx.x; index < schedule.tiles; index += kPackThreads) {
     const int batch =
         first_where({0, problem.batch}, [&](int i) { return params.tile_ends[i] > index; });
-    PackedTile tile{0, tiles_in(band_of(0).rows, params.height)};
+    // Those that fill up the list come after all others, and so get no chores.
+    PackedTile tile{problem.batch - 1, tiles_of(problem.batch - 1)};
     if (batch < problem.batch) {
       const int first = batch > 0 ? params.tile_ends[batch - 1] : 0;
       tile = {batch,

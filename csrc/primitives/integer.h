@@ -25,6 +25,12 @@ CUTE_ATTN_HOST_DEVICE constexpr int padded(int length, int tile) {
   return tiles_in(length, tile) * tile;
 }
 
+// The sum of cost(n) over the tiles of `length`, of which only the last may be short.
+template <class Cost>
+constexpr double summed_over_tiles(int length, int tile, Cost cost) {
+  return length / tile * cost(tile) + (length % tile ? cost(length % tile) : 0);
+}
+
 // The columns in one panel of a SwizzledTile of this width.
 CUTE_ATTN_HOST_DEVICE constexpr int panel_width(int columns) { return columns % 64 == 0 ? 64 : 32; }
 

@@ -8,8 +8,6 @@
 
 namespace cute_attn::sm90 {
 
-constexpr int kBackwardConsumerWarps = 8;
-
 // A tile of keys, and the tiles of queries that it meets.
 template <auto kConfig, bool kGeneral>
 struct KeyTile {
@@ -100,8 +98,7 @@ template <int kPending, class Element, auto kConfig>
 CUTE_DEVICE void end_tile(const BackwardParams& params, BackwardRings<Element, kConfig>& rings,
                           Work work, unsigned item, unsigned warp) {
   if (!has_chores<kConfig>(params)) return;
-  TileChores(params, work)
-      .prepare_and_finalize<Element, kConfig.dim, kConfig.dim_v, kBackwardConsumerWarps>(warp);
+  TileChores<Element, kConfig>(params, work).prepare_and_finalize(warp);
   await_landing<kPending>();
   rings.finished.acquire(item).arrive_as_warp();
 }
@@ -118,7 +115,7 @@ CUTE_DEVICE void produce_queries(const BackwardParams& params,
     Work work = WorkQueue::work_at<KeyTile<kConfig, kGeneral>::kRagged>(schedule, index);
     work.tile += rank;
     if (has_chores<kConfig>(params) && !WorkQueue::is_end(work)) {
-      TileChores(params, work).await_earlier_head();
+      TileChores<Element, kConfig>(params, work).await_earlier_head();
     }
     rings.queue.push(item, work);
     if (WorkQueue::is_end(work)) return;
@@ -164,7 +161,7 @@ CUTE_DEVICE void produce_keys(const BackwardParams& params, BackwardTiles<Elemen
       prefetch_to_l2(tiles.v[0], params.v_map, origin());
     }
     if (has_chores<kConfig>(params) && item > 0)
-      TileChores(params, running).prefetch(tiles.grad_out[0]);
+      TileChores<Element, kConfig>(params, running).prefetch(tiles.grad_out[0]);
     if (WorkQueue::is_end(work)) return;
     if (elect_one_sync()) {
       load_item(tiles.v, rings.v, item, params.v_map, origin());
@@ -182,7 +179,7 @@ CUTE_DEVICE void clear_and_report(const BackwardParams& params,
     const Work work = rings.queue.pop(item);
     if (WorkQueue::is_end(work)) return;
     if (!has_chores<kConfig>(params)) continue;
-    const TileChores chores(params, work);
+    const TileChores<Element, kConfig> chores(params, work);
     chores.clear();
     rings.finished.wait(item);
     rings.finished.release(item);

@@ -9,6 +9,7 @@ namespace cute_attn::sm90 {
 constexpr int kWarpgroupThreads = 128;
 constexpr int kWarpgroupRows = 64;  // The M of every wgmma.
 constexpr int kWarpRows = 16;       // A warp's share of those, and the height of a TMA store.
+constexpr int kBackwardConsumerWarps = 8;
 constexpr int kElementBytes = 2;
 constexpr int kBarrierBytes = 512;  // All the barriers, and the work queue.
 
@@ -110,7 +111,7 @@ struct BackwardConfig {
             .shared_bytes = elements * kElementBytes + floats * int{sizeof(float)} + kBarrierBytes,
             .packed = packed,
             .whole_heads = whole_heads,
-            .does_chores = !packed && !whole_heads};
+            .does_chores = !whole_heads};
   }
 };
 
@@ -146,7 +147,8 @@ struct WideBackwardConfig {
             .keys = keys,
             .threads = 3 * kWarpgroupThreads,
             .shared_bytes = elements * kElementBytes + floats * int{sizeof(float)} + kBarrierBytes,
-            .does_chores = true};
+            .does_chores = true,
+            .stores_through_keys = true};
   }
 };
 

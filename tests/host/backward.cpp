@@ -1,4 +1,5 @@
 // Every chore is done once and in time, and every deferred tile has a place of its own.
+#include <array>
 #include <set>
 #include <vector>
 
@@ -9,20 +10,21 @@
 using namespace cute_attn;
 
 // With one block, tiles finish in the order of the schedule, and none may have to wait.
-void check_chores(const Problem& problem, bool uneven, int in_flight) {
+template <bool kPacked>
+void check_chores(const Problem& problem, const Schedule& schedule, int in_flight,
+                  const int* tile_ends = nullptr) {
   const Workspace workspace = Workspace::make(problem, 64, 8, 4);
-  const Schedule schedule = Schedule::make(problem.batch, problem.kv_heads(),
-                                           tiles_in(problem.keys, 128), uneven, false, 4);
   Chores chores = Chores::make(problem, workspace);
   chores.share(schedule, in_flight);
+  chores.tile_ends = tile_ends;
 
   enum Stage { untouched, prepared, finalized };
   std::vector<Stage> strips(chores.strips(), untouched);
   std::vector<int> finished(chores.kv_heads);
   auto kv_head_of = [&](int index) {
-    const QueryStrip strip = chores.strip<false>(problem, workspace, index);
+    const QueryStrip strip = chores.strip<kPacked>(problem, workspace, index);
     EXPECT(strip.first_tile * 64 + strip.first == index * QueryStrip::kQueries);
-    return strip.sequence.batch * problem.kv_heads() + problem.kv_head(strip.head);
+    return (kPacked ? 0 : strip.sequence.batch) * problem.kv_heads() + problem.kv_head(strip.head);
   };
   auto advance = [&](Range range, Stage to) {
     for (int i = range.begin; i < range.end; ++i) {
@@ -34,12 +36,12 @@ void check_chores(const Problem& problem, bool uneven, int in_flight) {
 
   advance({0, chores.strips_of_a_pass()}, prepared);
   for (int i = 0; i < schedule.size(); ++i) {
-    const auto [batch, head, tile] = schedule.at(i);
-    const int kv_head = batch * problem.kv_heads() + head;
+    const Chores::Share share = chores.share_for<kPacked>(problem, schedule.at<kPacked>(i));
+    const int kv_head = share.kv_head;
     if (chores.distance > 0) {
       EXPECT(kv_head < chores.distance || finished[kv_head - chores.distance] == schedule.tiles);
-      advance(chores.prepared_by(kv_head, tile), prepared);
-      advance(chores.finalized_by(kv_head, tile), finalized);
+      advance(chores.prepared_by(share), prepared);
+      advance(chores.finalized_by(share), finalized);
     }
     const Range own = tile_range(kv_head, chores.strips_per_kv_head);
     for (int strip = own.begin; strip < own.end; ++strip) EXPECT(strips[strip] == prepared);
@@ -47,6 +49,26 @@ void check_chores(const Problem& problem, bool uneven, int in_flight) {
   }
   advance({chores.strips() - chores.strips_of_a_pass(), chores.strips()}, finalized);
   for (Stage stage : strips) EXPECT(stage == finalized);
+}
+
+// Three sequences, between these offsets.
+void check_packed_chores(std::array<int, 4> queries, std::array<int, 4> keys, int in_flight) {
+  Problem problem{Dtype::bf16, 3, 24, 2, 1000, 1000};
+  problem.query_lengths = {queries.data(), 1000}, problem.key_lengths = {keys.data(), 1000};
+  Schedule schedule = Schedule::make(1, problem.kv_heads(), 1000 / 128 + 3, true, false, 4);
+
+  std::vector<PackedTile> list;  // As the pack pass makes it; the tail may have any order.
+  int ends[3], tiles = 0;
+  for (int batch = 0; batch < 3; ++batch) {
+    tiles = greater(tiles_in(keys[batch + 1] - keys[batch], 128), 1);
+    for (int tile = 0; tile < tiles; ++tile) list.push_back({batch, tile});
+    ends[batch] = list.size();
+  }
+  EXPECT(ends[2] <= schedule.tiles);
+  list.resize(schedule.tiles, {2, tiles});
+  for (int i = schedule.tiles - 1; i >= 0; --i) list.push_back(list[i]);
+  schedule.packed_tiles = list.data();
+  check_chores<true>(problem, schedule, in_flight, ends);
 }
 
 // The second launch finds its tiles by queries, and the first wrote them by keys.
@@ -74,10 +96,20 @@ int main() {
     for (int keys : {1, 129, 700}) {
       for (int flags = 0; flags < 4; ++flags) {
         for (int in_flight : {1, 7, 30, 1000}) {
-          check_chores({Dtype::bf16, 3, 12, flags & 1 ? 3 : 1, queries, keys}, flags & 2,
-                       in_flight);
+          const Problem problem{Dtype::bf16, 3, 12, flags & 1 ? 3 : 1, queries, keys};
+          check_chores<false>(
+              problem,
+              Schedule::make(3, problem.kv_heads(), tiles_in(keys, 128), flags & 2, false, 4),
+              in_flight);
         }
       }
+    }
+  }
+  constexpr std::array<int, 4> kOffsets[] = {
+      {0, 129, 258, 1000}, {0, 0, 1000, 1000}, {200, 201, 640, 700}, {70, 70, 70, 70}};
+  for (const auto& queries : kOffsets) {
+    for (const auto& keys : kOffsets) {
+      for (int in_flight : {1, 30, 1000}) check_packed_chores(queries, keys, in_flight);
     }
   }
   for (int queries = 1; queries < 20; ++queries) {

@@ -90,6 +90,19 @@ void check_chunks(const Variant& variant, const Problem& problem) {
   EXPECT(area == heads * problem.queries * problem.keys);
 }
 
+// At the sizes that test_packed.py counts on. A general variant knows only a batch's chores.
+void check_packed_chores(const Variant& variant) {
+  auto check = [&](Problem problem, int query_tokens, int key_tokens) {
+    problem.query_lengths = {kOnDevice, query_tokens};
+    problem.key_lengths = {kOnDevice, key_tokens};
+    EXPECT((Plan(variant, problem, kCards[3]).chores.distance > 0) == variant.geometry.packed);
+  };
+  check({Dtype::bf16, 5, 80, 2, 333, 2500}, 753, 7000);
+  check({Dtype::bf16, 5, 80, 2, 333, 2500, 64, 64, 1, {.right = 0, .bottom_right = true}}, 753,
+        7000);
+  check({Dtype::bf16, 2, 20, 1, 70, 2000}, 200, 2600);
+}
+
 void check_targets() {
   constexpr int kSass[] = {80, 90};
   EXPECT(Targets{kSass, 0}.cover(86) && Targets{kSass, 0}.cover(90));
@@ -149,6 +162,7 @@ int main() {
   EXPECT(picked.size() == all.size());
 
   for (const Variant* variant : all) {
+    if (variant->geometry.does_chores) check_packed_chores(*variant);
     if (variant->geometry.columns == 0) continue;
     for (int queries : {1, 500, 3000, 8192, 163840}) {
       for (int keys : {1, 500, 5000, 163840, 3000000}) {
