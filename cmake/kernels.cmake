@@ -33,7 +33,7 @@ macro(add_image name source targets)
   string(APPEND images "    {\"${name}\", ${name}_fatbin},\n")
 endmacro()
 
-set(row_pattern "^VARIANT\\(([a-z0-9]+), *([a-z_]+), *([a-z0-9_]+), *([a-z0-9]+), *[0-9]+, *(.*)\\)$")
+set(row_pattern "^VARIANT\\(([a-z0-9]+), *([a-z0-9_]+), *([a-z0-9_]+), *([a-z0-9]+), *[0-9]+, *(.*)\\)$")
 file(STRINGS ${dispatch}/variants.def rows REGEX "^VARIANT")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${dispatch}/variants.def)
 foreach(row IN LISTS rows)

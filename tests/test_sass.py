@@ -51,8 +51,11 @@ def of_family(family):
 def test_sm80_instructions(listings, kernel):
     assert len(listings[kernel]) == len(BUILD["sass"])
     mma = "HMMA.16816.F32.BF16 " if kernel.endswith("bf16") else "HMMA.16816.F32 "
+    expected = [mma, "LDSM", "LDGSTS.E.BYPASS.LTC128B.128"]
+    if "fp64" in kernel:
+        expected = ["DMMA", "LDG.E.128"]
     for code in listings[kernel]:
-        assert mma in code and "LDSM" in code and "LDGSTS.E.BYPASS.LTC128B.128" in code
+        assert all(instruction in code for instruction in expected)
 
 
 @pytest.mark.parametrize("kernel", of_family("sm90"))

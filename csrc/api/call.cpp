@@ -20,7 +20,7 @@ int checked_head_dim(const char* name, const Tensor& tensor) {
 int checked_length(const char* name, const Tensor& tensor) {
   const int64_t length = tensor.size(2);
   require(length < kMaxLength, name, " has ", length, " rows; the limit is ", kMaxLength - 1);
-  // Tiles are counted in an int, and none has fewer than 32 rows.
+  // Tiles are counted in an int, and the smallest have 16 rows.
   const int64_t strips = tensor.size(0) * tensor.size(1) * (tiles_in(length, 32) + 8);
   require(strips < INT32_MAX / 2, name,
           " has too many heads and rows for one call: ", tensor.size(0), " x ", tensor.size(1),

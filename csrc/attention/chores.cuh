@@ -56,7 +56,7 @@ CUTE_DEVICE void prepare_stats(const BackwardParams& params, const QueryStrip& s
   const SplitLse lse = exists ? params.lse[index] : SplitLse{0, -kInfinity};
 
   // The gradient of the scores is a difference with delta, which fp32 inputs want to the last bit.
-  conditional_t<is_same_v<Element, float>, double, float> sums[kRounds] = {}, delta = 0;
+  Wider<Element> sums[kRounds] = {}, delta = 0;
   if (strip.live_rows() > 0) sum_deltas<Element, kLanes, kColumns>(params, strip, sums);
   CUTE_UNROLL
   for (int r = 0; r < kRounds; ++r) delta = r == round ? sums[r] : delta;

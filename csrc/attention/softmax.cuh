@@ -16,6 +16,12 @@ CUTE_DEVICE float shifted(float score, float scale, float shift) {
   return __fmul_rn(score, scale) - shift;
 }
 
+// shift + rest, split near 0 too: in fp32 the rounding of one float would show in the gradients.
+CUTE_DEVICE SplitLse precise_lse(float shift, double rest) {
+  const float moved = is_far(shift) || rest == -kInfinity ? shift : float(shift + rest);
+  return {moved, float(double{shift} - moved + rest)};
+}
+
 // Replaces each score by exp(score * scale - shift(r)) / 2^offset(r), as precisely as inputs of
 // type Element need. Unless `any_shift`, all shifts are 0.
 // kWhole promises whole offsets, and shifts that are 0 or far.

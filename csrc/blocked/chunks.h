@@ -101,9 +101,9 @@ struct Chunking {
     constexpr double kWavesPerChunk = 0.3;  // What its launches cost.
     const int64_t tiles = int64_t{rows} * tiles_in(problem.dim_v, geometry.columns);
     auto of_chunk = [&](int heads) {
-      return (heads * tiles + blocks - 1) / blocks + (heads > 0) * kWavesPerChunk;
+      return (heads * tiles + blocks - 1) / blocks + kWavesPerChunk;
     };
-    auto waves = [&](int heads) { return all / heads * of_chunk(heads) + of_chunk(all % heads); };
+    auto waves = [&](int heads) { return summed_over_tiles(all, heads, of_chunk); };
     return waves(filling) < waves(equal) ? filling : equal;
   }
 

@@ -12,17 +12,23 @@ struct Fp64Engine : EngineDefaults {
   static constexpr Config kShape{.columns = 128, .parts = kFp32Parts};
 
   const Fp64Params& params;
+  bool works_alone;  // One warp's rows are all that a tile has, so each takes tiles of its own.
+
+  CUTE_DEVICE Worker worker() const {
+    if (!works_alone) return EngineDefaults::worker();
+    return {warp_index() * gridDim.x + blockIdx.x, kPassThreads / 32 * gridDim.x};
+  }
 
   template <int kColumns>
-  CUTE_DEVICE static auto zeros() {
+  CUTE_DEVICE auto zeros() const {
     Fragment<float, 1, kColumns / 8> sum;
     matrix(sum).for_each([&](int r, int c) { matrix(sum)(r, c) = 0; });
     return sum;
   }
 
   template <class Sum>
-  CUTE_DEVICE static auto matrix(Sum& sum) {
-    return as_matrix<Config::queries, 16>(sum, warp_index() * 16, 0);
+  CUTE_DEVICE auto matrix(Sum& sum) const {
+    return as_matrix<Config::queries, 16>(sum, first_row(), 0);
   }
 
   template <bool kDepthDownA, bool kDepthDownB, int kTermDepth = 64, class Sum>
@@ -30,8 +36,7 @@ struct Fp64Engine : EngineDefaults {
                             float /*unit*/) const {
     constexpr int kAtoms = 4;  // Of 8 columns, summed at a time.
     const Source &left = params.originals[input], &right = params.originals[input + 1];
-    const int first_row = warp_index() * 16;
-    if (!reaches<kDepthDownA>(left, a, first_row)) return;
+    if (!reaches<kDepthDownA>(left, a, first_row())) return;
     const Matrix result = matrix(sum);
     CUTE_NO_UNROLL
     for (int first = 0; first < kShape.columns && reaches<kDepthDownB>(right, b, first);
@@ -40,13 +45,13 @@ struct Fp64Engine : EngineDefaults {
       CUTE_NO_UNROLL
       for (int k = 0; k < depth; k += 16) {
         float lefts[2][4], rights[kAtoms][4];
-        load<kDepthDownA>(lefts, left, a, first_row, k);
+        load<kDepthDownA>(lefts, left, a, first_row(), k);
         load<kDepthDownB>(rights, right, b, first, k);
         CUTE_UNROLL
         for (int i = 0; i < 4 * 2 * kAtoms; ++i) {
           const int atom = i % kAtoms, r = i / kAtoms % 2, step = i / kAtoms / 2;
-          double &even = sums[r][2 * atom], &odd = sums[r][2 * atom + 1];
-          SM80_8x8x4_F64F64F64F64_TN::fma(even, odd, lefts[r][step], rights[atom][step], even, odd);
+          multiply_add_fp64(sums[r][2 * atom], sums[r][2 * atom + 1], lefts[r][step],
+                            rights[atom][step]);
         }
       }
       result.for_each([&](int r, int c) {
@@ -57,6 +62,8 @@ struct Fp64Engine : EngineDefaults {
   }
 
  private:
+  CUTE_DEVICE int first_row() const { return works_alone ? 0 : warp_index() * 16; }
+
   // Whether the operand has a row, or a column, this far along the product's M or N.
   template <bool kDepthDown>
   CUTE_DEVICE static bool reaches(const Source& source, Position at, int along) {
@@ -91,7 +98,8 @@ struct Fp64Engine : EngineDefaults {
 
 template <bool kBackward>
 CUTE_DEVICE void run_in_fp64(const Fp64Params& params) {
-  Fp64Engine engine{{}, params};
+  const Range rows = params.phase == Phase::by_key ? params.chunk.keys : params.chunk.queries;
+  Fp64Engine engine{{}, params, rows.size() <= 16};
   if (needs_fp64(params)) run_phase<fp16, Fp64Engine::kShape, kBackward>(params, engine, engine);
 }
 

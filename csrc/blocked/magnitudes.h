@@ -5,6 +5,7 @@
 // pass checks that this is enough; if not, the call goes on with fp64 products.
 #pragma once
 
+#include "attention/problem.h"
 #include "blocked/source.h"
 
 namespace cute_attn::blocked {
@@ -21,8 +22,9 @@ struct Magnitudes {
 
 // Where the sums of unfused fp32 attention are this short, or are those of a matrix and a vector,
 // it is more accurate than split products can be.
-constexpr bool is_too_small_to_split(int queries, int keys, int dim, int dim_v) {
-  return lesser(queries, keys) <= 16 || lesser(dim, dim_v) <= 8;
+constexpr bool is_too_small_to_split(const Problem& problem) {
+  return problem.dtype == Dtype::fp32 &&
+         (lesser(problem.queries, problem.keys) <= 16 || lesser(problem.dim, problem.dim_v) <= 8);
 }
 
 }  // namespace cute_attn::blocked

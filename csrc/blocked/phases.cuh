@@ -12,9 +12,16 @@
 
 namespace cute_attn::blocked {
 
+struct Worker {
+  unsigned index, count;
+};
+
 struct EngineDefaults {
   static constexpr bool kComputes = true;       // False for a role that only loads.
   static constexpr bool kStoresFloats = false;  // Scores go to scratch whole, without `store`.
+
+  // Who shares the schedule.
+  CUTE_DEVICE static Worker worker() { return {blockIdx.x, gridDim.x}; }
 
   // `products` multiplies this much depth in all.
   template <class Products>
@@ -34,13 +41,14 @@ CUTE_DEVICE float product_unit(const Params& params, int input) {
          unit_of(params.inputs[input + 1].role, params);
 }
 
-// Calls visit(work) for this block's share of the schedule. Going back and forth over the blocks
+// Calls visit(work) for this worker's share of the schedule. Going back and forth over the workers
 // evens out work that comes longest first.
 template <class Engine, class Visitor>
-CUTE_DEVICE void for_each_work(const Schedule& schedule, Visitor visit) {
+CUTE_DEVICE void for_each_work(const Engine& engine, const Schedule& schedule, Visitor visit) {
+  const Worker worker = engine.worker();
   CUTE_NO_UNROLL
-  for (int first = 0, wave = 0; first < schedule.size(); first += gridDim.x, ++wave) {
-    const int index = first + (wave % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+  for (int first = 0, wave = 0; first < schedule.size(); first += worker.count, ++wave) {
+    const int index = first + (wave % 2 ? worker.count - 1 - worker.index : worker.index);
     if (index < schedule.size()) visit(schedule.at(index));
     if constexpr (Engine::kComputes) __syncwarp();  // Or the compiler takes the loop for divergent.
   }
@@ -110,7 +118,7 @@ CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
   const float gains[2] = {kRescales ? 1 / unit_of(Role::probabilities, params) : 1,
                           kRescales ? 1 / unit_of(Role::grad_scores, params) : 1};
 
-  for_each_work<Engine>(params.schedule, [&](Work work) {
+  for_each_work(engine, params.schedule, [&](Work work) {
     const int head = chunk.heads.begin + work.head, kv_head = problem.kv_head(head);
     // Neighbouring blocks write neighbouring tiles, which memory likes.
     const int share = params.column_tiles.take(work.tile);
@@ -207,7 +215,7 @@ CUTE_DEVICE void product_phase(const Params& params, Engine& engine) {
   const Chunk& chunk = params.chunk;
   const float units[2] = {product_unit<kConfig, Engine>(params, 0),
                           kByKey ? product_unit<kConfig, Engine>(params, 2) : 1};
-  for_each_work<Engine>(params.schedule, [&](Work work) {
+  for_each_work(engine, params.schedule, [&](Work work) {
     const int column_tile = params.column_tiles.take(work.tile);
     const int which = column_tile >= params.products[0].column_tiles;
     const int column = (column_tile - which * params.products[0].column_tiles) * kConfig.columns;

@@ -2,19 +2,10 @@
 // and works out the factors of its output and its log-sum-exp.
 #pragma once
 
-#include "attention/softmax.cuh"
 #include "blocked/parts.cuh"
+#include "blocked/tile_sum.cuh"
 
 namespace cute_attn::blocked {
-
-// log2 of what turns weights under `from` into weights under `to`. Mostly 0, or else whole.
-CUTE_DEVICE float exponent_between(const TileSum& from, const TileSum& to) {
-  return (from.shift - to.shift) * kLog2e + (from.offset - to.offset);
-}
-
-CUTE_DEVICE float factor_between(const TileSum& from, const TileSum& to) {
-  return from.sum == 0 ? 1 : fast_exp2(exponent_between(from, to));
-}
 
 // One query's weights in one tile, by a whole warp.
 template <class Element, int kParts>
@@ -32,11 +23,6 @@ CUTE_DEVICE void rescale_weights(const Params& params, Position at, float factor
   } else {
     write_parts<Element, kParts>(values, weights, at);
   }
-}
-
-// The one with the higher reference, of those that saw a key.
-CUTE_DEVICE TileSum higher(const TileSum& a, const TileSum& b) {
-  return b.sum != 0 && (a.sum == 0 || exponent_between(b, a) > 0) ? b : a;
 }
 
 // A lane takes a query, and the warps share its tiles.
@@ -71,11 +57,7 @@ CUTE_DEVICE void settle(const Params& params) {
   __shared__ double totals[kPassThreads / 32][32];
 
   TileSum earlier = params.is_first ? TileSum{} : params.row_sums[row];
-  if (params.is_first && problem.sinks) {
-    const float sink = problem.sinks[own.head];
-    const auto [shift, offset] = tile_reference(sink);
-    earlier = {shift, offset, exp2f((sink - shift) * kLog2e - offset)};
-  }
+  if (params.is_first && problem.sinks) earlier = sink_as_tile(problem.sinks[own.head]);
   TileSum best = earlier;
   for_each_tile([&](int, const TileSum& tile) { best = higher(best, tile); });
   highest[warp_index()][lane_index()] = best;
@@ -105,11 +87,7 @@ CUTE_DEVICE void settle(const Params& params) {
   params.row_factors[row] = carried;
   params.row_factors[params.rows() + row] = total == 0 ? 0 : float(1 / total);
   if (params.is_last && params.lse && query < own.sequence.band.rows) {
-    // Split near 0 too: in fp32 the rounding of one float would show in the gradients.
-    const double rest = best.offset * 0.6931471805599453 + log(total);
-    const float shift = best.shift != 0 || total == 0 ? 0 : float(rest);
-    params.lse[problem.first_query_index(own.sequence, own.head) + query] = {best.shift + shift,
-                                                                             float(rest - shift)};
+    params.lse[problem.first_query_index(own.sequence, own.head) + query] = lse_of(best, total);
   }
 }
 

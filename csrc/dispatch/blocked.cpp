@@ -31,8 +31,7 @@ class ChunkRunner {
         queue_(queue),
         stage_{.problem = problem_, .workspace = plan.workspace} {
     for (int i = 0; i < kUserRoles; ++i) stage_.tensors[i].whole = whole(inputs[i], Role(i));
-    fp64_only_ = is_fp32() && is_too_small_to_split(problem_.queries, problem_.keys, problem_.dim,
-                                                    problem_.dim_v);
+    fp64_only_ = is_too_small_to_split(problem_);
     if (!is_fp32() || fp64_only_) return;
     stage_.magnitudes = chunking_.magnitudes;
     pass("survey", "fp32", 1, kSurveyThreads, stage_);

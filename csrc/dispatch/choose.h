@@ -22,6 +22,8 @@ constexpr bool suits_whole_heads(const Geometry& geometry, const Problem& proble
 constexpr bool serves_lengths(const Variant& variant, const Problem& problem) {
   const Geometry& geometry = variant.geometry;
   if (geometry.columns > 0) return true;
+  // The backward must meet the forward's scores again, so both take fp64 products or neither does.
+  if (geometry.parts > 1 && !blocked::is_too_small_to_split(problem)) return false;
   if (problem.is_cached()) return geometry.decodes;
   if (problem.is_packed()) {
     return (variant.general || geometry.packed) && !geometry.decodes && !geometry.all_keys;

@@ -44,10 +44,9 @@ struct Deferral {
   constexpr double waves(const Strips& strips, int blocks, int size) const {
     constexpr double kWavesToLaunch = 0.1;
     const int per_head = strips.count() / all_heads;
-    auto of_chunk = [&](int count) {
-      return count ? strips.waves(count * per_head, blocks) + kWavesToLaunch : 0;
-    };
-    return all_heads / size * of_chunk(size) + of_chunk(all_heads % size);
+    return summed_over_tiles(all_heads, size, [&](int count) {
+      return strips.waves(count * per_head, blocks) + kWavesToLaunch;
+    });
   }
 };
 

@@ -33,25 +33,28 @@ constexpr double overhead(const Variant& variant, const Problem& problem, const 
   } else if (variant.pass == Pass::forward) {
     if (splits_sectors(variant, problem)) steps += kToStoreSplitSectors;
     if (strips.band.is_uneven()) steps += kToMaskATile * strips.height / strips.width;
-  } else if (variant.family == Family::sm90 && geometry.columns == 0 && geometry.dim > 128) {
-    steps += kToStoreThroughKeys;  // backward_wide, whose next strip must wait for those buffers.
+  } else if (geometry.stores_through_keys) {
+    steps += kToStoreThroughKeys;
   }
   return steps;
 }
 
 // Of one block, at the variant's full rate.
 constexpr double mean_strip(const Variant& variant, const Problem& problem, const Strips& strips) {
-  constexpr double kGeneralSlowdown = 1.1, kNarrowBoxSlowdown = 1.3;
+  constexpr double kGeneralSlowdown = 1.1, kNarrowBoxSlowdown = 1.3, kFp64EngineSlowdown = 100;
   const Geometry& geometry = variant.geometry;
   const int step = greater(geometry.columns, geometry.slice);
-  const int dims = step ? padded(problem.dim, step) + padded(problem.dim_v, step)
+  // Only the backward has products as wide as Q, which pay for whole tiles of columns.
+  const int depth_step = variant.pass == Pass::forward ? lesser(step, 128) : step;
+  const int dims = step ? padded(problem.dim, depth_step) + padded(problem.dim_v, step)
                         : geometry.dim + geometry.dim_v;
   const int products = variant.pass != Pass::backward ? 2 : geometry.defers ? 4 : 5;
   const double tile_flop = products * double(geometry.queries) * geometry.keys * dims;
   const bool has_narrow_boxes = splits_sectors(variant, problem) && panel_width(geometry.dim) < 64;
+  const bool on_fp64_engine = geometry.columns > 0 && blocked::is_too_small_to_split(problem);
   return (strips.steps + overhead(variant, problem, strips)) * tile_flop * kReferenceSms /
          (variant.tflops * 1e6) * (variant.general ? kGeneralSlowdown : 1) *
-         (has_narrow_boxes ? kNarrowBoxSlowdown : 1);
+         (has_narrow_boxes ? kNarrowBoxSlowdown : 1) * (on_fp64_engine ? kFp64EngineSlowdown : 1);
 }
 
 // dQ's accumulators are cleared, updated and read.

@@ -1,6 +1,7 @@
 // After a forward that split the keys: makes one result of the partial ones. A warp takes a query.
 #pragma once
 
+#include "attention/softmax.cuh"
 #include "passes/config.h"
 #include "passes/shares.cuh"
 
@@ -8,6 +9,7 @@ namespace cute_attn::passes {
 
 template <class Element>
 CUTE_DEVICE void combine(const ForwardParams& params) {
+  using Real = Wider<Element>;
   constexpr int kInFlight = 16;  // The pass is short, so its time is that of a chain of loads.
   const Problem& problem = params.problem;
   const int splits = params.stacking.splits;
@@ -28,14 +30,16 @@ CUTE_DEVICE void combine(const ForwardParams& params) {
   if (shift == -kInfinity) shift = 0;
   const Shares shares(splits, [&](int split) {
     const SplitLse lse = lses[split * count];
-    return lse.rest == -kInfinity ? lse.rest : lse.shift - shift + lse.rest;
+    return lse.rest == -kInfinity ? lse.rest : Real{lse.shift} - shift + lse.rest;
   });
-  if (params.lse && lane_index() == 0) params.lse[index] = {shift, shares.lse()};
+  if (params.lse && lane_index() == 0) {
+    params.lse[index] = is_same_v<Element, float> ? precise_lse(shift, shares.lse())
+                                                  : SplitLse{shift, float(shares.lse())};
+  }
 
   for (int first_column = 0; first_column < problem.dim_v; first_column += 4 * 32) {
     const int column = first_column + 4 * lane_index();
-    Tensor sum = make_tensor<float>(_4{});
-    fill(sum, 0.f);
+    Real sum[4] = {};
     for (int first = 0; first < splits; first += kInFlight) {
       float4 parts[kInFlight];
       CUTE_UNROLL
@@ -45,17 +49,20 @@ CUTE_DEVICE void combine(const ForwardParams& params) {
         const bool exists = first + i < splits && column < problem.dim_v;
         parts[i] = exists ? *reinterpret_cast<const float4*>(row + column) : float4{};
       }
-      const float own = first + int(lane_index()) < splits ? shares[first + lane_index()] : 0;
+      const Real own = first + int(lane_index()) < splits ? shares[first + lane_index()] : 0;
       CUTE_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
-        const float share = __shfl_sync(kWholeWarp, own, i);
-        sum(0) += share * parts[i].x, sum(1) += share * parts[i].y;
-        sum(2) += share * parts[i].z, sum(3) += share * parts[i].w;
+        const Real share = __shfl_sync(kWholeWarp, own, i);
+        sum[0] += share * parts[i].x, sum[1] += share * parts[i].y;
+        sum[2] += share * parts[i].z, sum[3] += share * parts[i].w;
       }
     }
-    Tensor result = rounded<Element>(sum);
-    if (column < problem.dim_v)
-      *reinterpret_cast<uint2*>(out + column) = *reinterpret_cast<uint2*>(result.data());
+    using Run = conditional_t<is_same_v<Element, float>, float4, uint2>;
+    alignas(Run)
+        const Element run[4] = {Element(sum[0]), Element(sum[1]), Element(sum[2]), Element(sum[3])};
+    if (column < problem.dim_v) {
+      __stcg(reinterpret_cast<Run*>(out + column), *reinterpret_cast<const Run*>(run));
+    }
   }
 }
 

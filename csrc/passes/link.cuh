@@ -9,12 +9,14 @@ namespace cute_attn::passes {
 // The union of the flags of one in `parts` of a tile's rows of cells.
 CUTE_DEVICE uint32_t tile_flags(const Mask& mask, const Links& links, int64_t plane, int query_tile,
                                 int key_tile, int part, int parts) {
-  auto cells = [](int tile, int per_tile, int count) {
-    const Range range = tile_range(tile, per_tile);
-    return count == 1 ? Range{0, 1} : Range{range.begin, lesser(range.end, count)};
+  auto cells = [](Range tile, int cell, int count) {
+    return count == 1 ? Range{0, 1}
+                      : Range{tile_of(tile.begin, cell), lesser(tiles_in(tile.end, cell), count)};
   };
-  const Range rows = cells(query_tile, links.tile_queries / Mask::kCellQueries, mask.cell_rows);
-  const Range columns = cells(key_tile, links.tile_keys / Mask::kCellKeys, mask.cell_columns);
+  const Range rows =
+      cells(tile_range(query_tile, links.tile_queries), Mask::kCellQueries, mask.cell_rows);
+  const Range columns =
+      cells(tile_range(key_tile, links.tile_keys), Mask::kCellKeys, mask.cell_columns);
   uint32_t flags = 0;
   for (int row = rows.begin + part; row < rows.end; row += parts) {
     const uint8_t* cell = mask.cells + (plane * mask.cell_rows + row) * mask.cell_columns;

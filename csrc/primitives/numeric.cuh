@@ -20,6 +20,10 @@ constexpr float kLog2e = 1.4426950408889634f;
 constexpr float kInfinity = __builtin_huge_valf();
 constexpr unsigned kWholeWarp = 0xffffffff;
 
+// What sums are kept in where they must not lose a digit of an Element.
+template <class Element>
+using Wider = conditional_t<is_same_v<Element, float>, double, float>;
+
 // Elements in one 16-byte access.
 template <class Element>
 constexpr int kVector = 16 / sizeof(Element);
@@ -97,6 +101,12 @@ CUTE_DEVICE Value lanes_sum(Value x) {
   CUTE_UNROLL
   for (int step = 1; step < kLanes; step *= 2) x += __shfl_xor_sync(kWholeWarp, x, step);
   return x;
+}
+
+// 8 x 8 x 4 on fp64 tensor cores. A lane gives one value of each factor, at depth `lane % 4`, and
+// holds two neighbouring columns of the sum.
+CUTE_DEVICE void multiply_add_fp64(double& even, double& odd, double left, double right) {
+  SM80_8x8x4_F64F64F64F64_TN::fma(even, odd, left, right, even, odd);
 }
 
 // Rounds a compact fp32 tensor of registers, two values an instruction.

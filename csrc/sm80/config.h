@@ -52,6 +52,28 @@ struct ShortForwardConfig {
   }
 };
 
+struct Fp64ForwardConfig {
+  using Params = ForwardParams;
+  static constexpr Pass pass = Pass::forward;
+  static constexpr int queries = Stacking::kWarpRows, keys = 32;  // A key for each lane.
+
+  int dim;
+  int slice = dim;  // Columns of the output that one walk computes.
+  int blocks_per_sm;
+
+  constexpr Geometry geometry() const {
+    return {.dim = dim,
+            .dim_v = dim,
+            .queries = queries,
+            .keys = keys,
+            .threads = 32,
+            .shared_bytes = 0,
+            .parts = blocked::kFp32Parts,
+            .slice = slice,
+            .decodes = true};
+  }
+};
+
 struct BackwardConfig {
   using Params = BackwardParams;
   static constexpr Pass pass = Pass::backward;
@@ -148,6 +170,7 @@ struct BlockedConfig {
 // By the kernels' names, for variants.def.
 using forward_config = ForwardConfig;
 using short_forward_config = ShortForwardConfig;
+using fp64_forward_config = Fp64ForwardConfig;
 using backward_config = BackwardConfig;
 using blocked_forward_config = BlockedConfig<Pass::forward>;
 using blocked_backward_config = BlockedConfig<Pass::backward>;

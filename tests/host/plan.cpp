@@ -42,7 +42,7 @@ void check(const Variant& variant, const Problem& problem, const Card& card) {
   EXPECT(variant.family == Family::sm80 || card.capability == 90);
   EXPECT(geometry.dim >= problem.dim && geometry.dim_v >= problem.dim_v);
   EXPECT(variant.general || problem.mask.type == Mask::Type::none);
-  EXPECT(geometry.queries % Mask::kCellQueries == 0 && geometry.keys % Mask::kCellKeys == 0);
+  EXPECT(geometry.keys % Mask::kCellKeys == 0);
   if (variant.pass == Pass::mask_gradient) return;
 
   Plan plan(variant, problem, card);
@@ -148,6 +148,10 @@ int main() {
                                              problem, card, all)
                       : choose(pass, problem, card, all, {});
               EXPECT(variant.pass == pass);
+              if (pass == Pass::forward && problem.dtype == Dtype::fp32) {
+                EXPECT(variant.geometry.decodes ==
+                       (blocked::is_too_small_to_split(problem) && !problem.is_packed()));
+              }
               check(variant, problem, card);
               picked.insert(&variant);
             }
