@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cute_attn import batching, options, ragged_reference, reference
 from cute_attn.call import TENSOR_COUNT, Call, Packing, scale_of, working_dtype
-from cute_attn.registration import complete, complete_for_inference, is_transformed
+from cute_attn.registration import complete, complete_for_inference, is_transformed, needs_graph
 from cute_attn.shapes import are_folded
 
 FORWARD = torch.ops.cute_attn.forward.default
@@ -26,9 +26,7 @@ _call_plain = _PLAIN._op
 
 def _is_recorded(*tensors: Any) -> bool:
     """Whether autograd, a compiler or a transform is looking on."""
-    if torch.compiler.is_compiling() or is_transformed():
-        return True
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+    return torch.compiler.is_compiling() or is_transformed() or needs_graph(*tensors)
 
 
 def plain_inference(

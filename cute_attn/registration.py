@@ -12,11 +12,25 @@ import cute_attn.library  # noqa: F401  (defines the ops)
 Kernel = Callable[..., tuple[Tensor, ...]]
 
 _LIBRARY = torch.library.Library("cute_attn", "IMPL")
+_AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
 
 
 def is_transformed() -> bool:
     """Whether torch.func or forward-mode AD is at work."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def needs_graph(*arguments: Any) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+
+
+def _needs_the_dispatcher(arguments: tuple[Any, ...]) -> bool:
+    """A tracer or a subclass must meet the op itself, and another op's kernel builds no graph."""
+    return (
+        torch._C._is_tracing()
+        or torch.overrides.has_torch_function(arguments)
+        or torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD)
+    )
 
 
 def _save_nothing(ctx: Any, inputs: Any, output: Any) -> None:
@@ -73,9 +87,28 @@ def complete(
         def jvp(ctx: Any, *tangents: Any) -> Any:
             raise NotImplementedError("cute_attn: forward-mode AD is not supported")
 
+    def unrecorded(*arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*arguments)
+
+    class Recorded(torch.autograd.Function):
+        """What register_autograd makes, less its trips between Python and the dispatcher."""
+
+        backward = staticmethod(differentiate)
+
+        @staticmethod
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            results = unrecorded(*arguments)
+            save(ctx, arguments, results)
+            return results
+
     def call(*arguments: Any) -> Any:
-        if not torch.compiler.is_compiling() and is_transformed():
+        if torch.compiler.is_compiling():
+            return op(*arguments)
+        if is_transformed():
             return Transformable.apply(*arguments)
-        return op(*arguments)
+        if _needs_the_dispatcher(arguments):
+            return op(*arguments)
+        return Recorded.apply(*arguments) if needs_graph(*arguments) else unrecorded(*arguments)
 
     return call

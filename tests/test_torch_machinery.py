@@ -98,6 +98,32 @@ def test_export(device, tmp_path):
     assert_same(found, accuracy.results(layer, inputs, inputs[0], attn_mask=mask))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_jit_trace_holds_the_op():
+    inputs = [x.requires_grad_() for x in operands("cpu", 1, 2, 9, 16)]
+    traced = torch.jit.trace(lambda *x: cute_attn.sdpa(*x, scale=0.2), inputs, check_trace=False)
+    assert "cute_attn::forward" in [node.kind() for node in traced.graph.nodes()]
+
+
+def test_a_subclass_keeps_its_type_and_gets_gradients():
+    class Tagged(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, arguments=(), options=None):
+            if function is ops.FORWARD:
+                grad_modes.append(torch.is_grad_enabled())
+            return super().__torch_function__(function, types, arguments, options)
+
+    grad_modes, inputs = [], operands("cpu", 1, 2, 9, 16)
+    out = cute_attn.sdpa(*(x.as_subclass(Tagged).requires_grad_() for x in inputs))
+    assert type(out) is Tagged and out.requires_grad and grad_modes == [True]
+
+
+def test_another_ops_kernel_builds_no_graph():
+    inputs = [x.requires_grad_() for x in operands("cpu", 1, 2, 9, 16)]
+    with torch._C._AutoDispatchBelowAutograd():
+        assert not cute_attn.sdpa(*inputs).requires_grad
+
+
 @pytest.mark.parametrize("mapped", ["q", "qkv", "km", "s"])
 @pytest.mark.parametrize("mask_batch", [1, 2])
 def test_vmap_and_per_sample_gradients(device, mapped, mask_batch):
