@@ -61,9 +61,7 @@ struct Chores {
 
   template <bool kPacked>
   CUTE_ATTN_HOST_DEVICE constexpr Share share_for(const Problem& problem, Work work) const {
-    if (!kPacked) {
-      return {work.batch * problem.kv_heads() + work.head, work.tile};
-    }
+    if (!kPacked) return {work.batch * problem.kv_heads() + work.head, work.tile};
     return {work.head, (work.batch > 0 ? tile_ends[work.batch - 1] : 0) + work.tile,
             tile_ends[problem.batch - 1]};
   }

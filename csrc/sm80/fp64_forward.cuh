@@ -154,10 +154,8 @@ CUTE_DEVICE void fp64_forward(const ForwardParams& params, char*) {
                                                tile.queries({0, kQueries}), kKeys);
   const bool both_halves = tile.live_rows() > kQueries / 2;
   const int lane = lane_index();
-  const RowsByLane q{lane < tile.live_rows() ? params.q.row<float>(tile.sequence.batch, tile.head,
-                                                                   tile.first_query + lane)
-                                             : nullptr,
-                     problem.dim};
+  const float* query = params.q.row<float>(tile.sequence.batch, tile.head, tile.first_query + lane);
+  const RowsByLane q{lane < tile.live_rows() ? query : nullptr, problem.dim};
 
   // An output that is wider than the registers hold takes several walks.
   CUTE_NO_UNROLL
