@@ -125,11 +125,12 @@ def test_chores_among_stray_tokens(variant, keys):
     inputs = tokens("cuda", 200, 2600, variant["dim"], 20, 20)
     with only(variant):
         found = run(packed(cu_q + 100, cu_k + 100, (70, 2000)), inputs, inputs[0])
-    own = [x[rows] for x, rows in zip(inputs, owned, strict=True)]
+    # On the CPU, since racecheck aborts in torch's float64 matmul at these sizes.
+    own = [x[rows].cpu() for x, rows in zip(inputs, owned, strict=True)]
     of_owned = {}
     for (name, result), rows in zip(found.items(), [owned[0], *owned], strict=True):
         assert not result[: rows.start].any() and not result[rows.stop :].any()
-        of_owned[name] = result[rows]
+        of_owned[name] = result[rows].cpu()
     assert_near_exact(of_owned, *references(own, own[0], one_by_one(cu_q, cu_k)))
 
 
