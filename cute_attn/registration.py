@@ -13,6 +13,7 @@ Kernel = Callable[..., tuple[Tensor, ...]]
 
 _LIBRARY = torch.library.Library("cute_attn", "IMPL")
 _AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
+_is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # torch is retiring it.
 
 
 def is_transformed() -> bool:
@@ -27,7 +28,7 @@ def needs_graph(*arguments: Any) -> bool:
 def _needs_the_dispatcher(arguments: tuple[Any, ...]) -> bool:
     """A tracer or a subclass must meet the op itself, and another op's kernel builds no graph."""
     return (
-        torch._C._is_tracing()
+        _is_jit_tracing()
         or torch.overrides.has_torch_function(arguments)
         or torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD)
     )

@@ -98,6 +98,7 @@ def test_export(device, tmp_path):
     assert_same(found, accuracy.results(layer, inputs, inputs[0], attn_mask=mask))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 @pytest.mark.filterwarnings("ignore")
 def test_a_jit_trace_holds_the_op():
     inputs = [x.requires_grad_() for x in operands("cpu", 1, 2, 9, 16)]
