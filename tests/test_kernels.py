@@ -137,6 +137,7 @@ def test_whole_heads_under_a_window(variant):
 
 
 BOTTOM_RIGHT = {"is_causal": True, "causal_align": "bottom_right"}
+DEFERRING = [x for x in VARIANTS if x.values[0]["defers"]]
 
 
 @pytest.mark.gpu
@@ -150,12 +151,21 @@ BOTTOM_RIGHT = {"is_causal": True, "causal_align": "bottom_right"}
         pytest.param(650, 520, {"window": (70, 40)}, id="window"),
     ],
 )
-@pytest.mark.parametrize("variant", [x for x in VARIANTS if x.values[0]["defers"]])
+@pytest.mark.parametrize("variant", DEFERRING)
 def test_deferred_grad_q_in_chunks(variant, queries, keys, band):
     inputs = operands("cuda", 3, 14, queries, variant["dim"], keys, variant["dim_v"], kv_heads=7)
     with only(variant, scratch_kib=1):
         assert cute_attn.explain(*inputs, enable_gqa=True, **band).backward.splits > 1
         assert_accurate(inputs, enable_gqa=True, with_lse=True, **band)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", DEFERRING)
+def test_deferred_grad_q_of_narrow_heads(variant):
+    """Plans take it for short groups at head dim 128, where whole panels lie beyond the tensors."""
+    inputs = operands("cuda", 4, 16, 512, 128, kv_heads=4)
+    with only(variant):
+        assert_accurate(inputs, is_causal=True, enable_gqa=True)
 
 
 DOING_CHORES = [x for x in VARIANTS if x.values[0]["does_chores"] and not x.values[0]["packed"]]
