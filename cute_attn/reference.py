@@ -16,9 +16,14 @@ def _widened(call: Call) -> Call:
     return call._replace(query=call.query.to(dtype), key=key, value=value)
 
 
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """Rounded once: in fp32, a long sum's error depends on the order that the CPU's BLAS takes."""
+    return (left.double() @ right.double()).to(left.dtype)
+
+
 def _scores(call: Call) -> tuple[Tensor, Tensor | float]:
     """The scores, and the softcap's derivative."""
-    scores = call.query @ call.key.mT * call.scale
+    scores = _product(call.query, call.key.mT) * call.scale
     derivative: Tensor | float = 1.0
     if call.softcap:
         squashed = (scores / call.softcap).tanh()
@@ -63,7 +68,7 @@ def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     if call.sinks is not None:
         logits = torch.cat([scores, call.sinks[:, None, None].expand(*scores.shape[:3], 1)], dim=-1)
     lse = _split_lse(logits)
-    return _probabilities(scores, lse) * _dropout_gains(call, scores) @ call.value, lse
+    return _product(_probabilities(scores, lse) * _dropout_gains(call, scores), call.value), lse
 
 
 def backward(
@@ -82,7 +87,7 @@ def backward(
     probabilities, gains = _probabilities(scores, lse), _dropout_gains(call, scores)
     delta = (grad_out * out).sum(-1) - (0 if grad_lse is None else grad_lse)
     delta = delta.where(lse[..., 1] != -math.inf, 0)[..., None]
-    grad_scores = probabilities * (grad_out @ call.value.mT * gains - delta)
+    grad_scores = probabilities * (_product(grad_out, call.value.mT) * gains - delta)
     grad_products = grad_scores * derivative * call.scale
 
     grad_mask = sink_terms = torch.zeros(())
@@ -93,9 +98,9 @@ def backward(
     if call.sinks is not None:
         sink_terms = -(_probabilities(call.sinks[:, None, None], lse) * delta)[..., 0]
     return (
-        grad_products @ call.key,
-        (grad_products.mT @ call.query).unflatten(1, groups).sum(2),
-        ((probabilities * gains).mT @ grad_out).unflatten(1, groups).sum(2),
+        _product(grad_products, call.key),
+        _product(grad_products.mT, call.query).unflatten(1, groups).sum(2),
+        _product((probabilities * gains).mT, grad_out).unflatten(1, groups).sum(2),
         grad_mask,
         sink_terms,
     )

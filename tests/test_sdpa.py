@@ -144,3 +144,11 @@ def test_the_accuracy_rule_rejects_wrong_results():
     assert not any(error.ok for error in accuracy.errors(off_by_a_tenth, exact, baseline))
     not_a_number = {name: result * torch.nan for name, result in baseline.items()}
     assert not any(error.ok for error in accuracy.errors(not_a_number, exact, baseline))
+
+
+def test_cpu_products_are_rounded_once():
+    terms = torch.tensor([2.0**30, *[1.0] * 62, -(2.0**30)]).expand(1, 1, 64, 64)
+    ones = torch.ones(1, 1, 64, 64)
+    out, lse = cute_attn.sdpa(terms, ones, terms.mT, scale=1 / 62, return_lse=True)
+    torch.testing.assert_close(lse, 1 + torch.full_like(lse, 64).log())
+    torch.testing.assert_close(out, torch.full_like(out, 62 / 64))
