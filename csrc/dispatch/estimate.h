@@ -64,17 +64,6 @@ constexpr double accumulation(const Geometry& geometry, const Problem& problem) 
   return kTimeOfAPass + 12 * rows * geometry.dim / kBytesPerMicrosecond;
 }
 
-// Blocks that take whole heads meet Q, dO and their sums of dQ again at each later tile of keys,
-// which is free only while all of those fit L2.
-constexpr double carrying(const Geometry& geometry, const Problem& problem, const Card& card,
-                          const Strips& strips) {
-  constexpr double kUsableL2 = 32e6, kBytesHeld = 8, kBytesMissed = 6;  // For each element of dQ.
-  const double first_steps = double(problem.group) * tiles_in(problem.queries, geometry.queries);
-  const int tile = geometry.queries * geometry.dim;
-  if (lesser(strips.count(), card.sms) * first_steps * tile * kBytesHeld <= kUsableL2) return 0;
-  return strips.count() * (strips.steps - first_steps) * tile * kBytesMissed / kBytesPerMicrosecond;
-}
-
 constexpr double combination(const Problem& problem, int splits) {
   return kTimeOfAPass + 8.0 * splits * problem.query_count() * problem.dim_v / kBytesPerMicrosecond;
 }
@@ -108,7 +97,6 @@ constexpr double estimated_time(const Variant& variant, const Problem& problem, 
   const int splits = strips.stacking.splits;
   return waves * mean_strip(variant, problem, strips) +
          (accumulates ? accumulation(variant.geometry, problem) : 0) +
-         (variant.geometry.whole_heads ? carrying(variant.geometry, problem, card, strips) : 0) +
          (splits > 1 ? combination(problem, splits) : 0) +
          (variant.family == Family::sm90 ? kTimeToSetUpTma : 0);
 }

@@ -103,17 +103,6 @@ void check_packed_chores(const Variant& variant) {
   check({Dtype::bf16, 2, 20, 1, 70, 2000}, 200, 2600);
 }
 
-// Whole heads lose where they carry dQ over many tiles of keys, and it falls out of L2.
-void check_whole_heads(std::span<const Variant* const> all) {
-  auto takes_whole_heads = [&](int length, int dim, bool is_causal) {
-    Problem problem{Dtype::bf16, 64, 16, 1, length, length, dim, dim, 1};
-    if (is_causal) problem.window.right = 0;
-    return choose(Pass::backward, problem, kCards[3], all, {}).geometry.whole_heads;
-  };
-  EXPECT(takes_whole_heads(200, 128, false) && takes_whole_heads(385, 64, false));
-  EXPECT(takes_whole_heads(385, 128, true) && !takes_whole_heads(385, 128, false));
-}
-
 void check_targets() {
   constexpr int kSass[] = {80, 90};
   EXPECT(Targets{kSass, 0}.cover(86) && Targets{kSass, 0}.cover(90));
@@ -175,7 +164,6 @@ int main() {
     if (!picked.contains(variant)) std::fprintf(stderr, "never picked: %s\n", variant->name.data());
   }
   EXPECT(picked.size() == all.size());
-  check_whole_heads(all);
 
   for (const Variant* variant : all) {
     if (variant->geometry.does_chores) check_packed_chores(*variant);
