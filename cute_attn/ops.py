@@ -50,9 +50,13 @@ def plain_inference(
     return out
 
 
+def infers(call: Call) -> bool:
+    """Whether the output can do without the LSE and autograd's Python layer, half the host time."""
+    return call.query.is_cuda and not _is_recorded(*call[:TENSOR_COUNT])
+
+
 def output(call: Call) -> Tensor:
-    """Skips the LSE and autograd's Python layer, half the host time, if nothing is recording."""
-    if not call.query.is_cuda or _is_recorded(*call[:TENSOR_COUNT]):
+    if not infers(call):
         return forward(*call)[0]
     out: Tensor = _INFER(*call)
     return out

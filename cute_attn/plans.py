@@ -62,7 +62,7 @@ def explain(*arguments: Any, **keywords: Any) -> Plan:
     bound = inspect.signature(sdpa).bind(*arguments, **keywords)
     bound.apply_defaults()
     given = bound.arguments
-    del given["return_lse"]
+    return_lse = given.pop("return_lse")
     on_gpu = isinstance(given["query"], torch.Tensor) and given["query"].is_cuda
     with torch.random.fork_rng([given["query"].device] if on_gpu else []):  # Dropout draws a seed.
         call, _ = bind(**given)
@@ -76,7 +76,8 @@ def explain(*arguments: Any, **keywords: Any) -> Plan:
     found: dict[str, Any] = {"passes": [], "copies": []}
     if on_gpu:
         mask_needs_grad = call.mask is not None and call.mask.requires_grad
-        found = json.loads(torch.ops.cute_attn.explain(mask_needs_grad, *call))
+        infers = ops.infers(call) and not return_lse
+        found = json.loads(torch.ops.cute_attn.explain(mask_needs_grad, *call, infers))
     plan = Plan(tuple(dict.fromkeys(copies + found["copies"])), *map(_launch, found["passes"]))
     print(plan)
     return plan

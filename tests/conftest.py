@@ -20,6 +20,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
+def pytest_runtest_teardown():
+    """Parallel workers share one card, so none keeps a large cache."""
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2 << 30:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
@@ -29,13 +35,13 @@ def _on_gpu(names):
     return [pytest.param(name, marks=pytest.mark.gpu) for name in names]
 
 
-def _use(name):
+def _use(name, kernels=None):
     if name == "cpu":
         yield "cpu"
         return
     if name == "sm90" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    with library.restricted(**KERNEL_SETS[name]):
+    with library.restricted(**(kernels or KERNEL_SETS[name])):
         yield "cuda"
 
 
@@ -49,6 +55,12 @@ def device(request):
 def gpu(request):
     """The GPU with each family of kernels."""
     yield from _use(request.param)
+
+
+@pytest.fixture(params=_on_gpu(FAMILIES))
+def blocked(request):
+    """The GPU with each family's blocked kernels, which plans would pass over at a small size."""
+    yield from _use(request.param, {"variants": f"^{request.param}_blocked|mask_gradient"})
 
 
 @pytest.fixture(params=_on_gpu(KERNEL_SETS))

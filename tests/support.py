@@ -25,6 +25,10 @@ def operands(
     return [torch.randn(batch, *shape, device=device, dtype=dtype) for shape in shapes]
 
 
+def has_fast_fp64():
+    return torch.cuda.get_device_capability() in [(8, 0), (9, 0), (10, 0)]
+
+
 def only(variant, **limits):
     """Restricts the variant's pass to it, and leaves the other passes free."""
     card = torch.cuda.get_device_properties()
@@ -33,6 +37,8 @@ def only(variant, **limits):
     ):
         pytest.skip("this card cannot run the variant")
     others = [name for name in PASSES if name not in variant["name"]]
+    if "fp64_mask_gradient" in variant["name"]:  # It follows only a backward in fp64.
+        others = [f"fp64_{name}" for name in others]
     return library.restricted("|".join([f"^{variant['name']}$", *others]), **limits)
 
 

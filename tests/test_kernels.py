@@ -7,6 +7,7 @@ import torch
 from support import (
     HALVES,
     assert_accurate,
+    has_fast_fp64,
     new_memory_is_nan,
     only,
     operands,
@@ -23,6 +24,8 @@ def with_test_dims(variant):
     """Those that loop over the head dim get one that takes a few steps."""
     if "mask_gradient" in variant["name"]:
         return variant | {"dim": 72, "dim_v": 40}
+    if variant["decodes"] and not variant["fp32"]:
+        return variant
     return variant | {"dim": 328, "dim_v": 280} if variant["dim"] > 256 else variant
 
 
@@ -36,7 +39,9 @@ VARIANTS = [
 def inputs_for(variant, heads, queries, keys, dtype=torch.bfloat16, narrower=0):
     keys = min(keys, variant["keys"]) if variant["all_keys"] else keys
     queries = min(queries, 150) if variant["whole_heads"] and keys > variant["keys"] else queries
-    if "fp64" in variant["name"] and min(queries, keys) > 16:
+    # Where no backward in fp64 is an option, plans take such a forward only if they must.
+    is_forced = "fp64" in variant["name"] and (variant["dim"] > 256 or not has_fast_fp64())
+    if is_forced and min(queries, keys) > 16:
         queries, keys = (11, keys) if queries < keys else (queries, 13)
     dtype = torch.float32 if variant["fp32"] else dtype
     dim, dim_v = variant["dim"] - narrower, variant["dim_v"] - 2 * narrower
@@ -162,8 +167,8 @@ def test_deferred_grad_q_in_chunks(variant, queries, keys, band):
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", DEFERRING)
 def test_deferred_grad_q_of_narrow_heads(variant):
-    """Plans take it for short groups at head dim 128, where whole panels lie beyond the tensors."""
-    inputs = operands("cuda", 4, 16, 512, 128, kv_heads=4)
+    """Whole panels then lie beyond the tensors."""
+    inputs = operands("cuda", 4, 16, 512, 56, kv_heads=4)
     with only(variant):
         assert_accurate(inputs, is_causal=True, enable_gqa=True)
 
@@ -206,6 +211,19 @@ def test_chores_of_ragged_heads(variant):
         assert_accurate(inputs)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "variant", [x for x in DOING_CHORES if x.values[0]["name"].endswith("_general")]
+)
+def test_turns_of_tiles_that_take_a_step_or_two(variant):
+    """Their blocks draw the next tile late, and must not wait for ever to do so."""
+    inputs = operands("cuda", 8, 16, 1050, variant["dim"])
+    options = {"is_causal": True, "deterministic": True}
+    with only(variant):
+        first = assert_accurate(inputs, inputs[0], **options)
+        assert all(map(torch.equal, first, ours(inputs, inputs[0], **options)))
+
+
 @pytest.mark.parametrize("dim", [8, 40, 56, 72, 120])
 def test_adjacent_rows_that_split_sectors(gpu, dim):
     for queries in (1, 15, 17, 200):
@@ -220,8 +238,10 @@ def test_every_head_dim(gpu):
 
 
 @pytest.mark.parametrize("dim", [24, 64, 96, 128, 160, 256, 512])
-def test_each_kind_of_card_has_tiles(any_card, dim):
-    assert_accurate(operands(any_card, 2, 4, 300, dim, kv_heads=2), is_causal=True, enable_gqa=True)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_each_kind_of_card_has_tiles(any_card, dtype, dim):
+    inputs = operands(any_card, 2, 4, 300, dim, kv_heads=2, dtype=dtype)
+    assert_accurate(inputs, is_causal=True, enable_gqa=True)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ import cute_attn
 from cute_attn import accuracy, ops
 from cute_attn.call import OPEN, Call
 
-KINDS = [(torch.bfloat16, dim) for dim in (36, 64, 128, 160, 256, 320)]
+KINDS = [(torch.bfloat16, dim) for dim in (36, 64, 128, 160, 256, 576, 320)]
 KINDS += [(torch.float16, 128), (torch.float32, 64)]
 
 

@@ -1,4 +1,6 @@
-"""fp32 with at most 16 queries or keys, or a tiny head dim: fp64 products throughout."""
+"""fp32 calls that are short or small, or have a tiny head dim: fp64 products throughout."""
+
+import itertools
 
 import pytest
 import torch
@@ -6,18 +8,29 @@ from support import (
     additive,
     assert_accurate,
     assert_within_rule,
+    has_fast_fp64,
     named_results,
     operands,
+    ours,
     patchy_mask,
 )
 
 import cute_attn
+from cute_attn import library
 
 pytestmark = pytest.mark.gpu
 
 
 def floats(*sizes, **keywords):
     return operands("cuda", *sizes, dtype=torch.float32, **keywords)
+
+
+@pytest.fixture
+def in_fp64():
+    if not has_fast_fp64():
+        pytest.skip("this card takes fp64 products only where it must")
+    with library.restricted("fp64"):
+        yield
 
 
 def assert_splits_keys(inputs, **options):
@@ -72,3 +85,50 @@ def test_far_from_one(gain):
     query, key, value = inputs = floats(2, 16, 3, 64, 2000)
     out = named_results([query * gain, key / gain, value * gain], None)["out"]
     assert_within_rule({"out": out / gain}, inputs, None)
+
+
+@pytest.mark.parametrize("dims", [(24, 64), (64, 8), (128, 128), (136, 40)], ids=str)
+def test_every_length_of_a_last_tile(in_fp64, dims):
+    for length in range(17, 66):
+        inputs = floats(16, 16, length, dims[0], 82 - length, dims[1], kv_heads=8)
+        assert_accurate(inputs, enable_gqa=True, is_causal=length % 2 == 0)
+
+
+@pytest.mark.parametrize("shape", [*itertools.product((1, 8), (1, 6), (1, 75), (1, 150))], ids=str)
+def test_mask_gradient(in_fp64, shape):
+    mask = additive(torch.rand(shape, device="cuda") < 0.9, torch.float32)
+    mask = (mask + torch.randn_like(mask)).requires_grad_()
+    inputs = floats(8, 6, 75, 32, 150, kv_heads=3)
+    assert_accurate(inputs, attn_mask=mask, softcap=2.0, with_lse=True, enable_gqa=True)
+
+
+@pytest.mark.parametrize("band", [{"window": (20, 7)}, {"is_causal": True}], ids=str)
+@pytest.mark.parametrize("lengths", [(150, 70), (70, 150)], ids=str)
+def test_rows_that_meet_nothing(in_fp64, lengths, band):
+    inputs = floats(8, 8, lengths[0], 64, lengths[1])
+    for align in ("top_left", "bottom_right"):
+        assert_accurate(inputs, causal_align=align, **band)
+
+
+@pytest.mark.parametrize("dim", [264, 1024])
+def test_inference_with_wide_heads(in_fp64, dim):
+    inputs = floats(4, 8, 50, dim, 70)
+    found = {"out": cute_attn.sdpa(*inputs, is_causal=True)}
+    assert_within_rule(found, inputs, None, is_causal=True)
+
+
+def test_backward_is_reproducible(in_fp64):
+    inputs = floats(16, 16, 100, 64, kv_heads=4)
+    options = {"attn_mask": torch.randn(100, 100, device="cuda", requires_grad=True)}
+    first, second = (ours(inputs, inputs[0], enable_gqa=True, **options) for _ in range(2))
+    assert len(first) == 5 and all(map(torch.equal, first, second))
+
+
+def test_inference_need_not_suit_a_backward():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the sizes are Hopper's")
+    inputs = floats(8, 8, 32, 64, 4096)
+    assert "fp64" in cute_attn.explain(*inputs).forward.kernel
+    assert_within_rule({"out": cute_attn.sdpa(*inputs)}, inputs, None)
+    plan = cute_attn.explain(*(x.requires_grad_() for x in inputs))
+    assert "blocked" in plan.forward.kernel and "blocked" in plan.backward.kernel

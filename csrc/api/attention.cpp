@@ -18,11 +18,12 @@ std::optional<Tensor> allocate_scratch(Plan& plan, const Tensor& like) {
 }
 
 // Plans first, so that a call that cannot be served launches nothing, not even a copy.
-Plan plan_call(Pass pass, Call& call, Problem problem, int device) {
-  Plan plan = plan_for(pass, problem, device, call.forced_family());
+Plan plan_call(Pass pass, Call& call, Problem problem, int device, bool infers = false) {
+  const Request request{call.forced_family(), infers};
+  Plan plan = plan_for(pass, problem, device, request);
   if (!call.must_copy_mask()) return plan;
   call.make_mask_readable(problem);
-  return plan_for(pass, problem, device, call.forced_family());
+  return plan_for(pass, problem, device, request);
 }
 
 // Fills in `lse` if there is one.
@@ -34,7 +35,7 @@ Tensor attend(Call& call, const Problem& problem, const Tensor* lse) {
     return out.zeros();
   }
 
-  Plan plan = plan_call(Pass::forward, call, problem, scope.queue().device);
+  Plan plan = plan_call(Pass::forward, call, problem, scope.queue().device, /*infers=*/!lse);
   const Input q(call.query), k(call.key), v(call.value);
   const auto scratch = allocate_scratch(plan, call.query);
   run_forward(plan,
@@ -107,7 +108,7 @@ Gradients differentiate(Call call, const Tensor& grad_out, std::optional<Tensor>
 
   Plan plan = plan_call(Pass::backward, call, problem, queue.device);
   std::optional<MaskGradientPlan> mask_plan;
-  const bool sums_in_fp32 = mask_needs_grad && problem.dtype == Dtype::fp32;
+  const bool sums_in_fp32 = mask_needs_grad && plan.sums_mask_gradient();
   if (mask_needs_grad && !sums_in_fp32) mask_plan = plan_mask_gradient(plan, shape, queue.device);
 
   const Input q(query), k(call.key), v(call.value), o(out), grad_o(grad_out);

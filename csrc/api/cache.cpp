@@ -26,7 +26,7 @@ void append_to_cache(const Call& call, const Tensor& key, const Tensor& value) {
   const DeviceScope scope(call.query);
   // Throws now what the attention would throw later.
   if (!has_no_scores(problem))
-    plan_for(Pass::forward, problem, scope.queue().device, call.forced_family());
+    plan_for(Pass::forward, problem, scope.queue().device, {call.forced_family()});
   run_append(problem.dtype, params, scope.queue());
 }
 

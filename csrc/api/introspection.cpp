@@ -64,7 +64,7 @@ std::string build_info() {
       .object();
 }
 
-std::string explained(const Call& call, bool mask_needs_grad) {
+std::string explained(const Call& call, bool mask_needs_grad, bool infers) {
   const Problem problem = call.problem();
   Json passes, copies;
   if (!has_no_scores(problem)) {
@@ -78,10 +78,10 @@ std::string explained(const Call& call, bool mask_needs_grad) {
                      .add("chore_distance", chore_distance)
                      .object());
     };
-    Plan forward = plan_for(Pass::forward, problem, device, call.forced_family());
-    Plan backward = plan_for(Pass::backward, problem, device, call.forced_family());
+    Plan forward = plan_for(Pass::forward, problem, device, {call.forced_family(), infers});
+    Plan backward = plan_for(Pass::backward, problem, device, {call.forced_family()});
     std::optional<MaskGradientPlan> mask_plan;
-    if (mask_needs_grad && problem.dtype != Dtype::fp32)
+    if (mask_needs_grad && !backward.sums_mask_gradient())
       mask_plan = plan_mask_gradient(backward, call.mask_shape(), device);
     for (Plan* plan : {&forward, &backward}) {
       add(*plan->variant, plan->blocks, plan->parts(), plan->place(nullptr), plan->chores.distance);
@@ -104,8 +104,8 @@ std::string explained(const Call& call, bool mask_needs_grad) {
 
 template <class... Arguments>
 struct ExplainOver {
-  static std::string explain(bool mask_needs_grad, Arguments... arguments) {
-    return explained({std::move(arguments)...}, mask_needs_grad);
+  static std::string explain(bool mask_needs_grad, Arguments... arguments, bool infers) {
+    return explained({std::move(arguments)...}, mask_needs_grad, infers);
   }
 };
 
@@ -117,7 +117,9 @@ void restrict_variants(std::string pattern, int64_t shared_bytes, int64_t scratc
 
 STABLE_TORCH_LIBRARY_FRAGMENT(cute_attn, library) {
   library.def("build_info() -> str");
-  library.def(("explain(bool mask_needs_grad, " + std::string(Call::kSchema) + ") -> str").c_str());
+  library.def(("explain(bool mask_needs_grad, " + std::string(Call::kSchema) +
+               ", bool infers=False) -> str")
+                  .c_str());
   library.def("restrict_variants(str pattern, int shared_bytes, int scratch_bytes) -> ()");
 }
 

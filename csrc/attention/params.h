@@ -71,11 +71,14 @@ struct Geometry {
   bool whole_heads = false;  // A block of the backward takes all of a head's tiles of keys in turn.
   bool defers = false;       // It stores dS, and computes dQ in a second launch.
   bool does_chores = false;  // See Chores. Of packed sequences if `packed`, or else of a batch.
-  bool stores_through_keys = false;  // The next tile of keys has to wait for dK and dV to leave.
+  bool stores_through_keys = false;  // The next K or V has to wait for the results to leave.
+
+  // Whether it is a fused kernel for fp32, whose products are in fp64.
+  constexpr bool is_fp64() const { return parts > 1 && columns == 0; }
 
   // Whether dQ is summed in the workspace, between a pass that clears and one that rounds it.
   constexpr bool accumulates_grad_q() const {
-    return !all_keys && !whole_heads && !defers && columns == 0;
+    return !all_keys && !whole_heads && !defers && columns == 0 && !is_fp64();
   }
 };
 

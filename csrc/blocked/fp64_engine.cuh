@@ -62,7 +62,7 @@ struct Fp64Engine : EngineDefaults {
   }
 
  private:
-  CUTE_DEVICE int first_row() const { return works_alone ? 0 : warp_index() * 16; }
+  CUTE_DEVICE int first_row() const { return works_alone ? 0 : warp_index() * Stacking::kWarpRows; }
 
   // Whether the operand has a row, or a column, this far along the product's M or N.
   template <bool kDepthDown>
@@ -99,7 +99,7 @@ struct Fp64Engine : EngineDefaults {
 template <bool kBackward>
 CUTE_DEVICE void run_in_fp64(const Fp64Params& params) {
   const Range rows = params.phase == Phase::by_key ? params.chunk.keys : params.chunk.queries;
-  Fp64Engine engine{{}, params, rows.size() <= 16};
+  Fp64Engine engine{{}, params, rows.size() <= Stacking::kWarpRows};
   if (needs_fp64(params)) run_phase<fp16, Fp64Engine::kShape, kBackward>(params, engine, engine);
 }
 

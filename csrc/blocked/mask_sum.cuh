@@ -1,48 +1,57 @@
-// The gradient of an additive mask in fp32.
+// The gradient of an additive mask, after a blocked backward in fp32.
 #pragma once
 
+#include "blocked/mask_sum.h"
 #include "blocked/parts.cuh"
 
 namespace cute_attn::blocked {
 
-// Adds a chunk's dS to the gradient of an additive mask. A thread takes eight keys of one query, or
-// all the keys or queries if the mask has one; it goes through the heads in order, so sums are
-// reproducible.
+// Adds a chunk's dS to the gradient, in an order that makes the sums reproducible.
 CUTE_DEVICE void sum_mask_gradient(const MaskSumParams& params) {
-  constexpr int kWidth = 8;
-  const Problem& problem = params.problem;
+  constexpr int kWidth = MaskSumParams::kWidth;
   const Chunk& chunk = params.chunk;
   const MaskShape& shape = params.shape;
-  const int index = blockIdx.x * kPassThreads + threadIdx.x, across = params.threads_across();
-  if (index >= params.threads()) return;
-  const int query = chunk.queries.begin + index / across,
-            key = chunk.keys.begin + index % across * kWidth;
-  const Range queries = shape.queries > 1 ? Range{query, query + 1} : chunk.queries;
-  const Range keys = shape.keys > 1 ? Range{key, key + kWidth} : chunk.keys;
-  const float unit = needs_fp64(params) ? 1 : unit_of(Role::grad_scores, params);
+  int index = blockIdx.x * kPassThreads + threadIdx.x;
+  const int lane = params.lanes.take(index);
+  const int key = chunk.keys.begin + params.across.take(index) * kWidth;
+  const int query = chunk.queries.begin + params.down.take(index);
+  const int mask_head = (chunk.heads.begin + params.mask_heads.take(index)) % shape.heads;
+  const int entry = params.first_entry() + index;
 
-  for (int head = chunk.heads.begin; head < chunk.heads.end; ++head) {
-    double sums[kWidth] = {};
-    for (int i = queries.begin; i < queries.end; ++i) {
-      const TileWalk walk =
-          params.walk<false>(head_in_batch(problem, head), tile_of(i, Config::queries),
-                             Config::queries, params.tile_keys);
-      for (int j = keys.begin; j < keys.end; j += kWidth) {
-        if (walk.at(tile_of(j, params.tile_keys)).tile < 0) continue;
-        const Tensor values = read_scores<fp16, kFp32Parts>(params, 1, {head, i, j});
-        CUTE_UNROLL
-        for (int c = 0; c < kWidth; ++c) sums[c] += values.data()[c];
-      }
-    }
-    const int64_t plane =
-        int64_t{problem.heads.quotient(head) / (problem.batch / shape.batch)} * shape.heads +
-        problem.heads.remainder(head) % shape.heads;
-    float* row =
-        params.gradient + (plane * shape.queries + queries.begin % shape.queries) * shape.keys;
+  // The heads that add to this sum are `shape.heads` apart.
+  const Range of_entry = tile_range(entry, params.heads_of_entry);
+  const int first_head =
+      padded(greater(greater(of_entry.begin, chunk.heads.begin) - mask_head, 0), shape.heads) +
+      mask_head;
+  const Range heads{first_head, lesser(of_entry.end, chunk.heads.end)};
+  const int terms = tiles_in(heads.size(), shape.heads) * params.summed_down * params.summed_across;
+
+  double sums[kWidth] = {};
+  for (int term = lane; term < terms; term += params.lanes) {
+    int rest = term;
+    const int j = key + params.summed_across.take(rest) * kWidth;
+    const int i = query + params.summed_down.take(rest);
+    const int head = first_head + rest * shape.heads;
+    const TileWalk walk =
+        params.walk<false>(head_in_batch(params.problem, head), tile_of(i, Config::queries),
+                           Config::queries, params.tile_keys);
+    if (walk.at(tile_of(j, params.tile_keys)).tile < 0) continue;
+    const Tensor values = read_scores<fp16, kFp32Parts>(params, 1, {head, i, j});
     CUTE_UNROLL
-    for (int c = 0; c < kWidth; ++c) {
-      if (key + c < problem.keys) row[(key + c) % shape.keys] += sums[c] * unit;
-    }
+    for (int c = 0; c < kWidth; ++c) sums[c] += values.data()[c];
+  }
+  for (int step = 1; step < params.lanes; step *= 2) {
+    CUTE_UNROLL
+    for (int c = 0; c < kWidth; ++c) sums[c] += __shfl_xor_sync(kWholeWarp, sums[c], step);
+  }
+  if (lane > 0 || terms == 0) return;
+
+  const float unit = needs_fp64(params) ? 1 : unit_of(Role::grad_scores, params);
+  const int64_t plane = int64_t{entry} * shape.heads + mask_head;
+  float* row = params.gradient + (plane * shape.queries + query % shape.queries) * shape.keys;
+  CUTE_UNROLL
+  for (int c = 0; c < kWidth; ++c) {
+    if (key + c < params.problem.keys) row[(key + c) % shape.keys] += sums[c] * unit;
   }
 }
 

@@ -122,18 +122,6 @@ struct StageParams {
   Workspace workspace;  // Of a backward.
 };
 
-struct MaskSumParams : Params {
-  float* gradient;
-  MaskShape shape;
-
-  CUTE_ATTN_HOST_DEVICE constexpr int threads_across() const {
-    return shape.keys > 1 ? tiles_in(chunk.keys.size(), 8) : 1;
-  }
-  CUTE_ATTN_HOST_DEVICE constexpr int threads() const {
-    return threads_across() * (shape.queries > 1 ? chunk.queries.size() : 1);
-  }
-};
-
 // The shape of a variant. dispatch/variants.def holds the chosen values.
 struct Config {
   static constexpr int queries = 128;

@@ -1,5 +1,6 @@
 #include "dispatch/blocked.h"
 
+#include "blocked/mask_sum.h"
 #include "dispatch/tensor_map.h"
 
 namespace cute_attn {
@@ -201,7 +202,7 @@ void run_blocked_backward(const Plan& plan, const BackwardParams& call, Fp32Mask
     };
     if (grad_mask.data) {
       compute_scores(false);
-      const MaskSumParams sum{params, grad_mask.data, grad_mask.shape};
+      const MaskSumParams sum(params, grad_mask.data, grad_mask.shape, plan.blocks);
       runner.pass("sum_mask_gradient", "fp32", tiles_in(sum.threads(), kPassThreads), kPassThreads,
                   sum);
     }

@@ -11,6 +11,11 @@ struct Card {
   int capability;  // 90 for sm90.
   int sms;
   int shared_bytes;  // The most that one block may use.
+
+  // On the others, fp64 tensor cores have a small fraction of fp32's rate.
+  constexpr bool has_fast_fp64() const {
+    return capability == 80 || capability == 90 || capability == 100;
+  }
 };
 
 // What a build's device code was compiled for. `ptx` is 0 if it holds none.

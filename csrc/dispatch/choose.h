@@ -22,11 +22,10 @@ constexpr bool suits_whole_heads(const Geometry& geometry, const Problem& proble
 constexpr bool serves_lengths(const Variant& variant, const Problem& problem) {
   const Geometry& geometry = variant.geometry;
   if (geometry.columns > 0) return true;
-  // The backward must meet the forward's scores again, so both take fp64 products or neither does.
-  if (geometry.parts > 1 && !blocked::is_too_small_to_split(problem)) return false;
   if (problem.is_cached()) return geometry.decodes;
   if (problem.is_packed()) {
-    return (variant.general || geometry.packed) && !geometry.decodes && !geometry.all_keys;
+    return (variant.general || geometry.packed) && !geometry.decodes && !geometry.all_keys &&
+           !geometry.is_fp64();
   }
   if (geometry.whole_heads) return suits_whole_heads(geometry, problem);
   return !geometry.all_keys || problem.keys <= geometry.keys;
@@ -47,6 +46,7 @@ constexpr bool serves(const Variant& variant, const Problem& problem, const Card
          (needs_blocks || geometry.columns == 0) && geometry.dim >= problem.dim &&
          geometry.dim_v >= problem.dim_v && geometry.shared_bytes <= card.shared_bytes &&
          (variant.family == Family::sm80 || card.capability == 90) &&
+         (!geometry.is_fp64() || card.has_fast_fp64() || blocked::is_too_small_to_split(problem)) &&
          (variant.general || !needs_general(variant, problem)) && serves_lengths(variant, problem);
 }
 
@@ -54,9 +54,11 @@ constexpr bool is_short_backward(const Variant& variant) {
   return variant.pass == Pass::mask_gradient && variant.geometry.all_keys;
 }
 
-constexpr bool is_twice_as_wide(const Variant& variant, const Variant& other) {
-  return variant.family == other.family && variant.geometry.columns == 0 &&
-         !variant.geometry.decodes && variant.geometry.dim_v >= 2 * other.geometry.dim_v;
+// It could not win, and to estimate it would cost the host time.
+constexpr bool is_much_wider(const Variant& variant, const Variant& other) {
+  const Geometry& geometry = variant.geometry;
+  return variant.family == other.family && geometry.columns == 0 &&
+         geometry.dim_v >= (geometry.decodes ? 4 : 2) * other.geometry.dim_v;
 }
 
 [[noreturn]] inline void refuse(Pass pass, const Problem& problem, const Card& card,
@@ -75,23 +77,49 @@ constexpr bool is_twice_as_wide(const Variant& variant, const Variant& other) {
       " KiB of shared memory; `python -m cute_attn info` lists its variants");
 }
 
-// `problem` has at least one query and one key.
-inline const Variant& choose(Pass pass, const Problem& problem, const Card& card,
-                             std::span<const Variant* const> available,
-                             std::optional<Family> forced) {
-  const Variant* best = nullptr;
-  double best_time = INFINITY;
+// What the caller says, beyond the problem.
+struct Request {
+  std::optional<Family> family;
+  bool infers = false;  // No backward can follow this forward.
+};
+
+struct Choice {
+  const Variant* variant = nullptr;
+  double time = INFINITY;
+};
+
+inline Choice fastest(Pass pass, const Problem& problem, const Card& card,
+                      std::span<const Variant* const> available, std::optional<Family> family,
+                      std::optional<bool> in_fp64) {
+  Choice best;
   for (const Variant* variant : available) {
-    // To save the host's time: twice the width does not win.
-    if (variant->pass != pass || (best && is_twice_as_wide(*variant, *best)) ||
-        is_short_backward(*variant) || forced.value_or(variant->family) != variant->family ||
-        !serves(*variant, problem, card)) {
+    if (variant->pass != pass || (best.variant && is_much_wider(*variant, *best.variant)) ||
+        is_short_backward(*variant) || family.value_or(variant->family) != variant->family ||
+        !serves(*variant, problem, card) || (in_fp64 && variant->geometry.is_fp64() != *in_fp64)) {
       continue;
     }
     const double time = estimated_time(*variant, problem, card);
-    if (time < best_time) best = variant, best_time = time;
+    if (time < best.time) best = {variant, time};
   }
-  if (!best) refuse(pass, problem, card, forced);
+  return best;
+}
+
+// `problem` has at least one query and one key.
+inline const Variant& choose(Pass pass, const Problem& problem, const Card& card,
+                             std::span<const Variant* const> available, Request request) {
+  // The backward must meet the forward's scores again, so both take fp64 products or neither does.
+  // Where a call is too small to split, every variant does.
+  std::optional<bool> in_fp64;
+  if (problem.dtype == Dtype::fp32 && pass != Pass::mask_gradient && !request.infers &&
+      !problem.is_cached() && !blocked::is_too_small_to_split(problem)) {
+    auto of_both = [&](bool fp64) {
+      return fastest(Pass::forward, problem, card, available, request.family, fp64).time +
+             fastest(Pass::backward, problem, card, available, request.family, fp64).time;
+    };
+    in_fp64 = of_both(true) < of_both(false);
+  }
+  const Variant* best = fastest(pass, problem, card, available, request.family, in_fp64).variant;
+  if (!best) refuse(pass, problem, card, request.family);
   return *best;
 }
 

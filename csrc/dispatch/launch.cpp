@@ -71,9 +71,9 @@ void restrict_plans(const std::string& pattern, int shared_bytes, int64_t scratc
   scratch_limit = scratch_bytes ? scratch_bytes : blocked::kScratchLimit;
 }
 
-Plan plan_for(Pass pass, const Problem& problem, int device, std::optional<Family> forced) {
+Plan plan_for(Pass pass, const Problem& problem, int device, Request request) {
   const Card& card = card_of(device);
-  return {choose(pass, problem, card, allowed_variants(), forced), problem, card, scratch_limit};
+  return {choose(pass, problem, card, allowed_variants(), request), problem, card, scratch_limit};
 }
 
 MaskGradientPlan plan_mask_gradient(Plan& backward, MaskShape shape, int device) {

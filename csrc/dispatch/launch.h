@@ -11,7 +11,7 @@ namespace cute_attn {
 // limits. Not for concurrent use.
 void restrict_plans(const std::string& pattern, int shared_bytes, int64_t scratch_bytes);
 
-Plan plan_for(Pass pass, const Problem& problem, int device, std::optional<Family> forced);
+Plan plan_for(Pass pass, const Problem& problem, int device, Request request);
 // Leaves `backward` with no blocks if this kernel does their work too.
 MaskGradientPlan plan_mask_gradient(Plan& backward, MaskShape shape, int device);
 

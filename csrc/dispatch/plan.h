@@ -49,6 +49,8 @@ struct Plan {
     }
     if (is_blocked()) {
       chunking = blocked::Chunking::make(problem, geometry, is_backward(), scratch_limit, blocks);
+    } else if (geometry.is_fp64() && is_backward()) {
+      plan_three_gradients();
     } else if (geometry.all_keys && !is_backward()) {
       plan_runs(strips);
     } else {
@@ -59,6 +61,7 @@ struct Plan {
 
   bool is_backward() const { return variant->pass == Pass::backward; }
   bool is_blocked() const { return variant->geometry.columns > 0; }
+  bool sums_mask_gradient() const { return is_blocked() && problem.dtype == Dtype::fp32; }
   bool skips_tiles() const { return query_links.columns || key_links.columns; }
   bool summarizes_mask() const { return problem.mask.type == Mask::Type::boolean || skips_tiles(); }
 
@@ -126,7 +129,9 @@ struct Plan {
                          geometry.keys);
     };
     if (is_backward()) query_links = links(true);
-    if (!is_backward() || problem.deterministic || is_blocked()) key_links = links(false);
+    if (!is_backward() || problem.deterministic || is_blocked() || geometry.is_fp64()) {
+      key_links = links(false);
+    }
   }
 
   // Each block takes consecutive tiles, which should share their mask.
@@ -134,6 +139,14 @@ struct Plan {
     schedule = Schedule::make(strips.batch, strips.heads, strips.per_head, false, false, blocks);
     schedule.batch_inside = problem.mask.heads > 1 && problem.mask.batches < problem.batch;
     blocks = lesser(schedule.size(), blocks);
+  }
+
+  // Each strip of dK, dV and dQ has a block.
+  void plan_three_gradients() {
+    const int strips = 2 * tiles_in(problem.keys, sm80::kFp64Strip) +
+                       problem.group * tiles_in(problem.queries, sm80::kFp64Strip);
+    schedule = Schedule::make(problem.batch, problem.kv_heads(), strips, false, false, blocks);
+    blocks = schedule.size();
   }
 
   void plan_deferral(const Strips& strips, int64_t scratch_limit) {
@@ -181,13 +194,13 @@ struct Plan {
   }
 };
 
-// In fp32 the backward sums a mask's gradient itself, into zeros. Null for none.
+// A blocked backward in fp32 sums a mask's gradient itself, into zeros. Null for none.
 struct Fp32MaskGradient {
   float* data = nullptr;
   MaskShape shape = {};
 };
 
-// In 16 bits a kernel of its own does.
+// Otherwise a kernel of its own does.
 struct MaskGradientPlan {
   const Variant* variant;
   MaskGradient gradient;

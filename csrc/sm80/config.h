@@ -14,7 +14,10 @@ struct ForwardConfig {
 
   int dim, dim_v = dim;
   int queries, keys;
-  int warps;  // Stacked along the queries.
+  int warps;
+  // So many are stacked along the queries. Those beside them repeat their scores, and share the
+  // columns of an output that is too wide for one warp's registers.
+  int query_warps = warps;
   bool q_in_registers = false;
   int blocks_per_sm = 1;  // Caps the registers so that this many fit.
   bool decodes = false;
@@ -52,27 +55,35 @@ struct ShortForwardConfig {
   }
 };
 
-struct Fp64ForwardConfig {
-  using Params = ForwardParams;
-  static constexpr Pass pass = Pass::forward;
-  static constexpr int queries = Stacking::kWarpRows, keys = 32;  // A key for each lane.
+// A warp's own rows, and those that it meets in a step: one for each lane.
+constexpr int kFp64Strip = Stacking::kWarpRows, kFp64Tile = 32;
+
+template <class Params_, Pass kPass>
+struct Fp64Config {
+  using Params = Params_;
+  static constexpr Pass pass = kPass;
 
   int dim;
-  int slice = dim;  // Columns of the output that one walk computes.
+  int slice = dim;  // Columns of a result that one walk computes.
   int blocks_per_sm;
 
   constexpr Geometry geometry() const {
+    // The backward's strips run both ways, and two of them share a tile's statistics and links.
     return {.dim = dim,
             .dim_v = dim,
-            .queries = queries,
-            .keys = keys,
+            .queries = kPass == Pass::backward ? kFp64Tile : kFp64Strip,
+            .keys = kFp64Tile,
             .threads = 32,
             .shared_bytes = 0,
             .parts = blocked::kFp32Parts,
             .slice = slice,
-            .decodes = true};
+            .decodes = kPass == Pass::forward};
   }
 };
+
+using Fp64ForwardConfig = Fp64Config<ForwardParams, Pass::forward>;
+using Fp64BackwardConfig = Fp64Config<BackwardParams, Pass::backward>;
+using Fp64MaskGradientConfig = Fp64Config<MaskGradientParams, Pass::mask_gradient>;
 
 struct BackwardConfig {
   using Params = BackwardParams;
@@ -171,6 +182,8 @@ struct BlockedConfig {
 using forward_config = ForwardConfig;
 using short_forward_config = ShortForwardConfig;
 using fp64_forward_config = Fp64ForwardConfig;
+using fp64_backward_config = Fp64BackwardConfig;
+using fp64_mask_gradient_config = Fp64MaskGradientConfig;
 using backward_config = BackwardConfig;
 using blocked_forward_config = BlockedConfig<Pass::forward>;
 using blocked_backward_config = BlockedConfig<Pass::backward>;

@@ -30,14 +30,15 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
   constexpr int kThreads = kConfig.geometry().threads;
   using Shared = ForwardShared<Element, kConfig>;
   static_assert(sizeof(Shared) == kConfig.geometry().shared_bytes, "config.h counts other bytes");
-  static_assert(!kConfig.decodes || kQueries == kConfig.warps * Stacking::kWarpRows,
+  static_assert(!kConfig.decodes || kQueries == kConfig.query_warps * Stacking::kWarpRows,
                 "a warp must not span two heads");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
 
   const Problem& problem = params.problem;
   using Tile = QueryTile<kConfig.geometry(), kGeneral>;
   const Work work = params.schedule.at<kGeneral>(blockIdx.x);
-  const int first_row = kConfig.decodes ? warp_index() * Stacking::kWarpRows : 0;
+  const int first_row =
+      kConfig.decodes ? warp_index() % kConfig.query_warps * Stacking::kWarpRows : 0;
   const Tile tile(params, work, first_row);
   const TileWalk& walk = tile.walk;
 
@@ -69,7 +70,8 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
   Visit visit = walk.first();
   if (walk.has(visit)) load_async<kThreads>(shared.k, key_rows(params.k, problem.dim, visit));
 
-  using Mma = BlockMma<Element, kConfig.warps, kConfig.warps>;
+  using ScoreMma = BlockMma<Element, kConfig.query_warps, kConfig.query_warps>;
+  using Mma = BlockMma<Element, kConfig.warps, kConfig.query_warps>;
   const Range own_rows{first_row, first_row + (kConfig.decodes ? Stacking::kWarpRows : kQueries)};
   const ScoreRule<Element, kGeneral, false> rule(problem, tile.sequence.band,
                                                  tile.queries(own_rows), kKeys);
@@ -81,7 +83,7 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
   await_loads();
   const auto q = [&] {
     if constexpr (kConfig.q_in_registers) {
-      return Mma::load_operand(shared.q.view());
+      return ScoreMma::load_operand(shared.q.view());
     } else {
       return shared.q.view();
     }
@@ -94,9 +96,9 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
     const Site site = tile.site(visit);
     load_async<kThreads>(shared.v, key_rows(params.v, problem.dim_v, visit));
     visit = walk.before(visit.tile);
-    Tensor tSrS = Mma::template zeros<kQueries, kKeys>();  // ((2, 2), queries, keys)
-    const Matrix scores = Mma::matrix(tSrS);
-    Mma::multiply_add(tSrS, q, shared.k.view());
+    Tensor tSrS = ScoreMma::template zeros<kQueries, kKeys>();  // ((2, 2), queries, keys)
+    const Matrix scores = ScoreMma::matrix(tSrS);
+    ScoreMma::multiply_add(tSrS, q, shared.k.view());
     rule.apply(scores, site);
     await_loads();
 

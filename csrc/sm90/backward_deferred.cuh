@@ -1,5 +1,5 @@
-// Backward on wgmma, for head dims over 128, that leaves dQ to a second launch. A block takes tiles
-// of 64 keys from the schedule and walks the queries that see them.
+// Backward on wgmma, for wide heads or few keys, that leaves dQ to a second launch. A block takes
+// tiles of 64 keys from the schedule and walks the queries that see them.
 //
 // The two consumer warpgroups mirror each other, and each works on its scores during the other's
 // product. Scores are transposed, so they feed the second product from registers:

@@ -120,6 +120,7 @@ CUTE_DEVICE void produce_queries(const BackwardParams& params,
     rings.queue.push(item, work);
     if (WorkQueue::is_end(work)) return;
     const KeyTile<kConfig, kGeneral> tile(params, work);
+    const unsigned first_count = count;
     CUTE_NO_UNROLL
     for (auto step = tile.walk.first(); tile.walk.has(step);
          step = tile.walk.after(step), ++count) {
@@ -144,6 +145,12 @@ CUTE_DEVICE void produce_queries(const BackwardParams& params,
       }
       load_async(sdO, params.grad_out_map, tile.query_origin(step), barrier);
     }
+    // A tile this short may not have had its first turn at dQ yet. Were the next drawn now, all
+    // that follow it would wait for that turn too.
+    const int steps = count - first_count;
+    if (kGeneral && params.workspace.tokens && 0 < steps && steps < kConfig.stages + 3) {
+      rings.k.wait(item), rings.k.acquire(item + kConfig.kv_stages);  // Its start, and its end.
+    }
     if (!kConfig.whole_heads || ++rank == run) rank = 0, index = WorkQueue::draw(schedule, index);
   }
 }
@@ -152,11 +159,13 @@ CUTE_DEVICE void produce_queries(const BackwardParams& params,
 template <bool kGeneral, class Element, auto kConfig>
 CUTE_DEVICE void produce_keys(const BackwardParams& params, BackwardTiles<Element, kConfig>& tiles,
                               BackwardRings<Element, kConfig>& rings) {
+  // Only wide tiles have a wait worth hiding, and where memory is the bound a prefetch does harm.
+  const bool prefetches = kConfig.dim > 128 && params.problem.queries > 256;
   Work running = WorkQueue::kEnd;
   for (int item = 0;; ++item) {
     const Work work = rings.queue.pop(item);
     auto origin = [&] { return KeyTile<kConfig, kGeneral>(params, work).key_origin(); };
-    if (kConfig.kv_stages == 1 && item > 0 && !WorkQueue::is_end(work) && elect_one_sync()) {
+    if (prefetches && item > 0 && !WorkQueue::is_end(work) && elect_one_sync()) {
       prefetch_to_l2(tiles.k[0], params.k_map, origin());
       prefetch_to_l2(tiles.v[0], params.v_map, origin());
     }

@@ -76,7 +76,8 @@ struct ForwardConfig {
             .shared_bytes = elements * kElementBytes + kBarrierBytes,
             .packed = packed,
             .decodes = decodes,
-            .joins_rows = joins_rows};
+            .joins_rows = joins_rows,
+            .stores_through_keys = borrows_v()};
   }
 };
 

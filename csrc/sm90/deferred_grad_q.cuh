@@ -1,7 +1,7 @@
 // The second launch of a backward that defers dQ: multiplies the dS that the first one stored by K.
 //
 // A tile of keys that adds to dQ sends 4 bytes for each query and dim through L2's atomics. This
-// way moves 4 for each query and key, which is less where heads are wider than tiles.
+// way moves 4 for each query and key, which is less where heads are wide or keys are few.
 #pragma once
 
 #include "attention/strip.cuh"

@@ -56,11 +56,7 @@ CUTE_DEVICE void produce_q_and_k(const ForwardParams& params, Shared& shared) {
     };
 
     // Without a bridge, Q's only buffer is busy for a step longer than K's next.
-    if constexpr (kConfig.bridge) {
-      load_q();
-    } else {
-      prefetch_to_l2(shared.q[0], params.q_map, query_origin(tile));
-    }
+    if constexpr (kConfig.bridge) load_q();
     const unsigned first_step = step;
     CUTE_NO_UNROLL
     for (Visit visit = tile.first_step(); tile.walk.has(visit); ++step) {
@@ -89,10 +85,7 @@ CUTE_DEVICE void produce_v(const ForwardParams& params, Shared& shared) {
     if (WorkQueue::is_end(work)) return;
     const QueryTile<kConfig.geometry(), kGeneral> tile(params, work);
     Visit visit = tile.first_step();
-    if constexpr (!kConfig.bridge) {
-      if (elect_one_sync()) prefetch_to_l2(shared.v[0], params.v_map, key_origin(tile, visit));
-      shared.v_returned.wait(item);
-    }
+    if constexpr (!kConfig.bridge) shared.v_returned.wait(item);
     CUTE_NO_UNROLL
     for (; tile.walk.has(visit); visit = tile.step_after(visit), ++step) {
       if (elect_one_sync()) {

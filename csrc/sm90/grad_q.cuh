@@ -36,8 +36,8 @@ class AddedGradQ {
   Turnstile<kGeneral> turnstile_;
 };
 
-// Where a block takes all of a head's keys: from tile to tile through scratch of its own, which
-// stays in L2, and from the last one into the gradient. Each thread reads only what it wrote.
+// Where a block takes all of a head's keys: from tile to tile through scratch of its own, and
+// from the last one into the gradient. Each thread reads only what it wrote.
 template <auto kConfig>
 class CarriedGradQ {
  public:

@@ -99,7 +99,9 @@ def measure(workload: Workload, entries: dict[str, Entry], device: str) -> dict[
     sample = Sample(workload, inputs)
     outcomes = {name: Outcome() for name in entries}
     calls = {}
-    with settings_of(workload), warnings.catch_warnings():
+    # A busy host may wake autograd's thread so late that the device would wait for it.
+    on_this_thread = torch.autograd.set_multithreading_enabled(False)
+    with on_this_thread, settings_of(workload), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch lists each back end that it passed over.
         for name, entry in entries.items():
             try:

@@ -55,6 +55,10 @@ void check(const Variant& variant, const Problem& problem, const Card& card) {
   } else if (variant.pass == Pass::forward) {
     EXPECT(plan.schedule.heads == problem.heads);
     EXPECT(tiles == batch * tiles_in(problem.queries, geometry.queries));
+  } else if (geometry.is_fp64()) {
+    EXPECT(plan.blocks == batch * (2 * problem.kv_heads() * tiles_in(problem.keys, 16) +
+                                   problem.heads * tiles_in(problem.queries, 16)));
+    EXPECT(plan.workspace.dim == 0 && !problem.is_packed());
   } else {
     EXPECT(plan.schedule.heads == problem.kv_heads());
     EXPECT(tiles == batch * (geometry.whole_heads ? 1 : tiles_in(problem.keys, geometry.keys)));
@@ -103,6 +107,33 @@ void check_packed_chores(const Variant& variant) {
   check({Dtype::bf16, 2, 20, 1, 70, 2000}, 200, 2600);
 }
 
+// As measured on an H100: whole heads lose where the dQ that they carry falls out of L2, and
+// deferring dQ loses where keys are many.
+void check_ways_to_grad_q(std::span<const Variant* const> all) {
+  auto chosen = [&](int length, int dim, bool is_causal) {
+    Problem problem{Dtype::bf16, 64, 16, 1, length, length, dim, dim, 1};
+    if (is_causal) problem.window.right = 0;
+    return choose(Pass::backward, problem, kCards[3], all, {}).geometry;
+  };
+  EXPECT(chosen(128, 128, false).whole_heads && chosen(200, 128, true).whole_heads);
+  EXPECT(chosen(385, 64, false).whole_heads && !chosen(512, 96, false).whole_heads);
+  EXPECT(chosen(385, 128, false).defers && chosen(512, 128, true).defers);
+  EXPECT(chosen(1024, 128, false).accumulates_grad_q());
+}
+
+// The passes of an fp32 call agree on their products, and those are in fp64 where they must be.
+void check_arithmetic(const Variant& forward, const Problem& problem, const Card& card,
+                      std::span<const Variant* const> all) {
+  const bool in_fp64 = forward.geometry.is_fp64();
+  if (blocked::is_too_small_to_split(problem)) {
+    EXPECT(in_fp64 != problem.is_packed());
+  } else {
+    EXPECT(!in_fp64 || card.has_fast_fp64());
+    EXPECT(problem.is_cached() ||
+           choose(Pass::backward, problem, card, all, {}).geometry.is_fp64() == in_fp64);
+  }
+}
+
 void check_targets() {
   constexpr int kSass[] = {80, 90};
   EXPECT(Targets{kSass, 0}.cover(86) && Targets{kSass, 0}.cover(90));
@@ -140,7 +171,12 @@ int main() {
             }
             if (options & 16) problem.key_lengths.counts = kOnDevice;
             for (Pass pass : {Pass::forward, Pass::backward, Pass::mask_gradient}) {
-              if (pass == Pass::mask_gradient && options >= 4) continue;
+              if (pass == Pass::mask_gradient &&
+                  (options >= 8 ||
+                   Plan(choose(Pass::backward, problem, card, all, {}), problem, card)
+                       .sums_mask_gradient())) {
+                continue;
+              }
               if (pass == Pass::backward && problem.is_cached()) continue;
               const Variant& variant =
                   pass == Pass::mask_gradient
@@ -149,8 +185,7 @@ int main() {
                       : choose(pass, problem, card, all, {});
               EXPECT(variant.pass == pass);
               if (pass == Pass::forward && problem.dtype == Dtype::fp32) {
-                EXPECT(variant.geometry.decodes ==
-                       (blocked::is_too_small_to_split(problem) && !problem.is_packed()));
+                check_arithmetic(variant, problem, card, all);
               }
               check(variant, problem, card);
               picked.insert(&variant);
@@ -164,6 +199,7 @@ int main() {
     if (!picked.contains(variant)) std::fprintf(stderr, "never picked: %s\n", variant->name.data());
   }
   EXPECT(picked.size() == all.size());
+  check_ways_to_grad_q(all);
 
   for (const Variant* variant : all) {
     if (variant->geometry.does_chores) check_packed_chores(*variant);
@@ -181,9 +217,9 @@ int main() {
   const Problem problem{Dtype::bf16, 1, 1, 1, 1, 1, 64, 64, 1, {}};
   EXPECT(throws("no forward kernel", [&] { choose(Pass::forward, problem, kCards[0], {}, {}); }));
   EXPECT(throws("this card has 8.0",
-                [&] { choose(Pass::forward, problem, kCards[0], all, Family::sm90); }));
+                [&] { choose(Pass::forward, problem, kCards[0], all, {Family::sm90}); }));
   for (Family family : {Family::sm80, Family::sm90}) {
-    EXPECT(choose(Pass::backward, problem, kCards[3], all, family).family == family);
+    EXPECT(choose(Pass::backward, problem, kCards[3], all, {family}).family == family);
   }
   check_targets();
 }

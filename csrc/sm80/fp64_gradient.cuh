@@ -1,0 +1,62 @@
+// P and dS of one tile, from fp64 products.
+#pragma once
+
+#include "attention/gradient.cuh"
+#include "sm80/fp64_gemm.cuh"
+
+namespace cute_attn::sm80 {
+
+// A warp's strip of queries against a tile of keys; or, if kRowsAreKeys, the other way round.
+template <bool kRowsAreKeys>
+struct Fp64Step {
+  static constexpr int kQueries = kRowsAreKeys ? kFp64Tile : kFp64Strip;
+  static constexpr int kKeys = kRowsAreKeys ? kFp64Strip : kFp64Tile;
+
+  const BackwardParams& params;
+  Site site;
+
+  CUTE_DEVICE RowsByLane queries(const Operand& operand, int dim) const {
+    return rows_by_lane(operand, site.batch, site.head, site.first_query, params.problem.queries,
+                        kQueries, dim);
+  }
+  CUTE_DEVICE RowsByLane keys(const Operand& operand, int dim) const {
+    return rows_by_lane(operand, site.batch, params.problem.kv_head(site.head), site.first_key,
+                        params.problem.keys, kKeys, dim);
+  }
+
+  // dS is meaningless unless `with_grads`.
+  CUTE_DEVICE void differentiate(Fp64Scores& tSrP, Fp64Scores& tSrdS, bool with_grads,
+                                 bool through_softcap = true) const {
+    const Problem& problem = params.problem;
+    const Sequence sequence = problem.sequence<false>(site.batch);
+    const Workspace& workspace = params.workspace;
+    const auto* stats = reinterpret_cast<const QueryStats<kFp64Tile>*>(workspace.tile_stats(
+        workspace.first_tile(problem, sequence, site.head) + tile_of(site.first_query, kFp64Tile)));
+    prefetch_to_l1(reinterpret_cast<const char*>(stats) + lane_index() * sizeof(*stats) / 32);
+
+    // The matrices count queries from the start of their statistics.
+    Site origin = site;
+    origin.first_query = tile_of(site.first_query, kFp64Tile) * kFp64Tile;
+    const int first_row = kRowsAreKeys ? 0 : site.first_query - origin.first_query;
+    const Matrix weights = as_matrix<kFp64Strip, 16>(tSrP, first_row, 0);
+    const Matrix grads = as_matrix<kFp64Strip, 16>(tSrdS, first_row, 0);
+
+    auto multiply = [](const auto& product, RowsByLane of_queries, RowsByLane of_keys) {
+      multiply_rows(product, kRowsAreKeys ? of_keys : of_queries,
+                    kRowsAreKeys ? of_queries : of_keys);
+    };
+    const int dim_v = with_grads ? problem.dim_v : 0;
+    const RowsByLane grad_out = queries(params.grad_out, dim_v), v = keys(params.v, dim_v);
+    grad_out.prefetch<64>(0), v.prefetch<64>(0);
+    multiply(weights, queries(params.q, problem.dim), keys(params.k, problem.dim));
+    multiply(grads, grad_out, v);
+
+    const int first = kRowsAreKeys ? site.first_key : site.first_query;
+    const ScoreRule<float, true, kRowsAreKeys> rule(problem, sequence.band,
+                                                    {first, first + kFp64Strip}, kFp64Tile);
+    cute_attn::differentiate(
+        problem, rule, origin, *stats, weights, grads, [] {}, NothingStaged{}, through_softcap);
+  }
+};
+
+}  // namespace cute_attn::sm80
