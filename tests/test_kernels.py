@@ -141,6 +141,15 @@ def test_whole_heads_under_a_window(variant):
         assert_accurate(inputs, window=(70, 40), causal_align="bottom_right")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("queries", "kv_heads"), [(1024, 16), (250, 4)])
+@pytest.mark.parametrize("variant", [x for x in VARIANTS if x.values[0]["whole_heads"]])
+def test_the_longest_whole_heads(variant, queries, kv_heads):
+    inputs = operands("cuda", 160 // kv_heads, 16, queries, variant["dim"], 300, kv_heads=kv_heads)
+    with only(variant):
+        assert_accurate(inputs, is_causal=True, enable_gqa=True)
+
+
 BOTTOM_RIGHT = {"is_causal": True, "causal_align": "bottom_right"}
 DEFERRING = [x for x in VARIANTS if x.values[0]["defers"]]
 

@@ -12,7 +12,7 @@ constexpr int kWidestFused = 256;
 // Such a kernel writes only the rows of dQ that see a key. Over several tiles of keys, each block
 // needs scratch for the dQ of a whole group.
 constexpr bool suits_whole_heads(const Geometry& geometry, const Problem& problem) {
-  constexpr int kMostQueries = 512;
+  constexpr int kMostQueries = 1024;
   const Band band = problem.longest_band();
   return !band.seen_by({0, 1}).empty() && !band.seen_by({band.rows - 1, band.rows}).empty() &&
          (problem.keys <= geometry.keys ||
