@@ -8,7 +8,8 @@ from support import ROOT, run_python
 
 def torchrun(*arguments):
     launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     done = run_python(
         *launcher,
         "--nproc-per-node=2",
