@@ -2,6 +2,7 @@
 
 from cute_attn import flash_attn, integrations
 from cute_attn.attention import sdpa
+from cute_attn.errors import UnsupportedError
 from cute_attn.kvcache import kvcache_sdpa
 from cute_attn.merging import merge
 from cute_attn.packed import varlen_sdpa

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from cute_attn.attention import sdpa
+from cute_attn.errors import UnsupportedError
 from cute_attn.kvcache import kvcache_sdpa
 from cute_attn.packed import varlen_sdpa
 
@@ -19,7 +20,7 @@ __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache
 def _refuse(**given: Any) -> None:
     for name, argument in given.items():
         if argument is not None and argument is not False:
-            raise NotImplementedError(f"cute_attn: flash_attn's {name} is not supported")
+            raise UnsupportedError(f"cute_attn: flash_attn's {name} is not supported")
 
 
 def _options(

@@ -53,7 +53,7 @@ def kvcache_sdpa(
         given = {"query": query, "key_cache": key_cache, "value_cache": value_cache, "sinks": sinks}
         for name, tensor in (given | fresh).items():
             if isinstance(tensor, Tensor) and tensor.requires_grad:
-                raise NotImplementedError(
+                raise UnsupportedError(
                     f"cute_attn: kvcache_sdpa has no gradient, but {name} requires one; "
                     "call it under torch.no_grad()"
                 )

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cute_attn import ops, options, shapes
 from cute_attn.call import Packing
+from cute_attn.errors import UnsupportedError
 
 
 def varlen_sdpa(
@@ -71,7 +72,7 @@ def varlen_sdpa(
 def jagged_sdpa(query: Any, key: Any, value: Any, attn_mask: Any, **keywords: Any) -> Any:
     """`sdpa` on nested tensors of (batch, heads, jagged, dim) or (batch, jagged, dim)."""
     if attn_mask is not None:
-        raise NotImplementedError("cute_attn: nested tensors take no attn_mask")
+        raise UnsupportedError("cute_attn: nested tensors take no attn_mask")
     (q, q_offsets, q_longest), (k, k_offsets, k_longest), (v, *_) = (
         _unpacked(name, x) for name, x in (("query", query), ("key", key), ("value", value))
     )
@@ -99,7 +100,7 @@ def _unpacked(name: str, tensor: Any) -> tuple[Tensor, Tensor, int]:
         and tensor._ragged_idx == tensor.dim() - 2
         and tensor.lengths() is None
     ):
-        raise NotImplementedError(
+        raise UnsupportedError(
             f"cute_attn: {name} does not go with nested tensors; all three must be torch.jagged, "
             "(batch, heads, jagged, dim) or (batch, jagged, dim), and have no holes"
         )

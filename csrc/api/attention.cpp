@@ -72,8 +72,8 @@ void differentiate_mask(MaskGradientPlan plan, const BackwardParams& params, Mas
   std::vector<int64_t> unsummed{0};
   if (shape.queries == 1) unsummed.push_back(3);
   if (shape.keys == 1) unsummed.push_back(4);
-  torch::stable::copy_(result,
-                       torch::stable::view(torch::stable::sum(partial, unsummed), result.sizes()));
+  const Tensor sum = allocating([&] { return torch::stable::sum(partial, unsummed); });
+  torch::stable::copy_(result, torch::stable::view(sum, result.sizes()));
 }
 
 // dQ, dK, dV, the mask's gradient, and each query's term of its sink's gradient. The last two are
@@ -112,8 +112,8 @@ Gradients differentiate(Call call, const Tensor& grad_out, std::optional<Tensor>
   if (mask_needs_grad && !sums_in_fp32) mask_plan = plan_mask_gradient(plan, shape, queue.device);
 
   const Input q(query), k(call.key), v(call.value), o(out), grad_o(grad_out);
-  const Tensor packed_lse = torch::stable::contiguous(lse);
-  if (grad_lse) grad_lse = torch::stable::contiguous(*grad_lse);
+  const Tensor packed_lse = as_contiguous(lse);
+  if (grad_lse) grad_lse = as_contiguous(*grad_lse);
   const auto scratch = allocate_scratch(plan, query);
   const BackwardParams params{
       .problem = plan.problem,

@@ -14,7 +14,7 @@ void append_to_cache(const Call& call, const Tensor& key, const Tensor& value) {
                                       fresh.stride(3), int(cache.size(3))};
   };
   const int64_t rows = problem.batch * heads * tokens;
-  require(rows < INT32_MAX / 4, "key has too many rows for one call: ", rows);
+  require_supported(rows < INT32_MAX / 4, "key has too many rows for one call: ", rows);
   const passes::AppendParams params{
       .pairs = {pair("key", key, call.key), pair("value", value, call.value)},
       .lengths = problem.key_lengths,

@@ -13,18 +13,20 @@ constexpr int kMaxHeadDim = 1024;
 
 int checked_head_dim(const char* name, const Tensor& tensor) {
   const int64_t dim = tensor.size(3);
-  require(dim <= kMaxHeadDim, name, " has head dim ", dim, "; on CUDA the limit is ", kMaxHeadDim);
+  require_supported(dim <= kMaxHeadDim, name, " has head dim ", dim, "; on CUDA the limit is ",
+                    kMaxHeadDim);
   return padded(dim, kDimMultiple);
 }
 
 int checked_length(const char* name, const Tensor& tensor) {
   const int64_t length = tensor.size(2);
-  require(length < kMaxLength, name, " has ", length, " rows; the limit is ", kMaxLength - 1);
+  require_supported(length < kMaxLength, name, " has ", length, " rows; the limit is ",
+                    kMaxLength - 1);
   // Tiles are counted in an int, and the smallest have 16 rows.
   const int64_t strips = tensor.size(0) * tensor.size(1) * (tiles_in(length, 32) + 8);
-  require(strips < INT32_MAX / 2, name,
-          " has too many heads and rows for one call: ", tensor.size(0), " x ", tensor.size(1),
-          " x ", length, "; split the batch");
+  require_supported(strips < INT32_MAX / 2, name,
+                    " has too many heads and rows for one call: ", tensor.size(0), " x ",
+                    tensor.size(1), " x ", length, "; split the batch");
   return length;
 }
 
@@ -73,8 +75,8 @@ const Value* checked_vector(const char* name, const Tensor& tensor, const Tensor
 void unpack(Problem& problem, const Packing& packing, const Tensor& query) {
   const int64_t offsets = packing.query_offsets.numel();
   require(problem.batch == 1 && offsets > 0, "the op takes a batch of 1, and at least one offset");
-  require(offsets * (problem.heads + 1) < INT32_MAX / 16,
-          "there are too many sequences for one call: ", offsets - 1);
+  require_supported(offsets * (problem.heads + 1) < INT32_MAX / 16,
+                    "there are too many sequences for one call: ", offsets - 1);
   auto lengths = [&](const char* name, const Tensor& starts, int tokens) {
     return Lengths{checked_vector<int>(name, starts, query, ScalarType::Int, {offsets}), tokens};
   };
@@ -107,8 +109,8 @@ Lengths Cache::lengths(int64_t batch, const Tensor& key) const {
 
 int Cache::capacity(const Tensor& key) const {
   const int64_t keys = key.size(2) * (!pages ? 1 : key.size(0) > 0 ? pages->size(1) : 0);
-  require(keys < kMaxLength, "the cache holds ", keys, " keys a sequence; the limit is ",
-          kMaxLength - 1);
+  require_supported(keys < kMaxLength, "the cache holds ", keys, " keys a sequence; the limit is ",
+                    kMaxLength - 1);
   return keys;
 }
 
@@ -176,7 +178,7 @@ void Call::make_mask_readable(Problem& posed) {
   for (int dim = 0; dim < 3; ++dim) {
     if (mask->stride(dim) == 0) mask = torch::stable::narrow(*mask, dim, 0, 1);
   }
-  mask = torch::stable::contiguous(*mask);
+  mask = as_contiguous(*mask);
   posed.mask = checked_mask(*mask, query, posed);
 }
 

@@ -109,6 +109,8 @@ struct ExplainOver {
   }
 };
 
+void require_card(int64_t device) { card_of(device); }
+
 void restrict_variants(std::string pattern, int64_t shared_bytes, int64_t scratch_bytes) {
   restrict_plans(pattern, shared_bytes, scratch_bytes);
 }
@@ -120,12 +122,14 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cute_attn, library) {
   library.def(("explain(bool mask_needs_grad, " + std::string(Call::kSchema) +
                ", bool infers=False) -> str")
                   .c_str());
+  library.def("require_card(int device) -> ()");
   library.def("restrict_variants(str pattern, int shared_bytes, int scratch_bytes) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(cute_attn, CompositeExplicitAutograd, library) {
   library.impl("build_info", TORCH_BOX(&build_info));
   library.impl("explain", TORCH_BOX(&Call::WithTypes<ExplainOver>::explain));
+  library.impl("require_card", TORCH_BOX(&require_card));
   library.impl("restrict_variants", TORCH_BOX(&restrict_variants));
 }
 

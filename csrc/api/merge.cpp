@@ -22,7 +22,7 @@ void run(Pass pass, Dtype dtype, std::initializer_list<Tensor> tensors) {
   std::vector<Tensor> packed;
   void* data[6] = {};
   for (const Tensor& tensor : tensors) {
-    packed.push_back(torch::stable::contiguous(tensor));
+    packed.push_back(as_contiguous(tensor));
     data[packed.size() - 1] = packed.back().data_ptr();
   }
   run_merge(

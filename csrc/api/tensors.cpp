@@ -26,11 +26,13 @@ cudaStream_t current_stream(int device) {
 // The stable ops allocate through the boxed dispatcher, which takes several times as long.
 Tensor allocate(const Tensor& like, int32_t dtype, std::span<const int64_t> sizes,
                 std::span<const int64_t> strides) {
-  AtenTensorHandle handle;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype,
-                                                  aoti_torch_device_type_cuda(),
-                                                  like.get_device_index(), &handle));
-  return Tensor(handle);
+  return allocating([&] {
+    AtenTensorHandle handle;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(),
+                                                    dtype, aoti_torch_device_type_cuda(),
+                                                    like.get_device_index(), &handle));
+    return Tensor(handle);
+  });
 }
 
 Tensor allocate_contiguous(const Tensor& like, int32_t dtype, std::span<const int64_t> sizes) {
@@ -71,8 +73,9 @@ Dtype checked_dtype(const char* name, const Tensor& tensor) {
   const ScalarType dtype = tensor.scalar_type();
   if (dtype == ScalarType::Half) return Dtype::fp16;
   if (dtype == ScalarType::BFloat16) return Dtype::bf16;
-  require(dtype == ScalarType::Float, name, " has dtype ", dtype,
-          ", for which there is no CUDA kernel; float16, bfloat16 and float32 are accepted");
+  require_supported(
+      dtype == ScalarType::Float, name, " has dtype ", dtype,
+      ", for which there is no CUDA kernel; float16, bfloat16 and float32 are accepted");
   return Dtype::fp32;
 }
 
@@ -120,7 +123,7 @@ bool is_addressable(const Tensor& tensor) {
 Input::Input(const Tensor& tensor) : tensor_(tensor) {
   if (is_addressable(tensor)) return;
   const int dim = tensor.size(3);
-  tensor_ = torch::stable::new_empty(
+  tensor_ = empty_of_dtype(
       tensor, {tensor.size(0), tensor.size(1), tensor.size(2), padded(dim, kDimMultiple)});
   if (dim % kDimMultiple != 0) torch::stable::zero_(tensor_);
   Tensor columns = leading_columns(tensor_, dim);
@@ -131,8 +134,8 @@ Operand Input::operand() const { return operand_of(tensor_); }
 
 Output::Output(const Tensor& like, int64_t dim) : result_(empty_in_order_of(like, dim)) {
   if (is_addressable(result_)) return;
-  padded_ = torch::stable::new_empty(
-      like, {like.size(0), like.size(1), like.size(2), padded(dim, kDimMultiple)});
+  padded_ =
+      empty_of_dtype(like, {like.size(0), like.size(1), like.size(2), padded(dim, kDimMultiple)});
 }
 
 Operand Output::operand() const { return operand_of(padded_ ? *padded_ : result_); }

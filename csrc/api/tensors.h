@@ -2,6 +2,7 @@
 #pragma once
 
 #include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
 #include <optional>
@@ -18,11 +19,38 @@ using torch::stable::Tensor;
 constexpr int kDimMultiple = 8;
 
 template <class... Parts>
+std::string joined(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+// Throws if the caller made a mistake.
+template <class... Parts>
 void require(bool condition, const Parts&... parts) {
-  if (condition) return;
-  std::ostringstream message;
-  ((message << "cute_attn: ") << ... << parts);
-  throw std::runtime_error(message.str());
+  if (!condition) throw std::runtime_error(joined("cute_attn: ", parts...));
+}
+
+// Throws if the call is legitimate, but beyond a limit of the kernels.
+template <class... Parts>
+void require_supported(bool condition, const Parts&... parts) {
+  if (!condition) throw Unsupported(joined(parts...));
+}
+
+// Returns allocate(), a call of torch with valid arguments. The stable ABI does not say why a call
+// failed, but such a one can fail only for lack of memory.
+template <class Allocate>
+Tensor allocating(Allocate allocate) {
+  try {
+    return allocate();
+  } catch (const std::runtime_error&) {
+    throw OutOfMemory("allocating a result, a copy or its workspace");
+  }
+}
+
+// The tensor itself if it is contiguous, and otherwise a copy that is.
+inline Tensor as_contiguous(const Tensor& tensor) {
+  return allocating([&] { return torch::stable::contiguous(tensor); });
 }
 
 // Makes a tensor's device current, and finds torch's current stream on it.

@@ -2,8 +2,9 @@
 #pragma once
 
 #include <span>
-#include <stdexcept>
 #include <string>
+
+#include "dispatch/errors.h"
 
 namespace cute_attn {
 
@@ -38,11 +39,11 @@ inline std::string version_of(int capability) {
 inline void require_covered(const Targets& targets, int capability) {
   if (targets.cover(capability)) return;
   const std::string version = version_of(capability);
-  throw std::runtime_error("cute_attn: this card has compute capability " + version +
-                           (capability < 80 ? "; the kernels need 8.0 or later"
-                                            : ", which this build does not cover; reinstall with "
-                                              "TORCH_CUDA_ARCH_LIST=" +
-                                                  version));
+  throw Unsupported("this card has compute capability " + version +
+                    (capability < 80 ? "; the kernels need 8.0 or later"
+                                     : ", which this build does not cover; reinstall with "
+                                       "TORCH_CUDA_ARCH_LIST=" +
+                                           version));
 }
 
 }  // namespace cute_attn

@@ -64,16 +64,14 @@ constexpr bool is_much_wider(const Variant& variant, const Variant& other) {
 [[noreturn]] inline void refuse(Pass pass, const Problem& problem, const Card& card,
                                 std::optional<Family> forced) {
   if (forced == Family::sm90 && card.capability != 90) {
-    throw std::runtime_error(
-        "cute_attn: kernel='sm90' needs compute capability 9.0, and this card has " +
-        version_of(card.capability) + "; 'auto' and 'sm80' are accepted");
+    throw Unsupported("kernel='sm90' needs compute capability 9.0, and this card has " +
+                      version_of(card.capability) + "; 'auto' and 'sm80' are accepted");
   }
   constexpr const char* kPasses[] = {"forward", "backward", "mask gradient"};
-  throw std::runtime_error(
-      "cute_attn: no " + (forced ? "sm" + std::to_string(int(*forced)) + " " : "") +
-      kPasses[int(pass)] + " kernel in this build serves these options at head dims " +
-      std::to_string(problem.dim) + "/" + std::to_string(problem.dim_v) + " in " +
-      std::to_string(card.shared_bytes / 1024) +
+  throw Unsupported(
+      "no " + (forced ? "sm" + std::to_string(int(*forced)) + " " : "") + kPasses[int(pass)] +
+      " kernel in this build serves these options at head dims " + std::to_string(problem.dim) +
+      "/" + std::to_string(problem.dim_v) + " in " + std::to_string(card.shared_bytes / 1024) +
       " KiB of shared memory; `python -m cute_attn info` lists its variants");
 }
 

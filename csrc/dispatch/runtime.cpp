@@ -48,6 +48,12 @@ cudaLibrary_t load_library(std::string_view image) {
 void check_cuda(cudaError_t status, std::string_view action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
+  if (status == cudaErrorMemoryAllocation) throw OutOfMemory(std::string(action));
+  if (status == cudaErrorInsufficientDriver) {
+    throw Unsupported("the NVIDIA driver is too old for this build, which used CUDA " +
+                      std::to_string(CUDART_VERSION / 1000) +
+                      "; update the driver, or reinstall cute_attn on this machine");
+  }
   throw std::runtime_error("cute_attn: " + std::string(action) + ": " + cudaGetErrorString(status));
 }
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cute_attn import ops, options, shapes
 from cute_attn.call import Call, Packing
+from cute_attn.errors import UnsupportedError
 
 NAME = "cute_attn"
 
@@ -59,7 +60,7 @@ def _bind(
 ) -> tuple[Packing | None, Call]:
     for name, given in others.items():
         if given is not None:
-            raise NotImplementedError(f"cute_attn: the flash provider takes no {name}")
+            raise UnsupportedError(f"cute_attn: the flash provider takes no {name}")
     packing = Packing(*lengths) if tensors[0].dim() == 3 else None
     batch = len(packing.query_offsets) - 1 if packing else len(tensors[0])
     window = [None if x is None or x < 0 else x for x in (window_size_left, window_size_right)]
@@ -85,11 +86,11 @@ def forward(
     **keywords: Any,
 ) -> tuple[Tensor, ...]:
     if return_debug_mask:
-        raise NotImplementedError("cute_attn: the flash provider takes no return_debug_mask")
+        raise UnsupportedError("cute_attn: the flash provider takes no return_debug_mask")
     if keywords.get("alibi_slopes") is not None and any(
         x.requires_grad for x in (query, key, value)
     ):
-        raise NotImplementedError("cute_attn: aten's flash backward is not given alibi_slopes")
+        raise UnsupportedError("cute_attn: aten's flash backward is not given alibi_slopes")
     lengths = cum_seq_q, cum_seq_k, max_q, max_k
     packing, call = _bind((query, key, value), lengths, dropout_p, is_causal, **keywords)
     out, lse = ops.PACKED_FORWARD(*packing, *call) if packing else ops.FORWARD(*call)
