@@ -57,7 +57,7 @@ Tensor leading_columns(Tensor tensor, int64_t count) {
 DeviceScope::DeviceScope(const Tensor& tensor) : guard_(tensor.get_device_index()) {
   const int device = tensor.get_device_index();
   // torch binds a context to a thread lazily, and autograd's threads may have none yet.
-  check_cuda(cudaSetDevice(device), "selecting the device");
+  if (!context_.found_one()) check_cuda(cudaSetDevice(device), "selecting the device");
   queue_ = {device, current_stream(device)};
 }
 

@@ -60,6 +60,7 @@ class DeviceScope {
   Queue queue() const { return queue_; }
 
  private:
+  ContextKeeper context_;  // It comes first, so that it has the last word after the guard.
   torch::stable::accelerator::DeviceGuard guard_;
   Queue queue_;
 };

@@ -57,6 +57,28 @@ void check_cuda(cudaError_t status, std::string_view action) {
   throw std::runtime_error("cute_attn: " + std::string(action) + ": " + cudaGetErrorString(status));
 }
 
+void* driver_function(const char* name) {
+  void* found = nullptr;
+  check_cuda(cudaGetDriverEntryPointByVersion(name, &found, 12000, cudaEnableDefault, nullptr),
+             "finding the driver's functions");
+  return found;
+}
+
+CUcontext current_context() {
+  static const auto get =
+      reinterpret_cast<PFN_cuCtxGetCurrent_v4000>(driver_function("cuCtxGetCurrent"));
+  CUcontext context = nullptr;
+  get(&context);  // It can fail only where the driver has no context to report.
+  return context;
+}
+
+ContextKeeper::~ContextKeeper() {
+  if (!context_ || context_ == current_context()) return;
+  static const auto set =
+      reinterpret_cast<PFN_cuCtxSetCurrent_v4000>(driver_function("cuCtxSetCurrent"));
+  set(context_);
+}
+
 const Card& card_of(int device) {
   static std::map<int, Card> cards;
   const std::lock_guard lock(cache_mutex);

@@ -1,6 +1,7 @@
 // Cards, and loading and launching the embedded kernels.
 #pragma once
 
+#include <cudaTypedefs.h>
 #include <cuda_runtime_api.h>
 
 #include "dispatch/card.h"
@@ -16,6 +17,26 @@ struct Queue {
 
 // Throws if `status` is an error.
 void check_cuda(cudaError_t status, std::string_view action);
+
+// Found through the runtime, so that the library loads where there is no driver to link to.
+void* driver_function(const char* name);
+
+// The calling thread's context, or null if it has none yet.
+CUcontext current_context();
+
+// Gives the thread back the context that it had. That may be a green context, which is a part of a
+// card, and which any change of the current device replaces by the whole card's.
+class ContextKeeper {
+ public:
+  ContextKeeper() : context_(current_context()) {}
+  ContextKeeper(const ContextKeeper&) = delete;
+  ~ContextKeeper();
+
+  bool found_one() const { return context_ != nullptr; }
+
+ private:
+  CUcontext context_;
+};
 
 // Throws if the build holds no code for this card.
 const Card& card_of(int device);

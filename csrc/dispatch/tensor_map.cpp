@@ -1,21 +1,12 @@
 #include "dispatch/tensor_map.h"
 
-#include <cudaTypedefs.h>
-
 #include <bit>
 
 namespace cute_attn {
 namespace {
 
-// Through the runtime, so that the library loads where there is no driver to link to.
 PFN_cuTensorMapEncodeTiled_v12000 encoder() {
-  static void* const function = [] {
-    void* found = nullptr;
-    check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000,
-                                                cudaEnableDefault, nullptr),
-               "finding the driver's TMA functions");
-    return found;
-  }();
+  static void* const function = driver_function("cuTensorMapEncodeTiled");
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
