@@ -85,9 +85,14 @@ def backward(
     grad_out = grad_out.to(call.query.dtype)
     scores, derivative = _scores(call)
     probabilities, gains = _probabilities(scores, lse), _dropout_gains(call, scores)
-    delta = (grad_out * out).sum(-1) - (0 if grad_lse is None else grad_lse)
+    delta = _product(grad_out[..., None, :], out[..., None])[..., 0, 0]
+    delta = delta - (0 if grad_lse is None else grad_lse)
     delta = delta.where(lse[..., 1] != -math.inf, 0)[..., None]
     grad_scores = probabilities * (_product(grad_out, call.value.mT) * gains - delta)
+    if call.seed is not None and grad_lse is None:
+        # See zero_saturated in csrc/attention/gradient.cuh.
+        saturated = probabilities >= 1 - torch.finfo(out.dtype).eps / 8
+        grad_scores = grad_scores.masked_fill(saturated, 0)
     grad_products = grad_scores * derivative * call.scale
 
     grad_mask = sink_terms = torch.zeros(())

@@ -82,7 +82,8 @@ using Gradients = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
 
 Gradients differentiate(Call call, const Tensor& grad_out, std::optional<Tensor> grad_lse,
                         const Tensor& out, const Tensor& lse, bool mask_needs_grad) {
-  const Problem problem = call.problem();
+  Problem problem = call.problem();
+  problem.has_grad_lse = grad_lse.has_value();
   const Tensor& query = call.query;
   const int64_t batch = query.size(0), heads = query.size(1), queries = query.size(2);
   const int64_t dim_v = call.value.size(3);

@@ -12,6 +12,24 @@ CUTE_DEVICE float centered(float grad_weight, float dropout_gain, float delta) {
   return grad_weight * dropout_gain - delta;
 }
 
+// Where one key has all of a query's weight, its score's gradient is dP - delta = 0. Under dropout
+// the two do not cancel, because delta comes from an output that was rounded after its gain. So
+// where a probability is within a fraction of a rounding of 1, this sets the gradient to 0, unless
+// the LSE's gradient is a part of it. In fp32 a recomputed probability is too rough for that test.
+template <class Element, class Tile>
+CUTE_DEVICE void zero_saturated(const Problem& problem, const Tile& p, const Tile& grads) {
+  if constexpr (!is_same_v<Element, float>) {
+    constexpr float kSaturated = 1 - (is_same_v<Element, bf16> ? 0x1p-10f : 0x1p-13f);
+    float peak = 0;
+    CUTE_UNROLL
+    for (int r = 0; r < Tile::kRows; ++r) peak = fmaxf(peak, positive_row_max(p, r));
+    if (problem.has_grad_lse || !any_lane(peak >= kSaturated)) return;
+    p.for_each([&](int r, int c) {
+      if (p(r, c) >= kSaturated) grads(r, c) = 0;
+    });
+  }
+}
+
 // Turns `products` into the weights that multiplied V, short of dropout's gain, and `grads` into
 // the gradient of scale * q . k; or, unless through_softcap, into that of an additive mask. `grads`
 // is not touched before await_grads().
@@ -53,6 +71,7 @@ CUTE_DEVICE void differentiate(const Problem& problem,
     recompute_probabilities<Element>(p, stats, rule.softmax_scale(problem));
     ds.for_each([&](int r, int c) { ds(r, c) *= p(r, c); });
     if (problem.dropout.seed) {
+      zero_saturated<Element>(problem, p, ds);
       p.for_each([&](int r, int c) {
         if (dropped[(c * kRows + r) / 32] & 1u << (c * kRows + r) % 32) p(r, c) = 0;
       });
@@ -75,6 +94,7 @@ CUTE_DEVICE void weights_and_factors(const Problem& problem,
   recompute_probabilities<Element>(products, stats, rule.softmax_scale(problem));
   factors.for_each([&](int r, int c) { factors(r, c) *= products(r, c); });
   if (kGeneral && problem.dropout.seed) {
+    zero_saturated<Element>(problem, products, factors);
     draw_dropout(products, problem.dropout, site, [&](int r, int c, bool kept) {
       if (!kept) products(r, c) = 0, factors(r, c) = -factors(r, c);
     });

@@ -47,6 +47,7 @@ struct Problem {
   int slopes_stride = 0;
   const float* sinks = nullptr;  // (heads)
   bool deterministic = false;
+  bool has_grad_lse = false;
   Lengths query_lengths = {}, key_lengths = {};
 
   CUTE_ATTN_HOST_DEVICE constexpr int kv_head(int head) const { return group.quotient(head); }
