@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from cute_attn import ops, options, shapes
+from cute_attn.errors import UnsupportedError
+from cute_attn.registration import refuse_tangents
 
 
 def kvcache_sdpa(
@@ -57,6 +59,7 @@ def kvcache_sdpa(
                     f"cute_attn: kvcache_sdpa has no gradient, but {name} requires one; "
                     "call it under torch.no_grad()"
                 )
+    refuse_tangents(query, key_cache, value_cache, key, value, alibi_slopes, sinks)
     batch = query.shape[0]
     counts = options.indices("cache_seqlens", cache_seqlens, query, (batch,))
     if block_table is not None:
