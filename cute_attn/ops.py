@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_attn import batching, options, ragged_reference, reference
-from cute_attn.call import TENSOR_COUNT, Call, Packing, scale_of, working_dtype
+import cute_attn.flops  # noqa: F401  (registers the formulas)
+from cute_attn import batching, options, ragged_reference, reference, seeds
+from cute_attn.call import TENSOR_COUNT, Call, Packing, working_dtype
 from cute_attn.registration import complete, complete_for_inference, is_transformed, needs_graph
 from cute_attn.shapes import are_folded
 
@@ -21,7 +22,7 @@ PACKED_BACKWARD = torch.ops.cute_attn.varlen_backward.default
 CACHED = torch.ops.cute_attn.cached.default
 _INFER = torch.ops.cute_attn.infer.default
 _PLAIN = torch.ops.cute_attn.plain.default
-_call_plain = _PLAIN._op
+_SEED = Call._fields.index("seed")  # It is the last of the tensors.
 
 
 def _is_recorded(*tensors: Any) -> bool:
@@ -35,7 +36,7 @@ def plain_inference(
     """The commonest call, at the least host time; None if these tensors need more care."""
     if not (
         type(query) is type(key) is type(value) is Tensor
-        and query.is_cuda
+        and query.is_cuda is key.is_cuda is value.is_cuda is True
         and not _is_recorded(query, key, value)
         and not torch._C._is_any_autocast_enabled()
     ):
@@ -43,7 +44,9 @@ def plain_inference(
     try:
         if not are_folded(query.shape, key.shape, value.shape, enable_gqa):
             return None
-        out: Tensor = _call_plain(query, key, value, scale_of(query, scale), bool(is_causal))
+        out: Tensor = _PLAIN._op(
+            query, key, value, options.checked_scale(scale, query), bool(is_causal)
+        )
     except RuntimeError:
         options.checked_operands(query, key, value, None)  # It explains a mistake better.
         raise
@@ -120,15 +123,19 @@ def _after_packing(fake: Any) -> Any:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     packing, call = inputs[: -len(Call._fields)], inputs[-len(Call._fields) :]
-    ctx.save_for_backward(*output, *call[:TENSOR_COUNT], *packing[:2])
-    ctx.options, ctx.longest = call[TENSOR_COUNT:], packing[2:]
+    ctx.save_for_backward(*output, *call[:_SEED], *packing[:2])
+    # The seed is kept apart from the saved tensors, which checkpointing replaces by recomputed
+    # ones. A seed that was drawn again would not go with an output that was kept.
+    ctx.options, ctx.longest = call[_SEED:], packing[2:]
     ctx.set_materialize_grads(False)
+    if call[_SEED] is not None:
+        seeds.forbid_redrawing(len(packing) + _SEED)
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
     out, lse, *tensors = ctx.saved_tensors
-    call = settled(Call(*tensors[:TENSOR_COUNT], *ctx.options))
-    packing = (*tensors[TENSOR_COUNT:], *ctx.longest)
+    call = settled(Call(*tensors[:_SEED], *ctx.options))
+    packing = (*tensors[_SEED:], *ctx.longest)
     needs_grad = Call(*ctx.needs_input_grad[len(packing) :])
     *grads, grad_mask, sink_terms = (packed_backward if packing else backward)(
         *packing,
@@ -137,7 +144,7 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -
         *(out, lse, needs_grad.mask, *call),
     )
     grad_sinks = sink_terms.sum((0, 2)) if needs_grad.sinks else None
-    of_tensors = (*grads, grad_mask if needs_grad.mask else None, None, grad_sinks, None)
+    of_tensors = (*grads, grad_mask if needs_grad.mask else None, None, grad_sinks)
     return (None,) * len(packing) + of_tensors + (None,) * len(ctx.options)
 
 

@@ -8,7 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_attn.call import OPEN, Call, scale_of, working_dtype
+from cute_attn import seeds
+from cute_attn.call import OPEN, Call, working_dtype
+from cute_attn.errors import UnsupportedError, UnsupportedValueError
+from cute_attn.registration import refuse_tangents
 from cute_attn.shapes import Folding, broadcasts_to
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -144,10 +147,9 @@ def _softcap(cap: float) -> float:
 
 
 def _seed(dropout_p: float, query: Tensor) -> Tensor:
-    """Drawn on the device, so that it follows torch's generator through graphs and checkpoints."""
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"cute_attn: dropout_p is {dropout_p}; 0 to 1 is accepted")
-    return torch.randint(2**63 - 1, (1,), device=query.device)
+    return seeds.draw(query)
 
 
 def _widened(name: str, tensor: Tensor, query: Tensor) -> Tensor:

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support import assert_accurate, assert_same, dropout_gains, operands, ours
-from torch.utils.checkpoint import checkpoint
+from support import assert_accurate, assert_same, dropout_gains, operands, ours, peaked
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import cute_attn
-from cute_attn import accuracy
+from cute_attn import accuracy, ops
 
 
 @pytest.mark.parametrize("p", [0.001, 0.2, 0.9])
@@ -55,6 +55,71 @@ def test_checkpointing(device, reentrant):
 
     inputs = operands(device, 1, 2, 200, 64)
     assert_same(grads(lambda *x: checkpoint(layer, *x, use_reentrant=reentrant)), grads(layer))
+
+
+@pytest.mark.parametrize("dim", [64, 256, 512])
+def test_one_key_has_all_of_the_weight(device, dim):
+    inputs = peaked(operands(device, 2, 4, 300, dim), score=40)
+    assert_accurate(inputs, dropout_p=0.1)
+    assert_accurate(inputs, dropout_p=0.5, with_lse=True)  # Its gradient is then the LSE's.
+
+
+def dropping(query, key, value, packed=False):
+    if not packed:
+        return cute_attn.sdpa(query.sin(), key.sin(), value, dropout_p=0.5)
+    offsets = torch.arange(2, device=query.device) * 64
+    tokens = [x[0].transpose(0, 1) for x in (query.sin(), key.sin(), value)]
+    out = cute_attn.varlen_sdpa(*tokens, offsets, offsets, 64, 64, dropout_p=0.5)
+    return out.transpose(0, 1)[None]
+
+
+def assert_both_passes_drop_alike(attention, device):
+    """With V and the output's gradient the identity, dV is the output transposed."""
+    query, key, _ = operands(device, 1, 2, 64, 64, dtype=torch.float32)
+    identity = torch.eye(64, device=device).expand_as(query).contiguous()
+    first, second = (accuracy.results(attention, [query, key, identity], identity) for _ in "ab")
+    torch.testing.assert_close(first["dV"].mT, first["out"])
+    assert not first["out"].equal(second["out"])
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_selective_checkpointing_that_keeps_our_op(device, packed, compiled):
+    def contexts():
+        return create_selective_checkpoint_contexts([ops.FORWARD, ops.PACKED_FORWARD])
+
+    def attention(*inputs):
+        options = {"use_reentrant": False, "preserve_rng_state": False, "context_fn": contexts}
+        return checkpoint(dropping, *inputs, packed, **options)
+
+    torch.compiler.reset()
+    if compiled:
+        attention = torch.compile(attention, fullgraph=True, backend="aot_eager")
+    assert_both_passes_drop_alike(attention, device)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", ["aot_eager_decomp_partition", "inductor"])
+@pytest.mark.parametrize("budget", [0.0, 0.05, 0.5])
+def test_compiled_under_a_memory_budget(device, backend, budget):
+    torch.compiler.reset()
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        compiled = torch.compile(dropping, fullgraph=budget > 0, backend=backend)
+        assert_both_passes_drop_alike(compiled, device)
+
+
+@pytest.mark.gpu
+def test_compiled_into_cuda_graphs():
+    torch.compiler.reset()
+    compiled = torch.compile(dropping, fullgraph=True, mode="reduce-overhead")
+    query, key, _ = operands("cuda", 1, 2, 64, 64, dtype=torch.float32)
+    identity = torch.eye(64, device="cuda").expand_as(query).contiguous()
+    outs = []
+    for _ in range(5):
+        found = accuracy.results(compiled, [query, key, identity], identity)
+        torch.testing.assert_close(found["dV"].mT, found["out"])
+        outs.append(found["out"].clone())
+    assert not outs[-1].equal(outs[-2])
 
 
 def test_each_replay_of_a_graph_draws_anew(gpu):
