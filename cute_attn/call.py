@@ -1,6 +1,5 @@
 """The arguments that the attention ops share, in the order of their schema in csrc/api/call.h."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -42,7 +41,3 @@ TENSOR_COUNT = Call._fields.index("scale")
 def working_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype of sums, of the LSE, of slopes and of sinks."""
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32
-
-
-def scale_of(query: Tensor, scale: float | None) -> float:
-    return 1 / math.sqrt(query.shape[3]) if scale is None else scale

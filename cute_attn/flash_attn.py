@@ -85,18 +85,14 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Tensor:
     _refuse(return_attn_probs=return_attn_probs, block_table=block_table)
-    # Callers often pass the 0-d tensors that `max` gave them.
-    longest_q, longest_k = (
-        int(x) if isinstance(x, Tensor) else x for x in (max_seqlen_q, max_seqlen_k)
-    )
     out: Tensor = varlen_sdpa(
         q,
         k,
         v,
         cu_seqlens_q,
         cu_seqlens_k,
-        longest_q,
-        longest_k,
+        max_seqlen_q,
+        max_seqlen_k,
         dropout_p=dropout_p,
         deterministic=deterministic or None,
         **_options(softmax_scale, causal, window_size, softcap, alibi_slopes),

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from cute_attn.registration import refuse_tangents
 from cute_attn.shapes import Folding, broadcasts_to
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_LARGEST_FLOAT = torch.finfo(torch.float32).max  # The kernels hold numbers in this type.
 _FAMILIES = {"auto": 0, "sm80": 80, "sm90": 90}
 
 
@@ -24,7 +26,7 @@ def _require_tensor(name: str, tensor: Any, query: Tensor) -> None:
     if tensor.device != query.device:
         raise ValueError(f"cute_attn: {name} is on {tensor.device}, but query on {query.device}")
     if tensor.is_nested:
-        raise NotImplementedError(
+        raise UnsupportedError(
             f"cute_attn: {name} is a nested tensor, which this call does not take"
         )
 
@@ -41,7 +43,9 @@ def checked_operands(
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         _require_tensor(name, tensor, query)
     if not (query.is_cuda or query.is_cpu or query.is_meta):
-        raise ValueError(f"cute_attn: query is on {query.device}; CUDA and CPU are accepted")
+        raise UnsupportedValueError(
+            f"cute_attn: query is on {query.device}; CUDA and CPU are accepted"
+        )
     if mask is not None:
         _require_tensor("attn_mask", mask, query)
 
@@ -95,23 +99,65 @@ def indices(name: str, tensor: Tensor, query: Tensor, shape: Sequence[int | None
     return tensor.contiguous()
 
 
-def count(name: str, number: int) -> int:
-    if not isinstance(number, int | torch.SymInt):
-        raise TypeError(f"cute_attn: {name} must be an int, not {type(number).__name__}")
-    if number < 0:
-        raise ValueError(f"cute_attn: {name} is {number}; 0 or more is accepted")
+def integer(name: str, number: Any) -> int:
+    """From an int, a NumPy integer or a tensor of one. Reading a CUDA tensor waits for the GPU."""
+    if isinstance(number, int | torch.SymInt):
+        return number
+    if isinstance(number, Tensor | np.ndarray | np.generic):
+        tensor = torch.as_tensor(number)
+        if tensor.numel() == 1 and not (tensor.is_floating_point() or tensor.is_complex()):
+            return tensor.long().item()  # type: ignore[return-value]
+    raise TypeError(f"cute_attn: {name} must be an int, not {type(number).__name__}")
+
+
+def longest(name: str, number: Any, tokens: Tensor, value: Tensor) -> int:
+    """A bound on the lengths of the sequences in `tokens`."""
+    is_fused = tokens.element_size() == 2 and max(tokens.shape[2], value.shape[2]) <= 256
+    if is_fused and isinstance(number, Tensor) and number.is_cuda and number.numel() == 1:
+        return tokens.shape[0]  # A loose bound costs the fused kernels nothing, and needs no wait.
+    bound = integer(name, number)
+    if torch.compiler.is_compiling():
+        torch._check(bound >= 0)  # A number from `.item()` is known only when the graph runs.
+    elif bound < 0:
+        raise ValueError(f"cute_attn: {name} is {bound}; 0 or more is accepted")
+    return bound
+
+
+def _real(name: str, number: Any) -> float:
+    """From any kind of number, or a tensor of one."""
+    if isinstance(number, float | int | torch.SymFloat | torch.SymInt):
+        return number
+    if isinstance(number, Tensor):
+        if number.requires_grad and torch.is_grad_enabled():
+            raise UnsupportedError(f"cute_attn: {name} gets no gradient; detach it")
+        refuse_tangents(number)
+    elif not hasattr(number, "__float__"):
+        raise TypeError(f"cute_attn: {name} must be a number, not {type(number).__name__}")
+    return float(number)
+
+
+def checked_scale(given: Any, query: Tensor) -> float:
+    if given is None:
+        return 1 / math.sqrt(query.shape[3])
+    number = _real("scale", given)
+    if not -_LARGEST_FLOAT <= number <= _LARGEST_FLOAT:
+        raise ValueError(f"cute_attn: scale is {number}; a finite number or None is accepted")
     return number
+
+
+def is_causal_bias(mask: Any) -> bool:
+    # The module takes seconds to import, and no such mask exists until it has been.
+    bias = None if type(mask) is Tensor else sys.modules.get("torch.nn.attention.bias")
+    return bias is not None and isinstance(mask, bias.CausalBias)
 
 
 def causal_bias(mask: Any, is_causal: bool, causal_align: str) -> str | None:
     """The alignment that a `CausalBias` stands for; None for any other mask."""
-    # The module takes seconds to import, and no such mask exists until it has been.
-    bias = None if type(mask) is Tensor else sys.modules.get("torch.nn.attention.bias")
-    if bias is None or not isinstance(mask, bias.CausalBias):
+    if not is_causal_bias(mask):
         return None
     if is_causal:
         raise ValueError("cute_attn: pass either a CausalBias or is_causal=True")
-    if mask.variant == bias.CausalVariant.LOWER_RIGHT:
+    if mask.variant == torch.nn.attention.bias.CausalVariant.LOWER_RIGHT:
         return "bottom_right"
     if causal_align != "top_left":
         raise ValueError(
@@ -120,28 +166,31 @@ def causal_bias(mask: Any, is_causal: bool, causal_align: str) -> str | None:
     return "top_left"
 
 
+def _window(window: Any) -> list[int]:
+    try:
+        sides = [None if side is None else integer("window", side) for side in window]
+    except TypeError:
+        sides = []
+    if len(sides) != 2 or any(side is not None and side < 0 for side in sides):
+        raise ValueError(
+            f"cute_attn: window is {window!r}; it takes (left, right), each None or at least 0"
+        )
+    return [OPEN if side is None else side for side in sides]
+
+
 def _band(is_causal: bool, window: Any, causal_align: str) -> tuple[int, int, bool]:
     """The reach to the left and to the right, and whether the diagonal ends at the bottom right."""
     if causal_align != "top_left" and causal_align != "bottom_right":
         raise ValueError(
             f"cute_attn: causal_align is {causal_align!r}; it takes 'top_left' or 'bottom_right'"
         )
-    left = right = OPEN
-    if window is not None:
-        if not (
-            isinstance(window, tuple | list)
-            and len(window) == 2
-            and all(x is None or (isinstance(x, int | torch.SymInt) and x >= 0) for x in window)
-        ):
-            raise ValueError(
-                f"cute_attn: window is {window!r}; it takes (left, right), each None or at least 0"
-            )
-        left, right = (OPEN if side is None else side for side in window)
+    left, right = (OPEN, OPEN) if window is None else _window(window)
     return left, 0 if is_causal else right, causal_align == "bottom_right"
 
 
-def _softcap(cap: float) -> float:
-    if not 0 < cap < math.inf:
+def _softcap(given: Any) -> float:
+    cap = _real("softcap", given)
+    if not 0 < cap <= _LARGEST_FLOAT:
         raise ValueError(f"cute_attn: softcap is {cap}; a positive number or None is accepted")
     return cap
 
@@ -162,7 +211,7 @@ def _widened(name: str, tensor: Tensor, query: Tensor) -> Tensor:
 def _slopes(tensor: Tensor, query: Tensor, folding: Folding | None) -> Tensor:
     tensor = _widened("alibi_slopes", tensor, query)
     if tensor.requires_grad and torch.is_grad_enabled():
-        raise NotImplementedError("cute_attn: alibi_slopes gets no gradient; detach it")
+        raise UnsupportedError("cute_attn: alibi_slopes gets no gradient; detach it")
     folding = folding or Folding.of_batch(query.shape[0])
     whole = (*folding.batch, query.shape[1])
     if tensor.shape[-1:] != whole[-1:] or not broadcasts_to(tensor.shape, whole):
@@ -214,6 +263,7 @@ def call(
 ) -> Call:
     """Checks the options, for tensors that are already as the ops take them."""
     left, right, bottom_right = _band(is_causal, window, causal_align)
+    dropout_p = _real("dropout_p", dropout_p)
     return Call(
         query,
         key,
@@ -222,7 +272,7 @@ def call(
         None if alibi_slopes is None else _slopes(alibi_slopes, query, folding),
         None if sinks is None else _sinks(sinks, query),
         None if dropout_p == 0 else _seed(dropout_p, query),
-        scale_of(query, scale),
+        checked_scale(scale, query),
         0.0 if softcap is None else _softcap(softcap),
         dropout_p,
         left,

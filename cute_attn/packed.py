@@ -55,8 +55,8 @@ def varlen_sdpa(
     packing = Packing(
         offsets,
         options.indices("cu_seqlens_k", cu_seqlens_k, query, offsets.shape),
-        options.count("max_seqlen_q", max_seqlen_q),
-        options.count("max_seqlen_k", max_seqlen_k),
+        options.longest("max_seqlen_q", max_seqlen_q, query, value),
+        options.longest("max_seqlen_k", max_seqlen_k, key, value),
     )
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
     call = options.call(

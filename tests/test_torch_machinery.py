@@ -1,9 +1,14 @@
 """The ops under torch's transforms and tools."""
 
+import ctypes
+import threading
+
+import numpy as np
 import pytest
 import torch
 from support import assert_same, named_results, operands, patchy_mask
 from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 import cute_attn
 from cute_attn import accuracy, ops
@@ -77,6 +82,102 @@ def test_compile_draws_dropout_and_follows_autocast(device):
     with torch.autocast(device, torch.bfloat16):
         first, second = (compiled(*inputs, dropout_p=0.5) for _ in range(2))
     assert first.dtype == torch.bfloat16 and not first.equal(second)
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_compiled_func_grad(device, backend, mapped):
+    def loss(query, key, value, mask):
+        return layer(query, key, value, mask).float().square().sum()
+
+    inputs, mask = layer_inputs(device, 2, 40)
+    inputs = [*(x.float() for x in inputs), mask.detach()]
+    gradients = torch.func.grad(loss, (0, 1, 2, 3))
+    if mapped:
+        gradients = torch.vmap(gradients, (0, None, None, None))
+        inputs[0] = torch.stack([inputs[0], -inputs[0]])
+    torch.compiler.reset()
+    found = torch.compile(gradients, fullgraph=True, backend=backend)(*inputs)
+    assert found[0].any()
+    assert_same(found, gradients(*inputs))
+
+
+def test_a_bound_from_item_in_a_full_graph(device):
+    def attention(query, key, value):
+        longest = offsets.diff().max().item()
+        return cute_attn.varlen_sdpa(query, key, value, offsets, offsets, longest, longest)
+
+    offsets = torch.tensor([0, 20, 50], device=device)
+    inputs = [x[0].transpose(0, 1) for x in operands(device, 1, 2, 50, 16)]
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        compiled = torch.compile(attention, fullgraph=True, backend="aot_eager")
+        for middle in (20, 45):
+            offsets[1] = middle
+            found, expected = (
+                accuracy.results(f, inputs, inputs[0]) for f in (compiled, attention)
+            )
+            assert_same(found, expected)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("kind", ["numpy", "numpy32", "tensor", "tensor on the device"])
+def test_numbers_of_other_types(device, kind, compiled):
+    def attention(left, longest, scale):
+        options = {"window": (left, None), "scale": scale, "softcap": scale}
+        tokens = [x[0].transpose(0, 1) for x in inputs]
+        return (
+            cute_attn.sdpa(*inputs, **options),
+            cute_attn.sdpa(*inputs, scale=scale),
+            cute_attn.varlen_sdpa(*tokens, offsets, offsets, longest, longest, **options),
+            cute_attn.flash_attn.flash_attn_func(*inputs, window_size=(left, left)),
+        )
+
+    convert = {
+        "numpy": lambda x: np.array(x)[()],
+        "numpy32": lambda x: np.int32(x) if isinstance(x, int) else np.float32(x),
+        "tensor": torch.tensor,
+        "tensor on the device": lambda x: torch.tensor(x, device=device),
+    }[kind]
+    inputs, offsets = operands(device, 1, 2, 50, 16), torch.tensor([0, 20, 50], device=device)
+    torch.compiler.reset()
+    run = torch.compile(attention, backend="aot_eager") if compiled else attention
+    for numbers in ((7, 30, 0.5), (3, 40, 0.25)):
+        assert_same(run(*map(convert, numbers)), attention(*numbers))
+
+
+@pytest.mark.parametrize("whole", [np.array([7, 2]), torch.tensor([7, 2])], ids=type)
+def test_a_window_as_one_array(device, whole):
+    inputs = operands(device, 1, 2, 50, 16)
+    assert cute_attn.sdpa(*inputs, window=whole).equal(cute_attn.sdpa(*inputs, window=(7, 2)))
+
+
+def flops_of(run):
+    with FlopCounterMode(display=False) as counter:
+        run()
+    return counter.get_total_flops()
+
+
+def test_flops(device):
+    inputs = operands(device, 2, 4, 30, 16, 50, 8, kv_heads=2)
+    grad_out = torch.ones_like(inputs[0][..., :8])
+    forward, backward = 2 * 4 * (16 + 8), 2 * 4 * (3 * 16 + 2 * 8)  # Of one query and one key.
+    for options in ({}, {"softcap": 2.0}, {"return_lse": True}):
+        found = flops_of(lambda x=options: cute_attn.sdpa(*inputs, enable_gqa=True, **x))
+        assert found == forward * 2 * 30 * 50
+    found = flops_of(lambda: accuracy.results(cute_attn.sdpa, inputs, grad_out, enable_gqa=True))
+    assert found == (forward + backward) * 2 * 30 * 50
+
+    def packed(*tensors):
+        tokens = [x[0].transpose(0, 1) for x in tensors]
+        offsets = [torch.tensor(x, device=device) for x in ([0, 10, 30], [0, 45, 50])]
+        return cute_attn.varlen_sdpa(*tokens, *offsets, 30, 50).transpose(0, 1)
+
+    found = flops_of(lambda: accuracy.results(packed, inputs, grad_out[0]))
+    assert found == (forward + backward) * (10 * 45 + 20 * 5)
+    lengths = torch.tensor([40, 33], device=device)
+    assert flops_of(lambda: cute_attn.kvcache_sdpa(*inputs, lengths)) == forward * 30 * (40 + 33)
 
 
 def test_export(device, tmp_path):
@@ -174,6 +275,11 @@ def test_forward_mode_is_refused(device):
         torch.func.jvp(lambda x: cute_attn.sdpa(x, key, value), (query,), (query,))
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         cute_attn.sdpa(forward_ad.make_dual(query, query), key, value)
+    lengths = torch.tensor([8], device=device)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda x: cute_attn.kvcache_sdpa(x, key, value, lengths), (query,), (query,))
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.hessian(lambda x: cute_attn.sdpa(x, key, value).sum())(query)
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -198,3 +304,37 @@ def test_graphs_replay_on_new_data_on_concurrent_streams(gpu, masked):
         torch.cuda.synchronize()
         for inputs, options, found, *_ in runs:
             assert_same(found, named_results(inputs, inputs[0], **options))
+
+
+def current_context():
+    context = ctypes.c_void_p()
+    assert ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context)) == 0
+    return context.value
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_green_context_stays_current(gpu, deterministic):
+    inputs = operands(gpu, 4, 16, 1500, 64)
+    options = {"is_causal": True, "deterministic": deterministic}
+    expected, whole_card = named_results(inputs, inputs[0], **options), current_context()
+    green = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+    green.set_context()
+    try:
+        part = current_context()
+        with torch.autograd.set_multithreading_enabled(False):
+            found = named_results(inputs, inputs[0], **options)
+        cute_attn.merge([inputs[0]] * 2, [inputs[0][..., 0]] * 2)
+        assert current_context() == part != whole_card
+    finally:
+        green.pop_context()
+    torch.cuda.synchronize()
+    assert_same(found, expected)
+
+
+def test_a_thread_that_has_no_context_yet(gpu):
+    inputs, found = operands(gpu, 1, 2, 300, 64), []
+    expected = cute_attn.sdpa(*inputs)
+    thread = threading.Thread(target=lambda: found.append(cute_attn.sdpa(*inputs)))
+    thread.start()
+    thread.join()
+    assert found[0].equal(expected)
