@@ -164,3 +164,18 @@ def test_provider(provider, through):
         with calls_to_us() as calls:
             attention(*inputs)
         assert not calls
+
+
+@pytest.mark.gpu
+def test_provider_on_a_nested_query_whose_head_is_broadcast(provider):
+    def nested(heads):
+        pieces = [torch.randn(n, heads, 64, device="cuda").half() for n in (30, 7, 90)]
+        return torch.nested.nested_tensor(pieces).transpose(1, 2)
+
+    inputs = [nested(heads) for heads in (1, 4, 4)]
+    only_flash = torch_attention.sdpa_kernel(torch_attention.SDPBackend.FLASH_ATTENTION)
+    with only_flash, calls_to_us() as calls:
+        found = F.scaled_dot_product_attention(*inputs)
+    assert calls
+    for out, *own in zip(found.unbind(), *(x.unbind() for x in inputs), strict=True):
+        assert_within_rule({"out": out}, own, None)

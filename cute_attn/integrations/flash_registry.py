@@ -43,7 +43,8 @@ def _heads_first(tensor: Tensor) -> Tensor:
 
 
 def _rows_first(tensor: Tensor, packing: Packing | None) -> Tensor:
-    return tensor.transpose(1, 2)[0] if packing else tensor.transpose(1, 2)
+    """torch views packed results as flat buffers, even where the query's heads were broadcast."""
+    return tensor.transpose(1, 2)[0].contiguous() if packing else tensor.transpose(1, 2)
 
 
 def _bind(
