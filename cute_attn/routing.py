@@ -1,0 +1,166 @@
+"""What stands in for torch's attention under `patch`: a call goes to `sdpa`, or back to torch."""
+
+import sys
+import warnings
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.backends import cuda as backends
+
+from cute_attn import library, options
+from cute_attn.attention import sdpa
+from cute_attn.errors import UnsupportedError
+from cute_attn.registration import is_jit_tracing
+
+TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
+ATEN_SDPA = torch.ops.aten.scaled_dot_product_attention.default
+ATEN_MULTI_HEAD = torch.ops.aten._native_multi_head_attention.default
+_TORCH_MULTI_HEAD = F.multi_head_attention_forward
+_BACKEND_SELECT = torch._C.DispatchKey.BackendSelect
+_MATH = int(torch._C._SDPBackend.MATH)
+_IS_ENABLED = {
+    _MATH: backends.math_sdp_enabled,
+    int(torch._C._SDPBackend.FLASH_ATTENTION): backends.flash_sdp_enabled,
+    int(torch._C._SDPBackend.EFFICIENT_ATTENTION): backends.mem_efficient_sdp_enabled,
+    int(torch._C._SDPBackend.CUDNN_ATTENTION): backends.cudnn_sdp_enabled,
+}
+_WIDEST = max(
+    variant["dim"] for variant in library.build_info()["variants"] if "forward" in variant["name"]
+)
+# Of the classes that implement ops by themselves, these know ours or pass it on.
+_KNOWN_CLASSES = ("FakeTensor", "FunctionalTensor", "DTensor", "NestedTensor")
+
+reasons_given: set[str] = set()
+calls_left = 0
+
+
+def _left_to_torch(reason: str) -> None:
+    global calls_left
+    calls_left += 1
+    if reason not in reasons_given:
+        reasons_given.add(reason)
+        warnings.warn(f"cute_attn.patch: leaving a call to torch: {reason}", stacklevel=4)
+
+
+def _prefers_math() -> bool:
+    for backend in torch._C._get_sdp_priority_order():
+        if backend in _IS_ENABLED and _IS_ENABLED[backend]():
+            return backend == _MATH
+    return False
+
+
+def _refusal_of_state() -> str | None:
+    onnx = sys.modules.get("torch.onnx")
+    if is_jit_tracing() or (onnx and onnx.is_in_onnx_export()):
+        return "TorchScript and ONNX need torch's op"
+    return "sdpa_kernel asks for the math back end" if _prefers_math() else None
+
+
+def _refusal_of_card(index: int) -> str | None:
+    return library.refusal_of_card(index)
+
+
+def _refusal_of_class(kind: type) -> str | None:
+    if not issubclass(kind, Tensor):
+        return f"{kind.__name__} is no tensor"
+    implements_ops = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if implements_ops and kind.__name__ not in _KNOWN_CLASSES:
+        return f"{kind.__name__} implements its own ops"
+    return None
+
+
+RUN_WHILE_TRACING = (_left_to_torch, _refusal_of_state, _refusal_of_card, _refusal_of_class)
+
+
+def _refusal(query: Any, key: Any, value: Any, mask: Any = None) -> str | None:
+    """What must be known before the call, because a compiled one could not turn back."""
+    for x in (query, key, value) if mask is None else (query, key, value, mask):
+        if type(x) is not Tensor and (reason := _refusal_of_class(type(x))):
+            return reason
+    if reason := _refusal_of_state():
+        return reason
+    if hasattr(query, "placements") and any(x.is_shard(2) for x in query.placements):
+        return "the sequence is sharded; see cute_attn.integrations.distributed.ring_sdpa"
+    if query.is_nested and query.layout != torch.jagged:
+        return "nested tensors are not torch.jagged"
+    if not query.is_cuda:
+        return None if query.is_cpu else f"the tensors are on {query.device.type}"
+    if query.dtype == torch.float64:
+        return "float64 has no CUDA kernel"
+    if min(query.dim(), value.dim()) > 0 and max(query.shape[-1], value.shape[-1]) > _WIDEST:
+        return f"a head dim is over {_WIDEST}"
+    return _refusal_of_card(query.device.index)
+
+
+def _routed(otherwise: Any, *arguments: Any, **keywords: Any) -> Any:
+    reason = _refusal(*arguments[:4])
+    if reason is None:
+        try:
+            return sdpa(*arguments, **keywords)
+        # A failed launch is a plain RuntimeError, and must not be hidden.
+        except (UnsupportedError, TypeError, ValueError) as error:
+            if not str(error).startswith("cute_attn: "):
+                raise
+            reason = str(error).removeprefix("cute_attn: ").partition("\n")[0]
+    out = otherwise(*arguments, **keywords)  # A mistake raises torch's error here.
+    _left_to_torch(reason)
+    return out
+
+
+def _on_torch(query: Any, key: Any, value: Any, mask: Any, *rest: Any, **keywords: Any) -> Any:
+    if options.is_causal_bias(mask):  # It would not know torch's function under the patch.
+        return mask._dispatch(query, key, value, mask, *rest, **keywords)
+    return TORCH_SDPA(query, key, value, mask, *rest, **keywords)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    return _routed(
+        _on_torch, query, key, value, attn_mask, dropout_p, is_causal,
+        scale=scale, enable_gqa=enable_gqa,
+    )  # fmt: skip
+
+
+def sdpa_kernel(query: Tensor, *arguments: Any, **keywords: Any) -> Any:
+    """A call that has been left to torch comes here too, and is refused again."""
+    # A subclass is being traced, and the trace would outlive the patch; or it has been refused.
+    if type(query) not in (Tensor, torch.nn.Parameter):
+        return ATEN_SDPA.decompose(query, *arguments, **keywords)
+    return _routed(ATEN_SDPA.decompose, query, *arguments, **keywords)
+
+
+def multi_head_attention_forward(*arguments: Any, **keywords: Any) -> Any:
+    """Under its own name, a compiled graph of it would be reused across the patch's borders."""
+    return _TORCH_MULTI_HEAD(*arguments, **keywords)
+
+
+multi_head_attention_forward.__prepare_scriptable__ = lambda: _TORCH_MULTI_HEAD  # type: ignore[attr-defined]
+
+
+def multi_head_kernel(keyset: Any, *arguments: Any) -> Any:
+    """The fused inference path of `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`.
+
+    It calls SDPA on some devices and without a mask only. This one always does, unless it gets
+    nested tensors, whose padding torch's path skips.
+    """
+    x, key, value, _, heads, in_weight, in_bias, out_weight, out_bias, *rest = arguments
+    hidden, need_weights, _, mask_type = *rest, *(None, True, True, None)[len(rest) :]
+    if x.is_nested or need_weights or not x.is_set_to(key) or not x.is_set_to(value):
+        return ATEN_MULTI_HEAD.redispatch(keyset.remove(_BACKEND_SELECT), *arguments)
+    projected = F.linear(x, in_weight, in_bias).unflatten(-1, (3, heads, -1))
+    mask = None if hidden is None else hidden == 0  # torch takes any other value for -inf here.
+    if mask is not None and mask_type == 1:
+        mask = mask[:, None, None]
+    out = scaled_dot_product_attention(*projected.permute(2, 0, 3, 1, 4), mask)
+    return F.linear(out.transpose(1, 2).flatten(2), out_weight, out_bias), None
