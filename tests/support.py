@@ -25,6 +25,24 @@ def operands(
     return [torch.randn(batch, *shape, device=device, dtype=dtype) for shape in shapes]
 
 
+def peaked(inputs, score):
+    """Each query gets this score from one key, which it sees under a causal mask too."""
+    query, key, value = inputs
+    key = torch.nn.functional.normalize(key, dim=-1) * key.shape[3] ** 0.5
+    own = torch.arange(query.shape[2], device=key.device) % key.shape[2]
+    matches = key[:, :, own].repeat_interleave(query.shape[1] // key.shape[1], dim=1)
+    return [matches * (score / key.shape[3] ** 0.5), key, value]
+
+
+def sink_like(inputs, score):
+    """All queries get about this score from the first key, as in a trained language model."""
+    query, key, value = (x.clone() for x in inputs)
+    query[..., :4] += 8
+    key[..., :4] = 0
+    key[:, :, 0, :4] = score * key.shape[3] ** 0.5 / 32
+    return [query, key, value]
+
+
 def has_fast_fp64():
     return torch.cuda.get_device_capability() in [(8, 0), (9, 0), (10, 0)]
 
@@ -37,6 +55,10 @@ def only(variant, **limits):
     ):
         pytest.skip("this card cannot run the variant")
     others = [name for name in PASSES if name not in variant["name"]]
+    if (
+        variant["fp32"] and variant["blocked"]
+    ):  # Its backward needs the forward's scores to the bit.
+        others = [f"{variant['name'][:4]}_blocked_{name}" for name in others]
     if "fp64_mask_gradient" in variant["name"]:  # It follows only a backward in fp64.
         others = [f"fp64_{name}" for name in others]
     return library.restricted("|".join([f"^{variant['name']}$", *others]), **limits)
@@ -90,10 +112,8 @@ def assert_near_exact(found, exact, baseline):
     assert not wrong, f"{wrong} at {[tuple(x.shape) for x in found.values()]}"
 
 
-def assert_accurate(
-    inputs, grad_out=None, with_lse=False, dropout_p=0.0, deterministic=False, **options
-):
-    """Checks the output and the gradients, and returns them."""
+def judged(inputs, grad_out=None, with_lse=False, dropout_p=0.0, deterministic=False, **options):
+    """Our output and gradients, the exact ones, and the baseline's."""
     shaped = accuracy.unfused(*inputs, **options).detach()
     grad_out = torch.randn_like(shaped) if grad_out is None else grad_out
     # With a mean of 0, its sum over a broadcast mask's rows would cancel to noise.
@@ -106,6 +126,12 @@ def assert_accurate(
     found = named_results(inputs, grad_out, deterministic, dropout_p=dropout_p, **options)
     exact, baseline = references(inputs, grad_out, dropout_gains=gains, **options)
     assert all(found[name].dtype == baseline[name].dtype for name in found.keys() - {"lse"})
+    return found, exact, baseline
+
+
+def assert_accurate(*arguments, **options):
+    """Checks the output and the gradients, and returns them."""
+    found, exact, baseline = judged(*arguments, **options)
     assert_near_exact(found, exact, baseline)
     return list(found.values())
 

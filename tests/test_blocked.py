@@ -28,6 +28,21 @@ def test_wide_heads(blocked, dtype, dim):
     assert_accurate(operands(blocked, 2, 2, 200, dim, 333, dtype=dtype), is_causal=dim % 2 == 1)
 
 
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_queries_that_are_their_own_keys(blocked, dtype):
+    query, _, value = operands(blocked, 4, 8, 1024, 512, dtype=dtype)
+    assert_accurate([query, query, value])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_a_dominant_key_in_another_chunk(dtype):
+    query, _, value = operands("cuda", 1, 2, 700, 512, dtype=dtype)
+    with library.restricted("blocked", scratch_kib=300):
+        assert cute_attn.explain(query, query, value).forward.splits > 2
+        assert_accurate([query, query, value])
+
+
 @pytest.mark.parametrize("dim", [1, 7, 16, 64, 65, 128, 256, 500, 1024])
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_fp32(blocked, dim, is_causal):

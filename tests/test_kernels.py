@@ -7,17 +7,21 @@ import torch
 from support import (
     HALVES,
     assert_accurate,
+    assert_within_rule,
     has_fast_fp64,
+    judged,
     new_memory_is_nan,
     only,
     operands,
     ours,
     patchy_mask,
     peak_bytes,
+    peaked,
+    sink_like,
 )
 
 import cute_attn
-from cute_attn import attention, library
+from cute_attn import accuracy, attention, library
 
 
 def with_test_dims(variant):
@@ -74,6 +78,42 @@ def test_lengths_around_tile_edges(variant, dtype):
             inputs = inputs_for(variant, 128 if queries == 1 else 32, queries, keys, dtype)
             for options in option_sets(variant, inputs):
                 assert_accurate(inputs, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_one_key_dominates(variant, dtype):
+    normal = inputs_for(variant, 32, 2 * variant["queries"] + 7, 2 * variant["keys"] + 5, dtype)
+    misses = []
+    with only(variant):
+        for inputs in (shape(normal, score) for shape in (peaked, sink_like) for score in (9, 23)):
+            sets = option_sets(variant, inputs)
+            if variant["name"].endswith("_general"):  # The softcap of the others flattens a peak.
+                sets.append({"dropout_p": 0.1, "enable_gqa": True})
+            for options in sets:
+                misses += [x for x in accuracy.errors(*judged(inputs, **options)) if not x.ok]
+    assert all(is_known_miss(x, variant) for x in misses), misses
+    if misses:
+        pytest.xfail(f"docs/api.md lists this miss of the accuracy rule: {misses[0]}")
+
+
+def is_known_miss(error, variant):
+    """These do not pass. But they must not grow, and no other result may join them."""
+    names = ("dQ", "dK", "out") if variant["fp32"] else ("dQ", "dK")
+    return error.name in names and error.measured < 3 * error.allowed
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("variant", [x for x in VARIANTS if "forward" in x.id])
+def test_a_single_key_gives_its_value(variant, dtype):
+    query, key, value = inputs_for(variant, 32, 200, 1, dtype)
+    with only(variant):
+        out = cute_attn.sdpa(query, key, value, enable_gqa=True)
+    assert_within_rule({"out": out}, [query, key, value], None, enable_gqa=True)
+    # In 16 bits the rule's floor of one rounding would hide a weight that is off by as much.
+    assert variant["fp32"] or out.equal(value.repeat_interleave(2, dim=1).expand_as(out))
 
 
 @pytest.mark.gpu

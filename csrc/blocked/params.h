@@ -32,9 +32,10 @@ CUTE_ATTN_HOST_DEVICE constexpr HeadInBatch head_in_batch(const Problem& problem
 }
 
 // The weights of one query in one tile are exp(score - shift) / 2^offset. `sum` is 0 if it sees
-// none of the keys.
+// none of the keys. The LSE comes from `sum`, and the output's divisor from `stored_sum`: see
+// weigh_tile.
 struct alignas(16) TileSum {
-  float shift, offset, sum;
+  float shift, offset, sum, stored_sum;
 };
 
 // One of the matrices that a launch of products computes.

@@ -9,6 +9,7 @@
 
 #include "attention/gradient.cuh"
 #include "blocked/parts.cuh"
+#include "blocked/tile_sum.cuh"
 
 namespace cute_attn::blocked {
 
@@ -100,9 +101,8 @@ CUTE_DEVICE void store_tile_sums(const Params& params, const TileWeights<2>& wei
   const int r = lane_index() % kQuad, query = at.row + scores.row(r % 2);
   const int tile = tile_of(at.column - params.chunk.keys.begin, 4 * Scores::kColumns);
   if (r >= 2 || query >= params.chunk.queries.end) return;
-  auto of_row = [&](int i) { return TileSum{weights.shift[i], weights.offset[i], weights.sum[i]}; };
   params.tile_sums[tile * params.rows() + params.row_index(at.head, query)] =
-      r == 0 ? of_row(0) : of_row(1);
+      r == 0 ? sum_of_row(weights, 0) : sum_of_row(weights, 1);
 }
 
 template <class Element, Config kConfig, bool kBackward, class Engine>

@@ -54,7 +54,7 @@ CUTE_DEVICE void settle(const Params& params) {
     }
   };
   __shared__ TileSum highest[kPassThreads / 32][32];
-  __shared__ double totals[kPassThreads / 32][32];
+  __shared__ double totals[kPassThreads / 32][32], stored_totals[kPassThreads / 32][32];
 
   TileSum earlier = params.is_first ? TileSum{} : params.row_sums[row];
   if (params.is_first && problem.sinks) earlier = sink_as_tile(problem.sinks[own.head]);
@@ -65,10 +65,11 @@ CUTE_DEVICE void settle(const Params& params) {
   best = earlier;
   for (int warp = 0; warp < warps; ++warp) best = higher(best, highest[warp][lane_index()]);
 
-  double total = 0;
+  double total = 0, stored_total = 0;
   for_each_tile([&](int index, const TileSum& tile) {
     const float factor = factor_between(tile, best);
     total += tile.sum * factor;
+    stored_total += tile.stored_sum * factor;
     for (unsigned left = __ballot_sync(kWholeWarp, factor != 1 && wanted == query); left;
          left &= left - 1) {
       const int lane = __ffs(left) - 1;
@@ -77,15 +78,20 @@ CUTE_DEVICE void settle(const Params& params) {
     }
   });
   totals[warp_index()][lane_index()] = total;
+  stored_totals[warp_index()][lane_index()] = stored_total;
   __syncthreads();
   if (warp_index() != 0 || wanted != query) return;
 
   const float carried = factor_between(earlier, best);
   total = double(earlier.sum) * carried;
-  for (int warp = 0; warp < warps; ++warp) total += totals[warp][lane_index()];
-  params.row_sums[row] = {best.shift, best.offset, float(total)};
+  stored_total = double(earlier.stored_sum) * carried;
+  for (int warp = 0; warp < warps; ++warp) {
+    total += totals[warp][lane_index()];
+    stored_total += stored_totals[warp][lane_index()];
+  }
+  params.row_sums[row] = {best.shift, best.offset, float(total), float(stored_total)};
   params.row_factors[row] = carried;
-  params.row_factors[params.rows() + row] = total == 0 ? 0 : float(1 / total);
+  params.row_factors[params.rows() + row] = stored_total == 0 ? 0 : float(1 / stored_total);
   if (params.is_last && params.lse && query < own.sequence.band.rows) {
     params.lse[problem.first_query_index(own.sequence, own.head) + query] = lse_of(best, total);
   }

@@ -20,9 +20,15 @@ CUTE_DEVICE TileSum higher(const TileSum& a, const TileSum& b) {
   return b.sum != 0 && (a.sum == 0 || exponent_between(b, a) > 0) ? b : a;
 }
 
+template <int kRows>
+CUTE_DEVICE TileSum sum_of_row(const TileWeights<kRows>& weights, int r) {
+  return {weights.shift[r], weights.offset[r], weights.sum[r], weights.stored_sum[r]};
+}
+
 CUTE_DEVICE TileSum sink_as_tile(float logit) {
   const auto [shift, offset] = tile_reference(logit);
-  return {shift, offset, exp2f((logit - shift) * kLog2e - offset)};
+  const float weight = exp2f((logit - shift) * kLog2e - offset);
+  return {shift, offset, weight, weight};
 }
 
 // Of a row whose weights, under this reference, add up to `total`.

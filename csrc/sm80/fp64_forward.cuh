@@ -24,7 +24,7 @@ class PreciseSoftmax {
     float factors[2];
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
-      const blocked::TileSum tile{weights.shift[r], weights.offset[r], weights.sum[r]};
+      const blocked::TileSum tile = blocked::sum_of_row(weights, r);
       const blocked::TileSum earlier = references_[r];
       references_[r] = higher(earlier, tile);
       const float carried = factor_between(earlier, references_[r]);
