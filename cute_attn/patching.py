@@ -79,10 +79,6 @@ def _apply(undo: ExitStack) -> None:
     undo.callback(overrides._destroy)
     for key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA"):
         overrides.impl(routing.ATEN_SDPA, routing.sdpa_kernel, key)
-    # A kernel of a backend would hide torch's own, which some calls still need.
-    overrides.impl(
-        routing.ATEN_MULTI_HEAD, routing.multi_head_kernel, "BackendSelect", with_keyset=True
-    )
 
 
 def _tell_the_compilers() -> None:

@@ -16,9 +16,7 @@ from cute_attn.registration import is_jit_tracing
 
 TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
 ATEN_SDPA = torch.ops.aten.scaled_dot_product_attention.default
-ATEN_MULTI_HEAD = torch.ops.aten._native_multi_head_attention.default
 _TORCH_MULTI_HEAD = F.multi_head_attention_forward
-_BACKEND_SELECT = torch._C.DispatchKey.BackendSelect
 _MATH = int(torch._C._SDPBackend.MATH)
 _IS_ENABLED = {
     _MATH: backends.math_sdp_enabled,
@@ -146,21 +144,3 @@ def multi_head_attention_forward(*arguments: Any, **keywords: Any) -> Any:
 
 
 multi_head_attention_forward.__prepare_scriptable__ = lambda: _TORCH_MULTI_HEAD  # type: ignore[attr-defined]
-
-
-def multi_head_kernel(keyset: Any, *arguments: Any) -> Any:
-    """The fused inference path of `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`.
-
-    It calls SDPA on some devices and without a mask only. This one always does, unless it gets
-    nested tensors, whose padding torch's path skips.
-    """
-    x, key, value, _, heads, in_weight, in_bias, out_weight, out_bias, *rest = arguments
-    hidden, need_weights, _, mask_type = *rest, *(None, True, True, None)[len(rest) :]
-    if x.is_nested or need_weights or not x.is_set_to(key) or not x.is_set_to(value):
-        return ATEN_MULTI_HEAD.redispatch(keyset.remove(_BACKEND_SELECT), *arguments)
-    projected = F.linear(x, in_weight, in_bias).unflatten(-1, (3, heads, -1))
-    mask = None if hidden is None else hidden == 0  # torch takes any other value for -inf here.
-    if mask is not None and mask_type == 1:
-        mask = mask[:, None, None]
-    out = scaled_dot_product_attention(*projected.permute(2, 0, 3, 1, 4), mask)
-    return F.linear(out.transpose(1, 2).flatten(2), out_weight, out_bias), None

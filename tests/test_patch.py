@@ -85,7 +85,7 @@ def test_inference(device, mode):
     with mode():
         with cute_attn.patch(), calls_to_us() as calls:
             found = layer(x[0]), imported_earlier(x, x, x)
-        assert len(calls) == 2
+        assert len(calls) == 1 + (device == "cuda")  # torch's fused layer calls SDPA only there.
         torch.testing.assert_close(
             found, (layer(x[0]), imported_earlier(x, x, x)), atol=1e-3, rtol=1e-3
         )
@@ -288,16 +288,7 @@ def test_an_encoder_in_eval_keeps_its_results(device, masks, nested):
         with cute_attn.patch(), calls_to_us() as calls:
             found = encoder(x, causal, padding)
         torch.testing.assert_close(found, encoder(x, causal, padding), atol=1e-5, rtol=1e-5)
-    assert len(calls) == (0 if nested and masks == "padding" else 2)
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_fused_inference_still_returns_weights():
-    heads, x = torch.nn.MultiheadAttention(16, 2, batch_first=True).eval(), torch.randn(2, 9, 16)
-    with torch.no_grad():
-        with cute_attn.patch():
-            found = heads(x, x, x)
-        torch.testing.assert_close(found, heads(x, x, x))
+    assert len(calls) == (2 if device == "cuda" and not masks else 0)
 
 
 def is_patched():
