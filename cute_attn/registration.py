@@ -22,6 +22,11 @@ def is_jit_tracing() -> bool:
     return not torch.compiler.is_compiling() and _is_tracing()
 
 
+def is_exporting() -> bool:
+    """Within torch.compile, torch 2.11's own `is_exporting` is always true."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_transformed() -> bool:
     """Whether torch.func or forward-mode AD is at work."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

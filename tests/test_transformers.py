@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from support import calls_to_us
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import cute_attn
 from cute_attn import accuracy
@@ -38,11 +39,14 @@ NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 MODELS = {name: (transformers.AutoModelForCausalLM, sizes) for name, sizes in DECODERS.items()} | {
     "t5": (transformers.AutoModelForSeq2SeqLM, T5),
     "bert": (transformers.AutoModelForMaskedLM, TEXT | NO_DROPOUT),
+    "xlm-roberta": (transformers.AutoModelForMaskedLM, TEXT | NO_DROPOUT | {"pad_token_id": 1}),
+    "bloom": (transformers.AutoModelForCausalLM, {"vocab_size": 99, "initializer_range": 0.2}),
     "vit": (
         transformers.AutoModelForImageClassification,
         WIDTHS | {"image_size": 40, "patch_size": 8},
     ),
 }
+ON_OUR_KERNELS = [name for name in MODELS if name not in ("xlm-roberta", "bloom")]
 
 
 def pair(name, device):
@@ -82,7 +86,7 @@ def assert_agree(found, expected, share=1e-4):
 
 
 @pytest.mark.parametrize("padding", [None, "left", "right"])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ON_OUR_KERNELS)
 def test_training(device, name, padding):
     eager, ours = pair(name, device)
     inputs = batch(name, device, padding)
@@ -92,7 +96,7 @@ def test_training(device, name, padding):
     assert_agree(found, loss_and_gradients(eager, **inputs))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ON_OUR_KERNELS)
 def test_training_in_bf16(gpu, name):
     eager, ours = pair(name, gpu)
     inputs = batch(name, gpu, "left")
@@ -140,6 +144,152 @@ def test_packed_batch(device, name, with_offsets, use_cache):
     assert_agree([ours(tokens, **inputs).logits], [expected])
 
 
+class Largest(TorchDispatchMode):
+    """Finds the most bytes that any op's result holds."""
+
+    bytes = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        if isinstance(result, torch.Tensor):
+            self.bytes = max(self.bytes, result.untyped_storage().nbytes())
+        return result
+
+
+def positions_of(lengths, device, first=0):
+    return torch.cat([torch.arange(n, device=device) for n in lengths])[None] + first
+
+
+@pytest.mark.parametrize("checkpointing", [None, "reentrant", "not reentrant"])
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_packed_training_takes_offsets(device, name, checkpointing):
+    eager, ours = pair(name, device)
+    positions = torch.cat([positions_of(x, device) for x in ([17, 3, 30], [49, 1])])
+    tokens = torch.randint(1, 99, (2, 50), device=device)
+    inputs = {"input_ids": tokens, "labels": tokens, "position_ids": positions, "use_cache": False}
+    if checkpointing:
+        ours.gradient_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
+    with calls_to_us() as calls:
+        (loss := ours.train()(**inputs).loss).backward()
+    assert set(calls) == {"varlen_forward", "varlen_backward"}
+    assert_agree([loss, *(x.grad for x in ours.parameters())], loss_and_gradients(eager, **inputs))
+
+
+@pytest.mark.parametrize("batch", ["packed", "packed with a cache", "padded"])
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_no_mask_of_all_pairs_is_built(device, name, batch):
+    model, tokens = pair(name, device)[1], torch.randint(1, 99, (1, 1000), device=device)
+    inputs = {"position_ids": positions_of([100] * 10, device), "use_cache": "cache" in batch}
+    if batch == "padded":
+        inputs = {"attention_mask": torch.arange(1000, device=device)[None] > 7}
+    with torch.no_grad(), Largest() as largest:
+        model(tokens, **inputs)
+    assert 0 < largest.bytes < 1000 * 1000
+
+
+class Logits(torch.nn.Module):
+    def __init__(self, model, **keywords):
+        super().__init__()
+        self.model, self.keywords = model, keywords
+
+    def forward(self, tokens, positions):
+        return self.model(tokens, position_ids=positions, **self.keywords).logits
+
+
+@pytest.mark.parametrize("how", ["whole", "each layer", "exported"])
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_packing_holds_when_compiled(name, use_cache, how):
+    eager, ours = pair(name, "cpu")
+    torch.compiler.reset()
+    tokens = torch.randint(1, 99, (1, 30))
+    ours = Logits(ours, use_cache=use_cache)
+    if how == "exported":
+        ours = torch.export.export(ours, (tokens, positions_of([30], "cpu"))).module()
+    else:
+        for part in [ours] if how == "whole" else ours.model.model.layers:
+            part.compile(fullgraph=True, backend="aot_eager")
+    for lengths in ([17, 3, 10], [30], [5, 25]):
+        expected = torch.cat([eager(piece).logits for piece in tokens.split(lengths, 1)], 1)
+        assert_agree([ours(tokens, positions_of(lengths, "cpu"))], [expected])
+
+
+@pytest.mark.parametrize("how", ["compiled", "exported"])
+@pytest.mark.parametrize("name", ["gemma2", "bert", "t5", "bloom"])
+def test_a_padded_batch_in_a_graph(name, how):
+    eager, ours = (model.eval() for model in pair(name, "cpu"))
+    inputs = {key: x.clone() for key, x in batch(name, "cpu", "right").items()}
+    inputs |= {} if name == "bert" else {"use_cache": False}
+    torch.compiler.reset()
+    if how == "compiled":
+        graph = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    else:
+        graph = torch.export.export(ours, (), inputs).module()
+    inputs["attention_mask"] = inputs["attention_mask"].flip(0)
+    inputs["labels"] = inputs["labels"].flip(0)
+    assert_agree([graph(**inputs).loss], [eager(**inputs).loss])
+
+
+@pytest.mark.parametrize("how", ["checkpointed", "broken"])
+@pytest.mark.parametrize("name", ["llama", "bert", "bloom"])
+def test_the_mask_crosses_the_borders_of_graphs(name, how):
+    eager, ours = pair(name, "cpu")
+    inputs = batch(name, "cpu", "right") | {"use_cache": False}
+    if how == "checkpointed":
+        ours.gradient_checkpointing_enable({"use_reentrant": False})
+        ours.disable_input_require_grads()
+    for part in ours.modules():
+        if how == "broken" and isinstance(part, transformers.GradientCheckpointingLayer):
+            part.register_forward_pre_hook(torch.compiler.disable(lambda *arguments: None))
+    torch.compiler.reset()
+    # In later releases, Llama's own checkpointing breaks the graph.
+    ours.compile(fullgraph=how == "checkpointed" and name == "bloom", backend="aot_eager")
+    assert_agree(loss_and_gradients(ours, **inputs), loss_and_gradients(eager, **inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_compiled_generate(name):
+    inputs = batch(name, "cuda", "left")
+    del inputs["labels"]
+    inputs |= {"max_new_tokens": 6, "do_sample": False, "cache_implementation": "static"}
+    eager, ours = (model.eval() for model in pair(name, "cuda"))
+    torch.compiler.reset()
+    found = ours.generate(**inputs, compile_config=transformers.CompileConfig(fullgraph=True))
+    assert found.equal(eager.generate(**inputs, disable_compile=True))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("case", ["4-d", "ones", "ones and restarts", "no mask and no packing"])
+def test_the_callers_mask_wins(case, compiled):
+    eager, ours = pair("llama", "cpu")
+    positions = torch.cat([torch.arange(8), torch.arange(16)])
+    mask = torch.ones(1, 24, dtype=torch.int64)
+    if case == "4-d":  # The last eight see both documents.
+        seen = torch.ones(24, 24, dtype=torch.bool).tril()
+        seen[8:16, :8] = False
+        mask = torch.where(seen, 0, torch.finfo().min)[None, None]
+    elif case != "ones and restarts":
+        positions, mask = torch.arange(24) // 4, mask if case == "ones" else None
+    inputs = {"input_ids": torch.randint(1, 99, (1, 24)), "position_ids": positions[None]}
+    if compiled:
+        torch.compiler.reset()
+        ours.compile(fullgraph=True, backend="aot_eager")
+    found, expected = (x(**inputs, attention_mask=mask).logits for x in (ours, eager))
+    assert_agree([found], [expected])
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_packed_positions_that_start_at_2(compiled):
+    eager, ours = (model.eval() for model in pair("xlm-roberta", "cpu"))
+    lengths, tokens = [17, 3, 10], torch.randint(2, 99, (1, 30))
+    expected = torch.cat([eager(piece).logits for piece in tokens.split(lengths, 1)], 1)
+    if compiled:
+        torch.compiler.reset()
+        ours.compile(fullgraph=True, backend="aot_eager")
+    assert_agree([ours(tokens, position_ids=positions_of(lengths, "cpu", 2)).logits], [expected])
+
+
 @pytest.mark.parametrize("queries", [1, 20])
 def test_a_window_without_a_mask(queries):
     query, key, value = (torch.randn(1, 2, n, 8) for n in (queries, 20, 20))
@@ -155,6 +305,77 @@ def test_what_would_be_ignored_is_refused(name):
     argument = name == "output_attentions" or torch.zeros(1, 4, 2)
     with pytest.raises(NotImplementedError, match=name):
         model(torch.ones(1, 4, dtype=torch.int64), **{name: argument})
+
+
+def test_an_unknown_keyword_is_refused_where_it_could_matter(monkeypatch):
+    attention = cute_attn.integrations.transformers.attention
+    inputs = *(torch.randn(1, 2, 5, 8) for _ in range(3)), None
+    with pytest.raises(cute_attn.UnsupportedError, match="temperature"):
+        attention(torch.nn.Module(), *inputs, temperature=2.0)
+
+    def eager_attention_forward(module, query, key, value, attention_mask, gain=None, **kwargs):
+        """It reads a keyword that we do not know."""
+
+    eager, ours = pair("llama", "cpu")
+    tokens, weights = torch.ones(1, 4, dtype=torch.int64), torch.ones(1, 4)
+    assert_agree([ours(tokens, gain=weights).logits], [eager(tokens, gain=weights).logits])
+    monkeypatch.setitem(globals(), "eager_attention_forward", eager_attention_forward)
+    layer = ours.model.layers[0].self_attn
+    layer.__class__ = type("Attention", (type(layer),), {"__module__": __name__})
+    with pytest.raises(cute_attn.UnsupportedError, match="gain"):
+        ours(tokens, gain=weights)
+
+
+def test_a_sink_for_each_query(device):
+    def attention(query, key, value, sinks):
+        function = cute_attn.integrations.transformers.attention
+        return function(None, query, key, value, None, is_causal=False, sinks=sinks)[0]
+
+    def expected(query, key, value, sinks):
+        weights = torch.cat([query @ key.mT / 4, sinks], -1).softmax(-1)
+        return (weights[..., :-1] @ value).transpose(1, 2)
+
+    inputs = [torch.randn(2, 3, 20, n, device=device, requires_grad=True) for n in (16, 16, 16, 1)]
+    found, truth = (function(*inputs) for function in (attention, expected))
+    assert_agree(*([x, *torch.autograd.grad(x.square().sum(), inputs)] for x in (found, truth)))
+
+
+def lazy_and_eager_masks(**changes):
+    from transformers import masking_utils
+
+    given = {"batch_size": 2, "q_length": 6, "kv_length": 9, "q_offset": 3}
+    given |= {"attention_mask": torch.arange(9) >= torch.tensor([[0], [2]])}
+    given |= {"mask_function": masking_utils.sliding_window_causal_mask_function(4)} | changes
+    return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS["cute_attn"](
+        **given
+    ), masking_utils.eager_mask(**given)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: x,
+        lambda x: x.detach().contiguous().to(torch.float64).float().clamp(min=-1e30),
+        lambda x: x[:, :, -2:, :],
+        lambda x: x[:, :, 1:3, :],
+        lambda x: x[..., :9],
+        lambda x: x[1:, :, :, :5],
+        lambda x: x.mT.mT,
+        lambda x: x.to(torch.bool),
+        lambda x: torch.cat([x, x], -1),
+        lambda x: (x.__setitem__((..., 0), 0), x)[1],
+        lambda x: (x[:, 0, -1].zero_(), x)[1],
+    ],
+)
+def test_a_model_may_do_anything_to_its_mask(use, mode):
+    attention = cute_attn.integrations.transformers.attention
+    with mode():
+        masks = [use(mask) for mask in lazy_and_eager_masks()]
+        rows, _, queries, keys = masks[1].shape
+        inputs = [torch.randn(rows, 2, n, 8) for n in (queries, keys, keys)]
+        torch.testing.assert_close(*(attention(None, *inputs, mask)[0] for mask in masks))
+        assert masks[0].equal(masks[1])
 
 
 def test_pretrained_gpt2():

@@ -1,0 +1,21 @@
+"""Hugging Face transformers: `register()`, then `attn_implementation="cute_attn"`."""
+
+import torch
+
+from cute_attn.integrations.transformers import keywords, models
+from cute_attn.integrations.transformers.layer import attention
+from cute_attn.integrations.transformers.models import NAME
+
+__all__ = ["NAME", "attention", "register"]
+
+
+def register() -> None:
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    from cute_attn.integrations.transformers import masks
+
+    for name in (NAME, models.NAME_FOR_OFFSETS):
+        AttentionInterface.register(name, attention)
+        AttentionMaskInterface.register(name, masks.make_mask)
+    torch.compiler.assume_constant_result(keywords.could_matter)
+    models.watch()
