@@ -2,7 +2,7 @@
 # Sets SASS_TARGETS (such as 80;90) and PTX_TARGET (80, or 0 for none).
 
 set(requested "$ENV{TORCH_CUDA_ARCH_LIST}")
-if(requested STREQUAL "" OR requested STREQUAL "native")
+if(requested MATCHES "^(|native|Auto)$")
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
                   OUTPUT_VARIABLE requested RESULT_VARIABLE failed ERROR_QUIET)
   if(failed OR NOT requested MATCHES "^[0-9]")
@@ -10,10 +10,16 @@ if(requested STREQUAL "" OR requested STREQUAL "native")
   endif()
 endif()
 
-string(REPLACE "Ampere" "8.0 8.6+PTX" requested "${requested}")
-string(REPLACE "Ada" "8.9+PTX" requested "${requested}")
-string(REPLACE "Hopper" "9.0+PTX" requested "${requested}")
-string(REPLACE "Blackwell" "10.0 12.0+PTX" requested "${requested}")
+# These are the names that torch takes. One that another begins with must follow it.
+set(names
+    "All=Common 8.7" "Common=Ampere Ada Hopper Blackwell" "Kepler+Tesla=3.7" "Kepler=3.5"
+    "Maxwell+Tegra=5.3" "Maxwell=5.0" "Pascal=6.0" "Volta+Tegra=7.2" "Volta=7.0" "Turing=7.5"
+    "Ampere+Tegra=8.7" "Ampere=8.0 8.6+PTX" "Ada=8.9+PTX" "Hopper=9.0+PTX" "Blackwell+Tegra=11.0"
+    "Blackwell=10.0 12.0+PTX")
+foreach(meaning IN LISTS names)
+  string(REPLACE "=" ";" meaning "${meaning}")
+  string(REPLACE ${meaning} requested "${requested}")
+endforeach()
 string(REGEX MATCHALL "[^ ;,\r\n]+" requested "${requested}")
 
 set(SASS_TARGETS "")
