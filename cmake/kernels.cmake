@@ -23,8 +23,9 @@ macro(add_image name source targets)
   add_custom_command(
     OUTPUT ${fatbin}
     COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${NVCC} -c -fatbin ${${targets}}
-            -std=c++20 -O3 -DNDEBUG --expt-relaxed-constexpr -I${PROJECT_SOURCE_DIR}/csrc
-            -I${CUTLASS_INCLUDE} -MD -MF ${fatbin}.d ${source} -o ${fatbin}
+            -ccbin ${NVCC_HOST_COMPILER} -std=c++20 -O3 -DNDEBUG --expt-relaxed-constexpr
+            -I${PROJECT_SOURCE_DIR}/csrc -I${CUTLASS_INCLUDE} -MD -MF ${fatbin}.d ${source}
+            -o ${fatbin}
     DEPENDS ${source}
     DEPFILE ${fatbin}.d
     JOB_POOL compilers
