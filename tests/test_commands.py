@@ -7,7 +7,8 @@ import pytest
 import torch
 from support import run_python
 
-from cute_attn.cli import contestants, main, profile, report, workloads
+import cute_attn
+from cute_attn.cli import contestants, info, main, profile, report, workloads
 from cute_attn.cli.console import CommandError
 from cute_attn.cli.measure import measure
 
@@ -18,6 +19,7 @@ def test_check_is_the_default():
     done = run_python("-m", "cute_attn")
     assert done.returncode == 0, done.stderr
     assert "PASSED" in done.stdout and "dV" in done.stdout and "backward" in done.stdout
+    assert "cuBLAS" not in done.stderr
     assert ("No CUDA GPU" in done.stdout) != torch.cuda.is_available()
 
 
@@ -32,6 +34,16 @@ def test_info(capsys):
     assert main(["info"]) == 0
     out = capsys.readouterr().out
     assert torch.__version__ in out and "CUTLASS 4." in out and "sm80_backward_d128" in out
+
+
+def test_info_names_the_version_and_the_driver(tmp_path, monkeypatch):
+    (smi := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 580.65.06\n")
+    smi.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    found = info.environment()
+    assert (found["cute_attn"], found["driver"]) == (cute_attn.__version__, "580.65.06")
+    smi.unlink()
+    assert info.environment()["driver"] == "none"
 
 
 def test_example():

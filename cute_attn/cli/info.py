@@ -1,12 +1,12 @@
 """Show versions, cards and the compiled variants."""
 
 import argparse
-import importlib.metadata
 import platform
+import subprocess
 
 import torch
 
-from cute_attn import library
+from cute_attn import __version__, library
 from cute_attn.cli.console import show, table
 
 
@@ -14,11 +14,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """This command has none."""
 
 
-def _version() -> str:
+def _driver() -> str:
+    command = ["nvidia-smi", "--id=0", "--query-gpu=driver_version", "--format=csv,noheader"]
     try:
-        return importlib.metadata.version("cute_attn")
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "none"
 
 
 def environment() -> dict[str, str]:
@@ -31,12 +32,13 @@ def environment() -> dict[str, str]:
         for card in cards
     ]
     return {
-        "cute_attn": _version(),
+        "cute_attn": __version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "cudnn": str(torch.backends.cudnn.version() or "none"),
         "built with": f"CUDA {build['cuda']}, CUTLASS {build['cutlass']}",
         "built for": ", ".join(targets),
+        "driver": _driver(),
         "cards": "; ".join(described) or "none",
     }
 

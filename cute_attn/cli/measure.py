@@ -4,7 +4,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -93,15 +93,20 @@ def race(calls: dict[str, Call], device: str) -> dict[str, float]:
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
+# A busy host may wake autograd's thread so late that the device would wait for it. And cuBLAS warns
+# if it is the first to use the GPU on that thread.
+def _on_this_thread() -> AbstractContextManager[None]:
+    return torch.autograd.set_multithreading_enabled(False)
+
+
 def measure(workload: Workload, entries: dict[str, Entry], device: str) -> dict[str, Outcome]:
     """Checks each contestant, then times those that ran and were right."""
     inputs = workload.inputs(device)
-    sample = Sample(workload, inputs)
     outcomes = {name: Outcome() for name in entries}
     calls = {}
-    # A busy host may wake autograd's thread so late that the device would wait for it.
-    on_this_thread = torch.autograd.set_multithreading_enabled(False)
-    with on_this_thread, settings_of(workload), warnings.catch_warnings():
+    with _on_this_thread():
+        sample = Sample(workload, inputs)
+    with _on_this_thread(), settings_of(workload), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch lists each back end that it passed over.
         for name, entry in entries.items():
             try:
