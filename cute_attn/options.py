@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -99,14 +99,14 @@ def indices(name: str, tensor: Tensor, query: Tensor, shape: Sequence[int | None
     return tensor.contiguous()
 
 
-def integer(name: str, number: Any) -> int:
+def integer(name: str, number: Any) -> Any:
     """From an int, a NumPy integer or a tensor of one. Reading a CUDA tensor waits for the GPU."""
     if isinstance(number, int | torch.SymInt):
         return number
     if isinstance(number, Tensor | np.ndarray | np.generic):
         tensor = torch.as_tensor(number)
         if tensor.numel() == 1 and not (tensor.is_floating_point() or tensor.is_complex()):
-            return tensor.long().item()  # type: ignore[return-value]
+            return tensor.long().item()
     raise TypeError(f"cute_attn: {name} must be an int, not {type(number).__name__}")
 
 
@@ -115,7 +115,7 @@ def longest(name: str, number: Any, tokens: Tensor, value: Tensor) -> int:
     is_fused = tokens.element_size() == 2 and max(tokens.shape[2], value.shape[2]) <= 256
     if is_fused and isinstance(number, Tensor) and number.is_cuda and number.numel() == 1:
         return tokens.shape[0]  # A loose bound costs the fused kernels nothing, and needs no wait.
-    bound = integer(name, number)
+    bound: int = integer(name, number)
     if torch.compiler.is_compiling():
         torch._check(bound >= 0)  # A number from `.item()` is known only when the graph runs.
     elif bound < 0:
@@ -126,7 +126,7 @@ def longest(name: str, number: Any, tokens: Tensor, value: Tensor) -> int:
 def _real(name: str, number: Any) -> float:
     """From any kind of number, or a tensor of one."""
     if isinstance(number, float | int | torch.SymFloat | torch.SymInt):
-        return number
+        return cast(float, number)
     if isinstance(number, Tensor):
         if number.requires_grad and torch.is_grad_enabled():
             raise UnsupportedError(f"cute_attn: {name} gets no gradient; detach it")
@@ -157,7 +157,7 @@ def causal_bias(mask: Any, is_causal: bool, causal_align: str) -> str | None:
         return None
     if is_causal:
         raise ValueError("cute_attn: pass either a CausalBias or is_causal=True")
-    if mask.variant == torch.nn.attention.bias.CausalVariant.LOWER_RIGHT:
+    if mask.variant == type(mask.variant).LOWER_RIGHT:
         return "bottom_right"
     if causal_align != "top_left":
         raise ValueError(

@@ -119,19 +119,21 @@ def complete(
             save(ctx, arguments, results)
             return results
 
+    recorded = Recorded.apply  # type: ignore[attr-defined]
+
     def autograd_kernel(*arguments: Any) -> Any:
         # What register_autograd makes fails under torch.func.grad, and drops tangents silently.
         refuse_tangents(*arguments)
         if not needs_graph(*arguments):
             return unrecorded(*arguments)
         with enable_single_level_autograd_function():
-            return Recorded.apply(*arguments)
+            return recorded(*arguments)
 
     def call(*arguments: Any) -> Any:
         if _needs_the_dispatcher(arguments):
             return op(*arguments)
         # This saves a trip between Python and the dispatcher.
-        return Recorded.apply(*arguments) if needs_graph(*arguments) else unrecorded(*arguments)
+        return recorded(*arguments) if needs_graph(*arguments) else unrecorded(*arguments)
 
     _register_kernels(op, fake, plain)
     _LIBRARY.impl(op, autograd_kernel, "Autograd")

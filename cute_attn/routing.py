@@ -17,12 +17,12 @@ from cute_attn.registration import is_jit_tracing
 TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
 ATEN_SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _TORCH_MULTI_HEAD = F.multi_head_attention_forward
-_MATH = int(torch._C._SDPBackend.MATH)
+_MATH = torch._C._SDPBackend.MATH.value
 _IS_ENABLED = {
     _MATH: backends.math_sdp_enabled,
-    int(torch._C._SDPBackend.FLASH_ATTENTION): backends.flash_sdp_enabled,
-    int(torch._C._SDPBackend.EFFICIENT_ATTENTION): backends.mem_efficient_sdp_enabled,
-    int(torch._C._SDPBackend.CUDNN_ATTENTION): backends.cudnn_sdp_enabled,
+    torch._C._SDPBackend.FLASH_ATTENTION.value: backends.flash_sdp_enabled,
+    torch._C._SDPBackend.EFFICIENT_ATTENTION.value: backends.mem_efficient_sdp_enabled,
+    torch._C._SDPBackend.CUDNN_ATTENTION.value: backends.cudnn_sdp_enabled,
 }
 _WIDEST = max(
     variant["dim"] for variant in library.build_info()["variants"] if "forward" in variant["name"]
@@ -45,7 +45,7 @@ def _left_to_torch(reason: str) -> None:
 def _prefers_math() -> bool:
     for backend in torch._C._get_sdp_priority_order():
         if backend in _IS_ENABLED and _IS_ENABLED[backend]():
-            return backend == _MATH
+            return bool(backend == _MATH)
     return False
 
 

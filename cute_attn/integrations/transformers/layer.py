@@ -60,7 +60,7 @@ def attention(
     if (
         queries == 1
         and (seen.causal_align == "bottom_right" or not seen.is_causal)
-        and seen.mask is seen.window is softcap is position_bias is indices is None
+        and seen.mask is seen.window is softcap is position_bias is indices is None  # type: ignore[comparison-overlap]
         and s_aux is sinks is cu_seq_lens_q is None
         and dropout == 0
         and (out := plain_inference(query, key, value, False, scaling, True)) is not None
@@ -113,9 +113,8 @@ def attention(
     if sinks is None:
         out = cute_attn.sdpa(query, key, value, mask, **options)
     else:
-        out = _with_sinks(
-            *cute_attn.sdpa(query, key, value, mask, return_lse=True, **options), sinks
-        )
+        out, lse = cute_attn.sdpa(query, key, value, mask, return_lse=True, **options)
+        out = _with_sinks(out, lse, sinks)
     return out.transpose(1, 2).contiguous(), None
 
 
@@ -138,7 +137,7 @@ def _under(mask: Tensor, queries: int, keys: int) -> Visibility:
         return Visibility(mask, follows_positions=getattr(mask, "follows_positions", False))
     seen = mask.visibility
     # Eager attention gets None for a mask that hides nothing, so some models misshape that one.
-    hides_nothing = seen.mask is seen.window is seen.offsets is None and not seen.is_causal
+    hides_nothing = seen.mask is None and not (seen.is_causal or seen.window or seen.offsets)
     fits = hides_nothing or mask.outline.shape[2:] == (queries, keys)
     if fits and not lazy_mask.was_written(mask):
         return seen

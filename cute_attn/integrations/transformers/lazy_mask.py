@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_map_only
 from cute_attn.integrations.transformers.visibility import Offsets, Visibility
 
 # These need no values. The first is any attribute, of which only those that are tensors do.
-_QUESTIONS = ("__get__", "__set__", "__len__", "size", "dim", "numel", "stride", "storage_offset")
-_QUESTIONS += ("is_floating_point", "is_complex", "is_inference", "is_conj", "is_neg", "_is_view")
-_QUESTIONS += ("untyped_storage",)  # torch.compile asks each input for it.
+_QUESTIONS = {"__get__", "__set__", "__len__", "size", "dim", "numel", "stride", "storage_offset"}
+_QUESTIONS |= {"is_floating_point", "is_complex", "is_inference", "is_conj", "is_neg", "_is_view"}
+_QUESTIONS |= {"untyped_storage"}  # torch.compile asks each input for it.
 _MOVES = ("to", "contiguous", "detach")
 _ARITHMETIC = ("add", "__add__", "__radd__", "mul", "__mul__", "__rmul__", "__eq__", "__lt__")
 

@@ -90,12 +90,12 @@ def _names_used_by(kind: type) -> frozenset[str]:
 
 def _calls_the_interface(part: Any) -> bool:
     is_model = hasattr(part, "set_attn_implementation")  # Its base class names the interface too.
-    return not is_model and "ALL_ATTENTION_FUNCTIONS" in _names_used_by(type(part))
+    return not is_model and "ALL_ATTENTION_FUNCTIONS" in _names_used_by(part.__class__)
 
 
 def _takes_offsets(layer: Any) -> bool:
     return (
-        "is_flash_attention_requested" in _names_used_by(type(layer))
+        "is_flash_attention_requested" in _names_used_by(layer.__class__)
         and "cu_seqlens" in inspect.signature(type(layer).forward).parameters
     )
 

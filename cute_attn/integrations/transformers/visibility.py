@@ -53,7 +53,7 @@ class Visibility(NamedTuple):
         if left is not None:
             seen = seen & (columns >= diagonal - left)
         if self.is_causal or right is not None:
-            seen = seen & (columns <= diagonal + (0 if self.is_causal else right))
+            seen = seen & (columns <= diagonal + (0 if self.is_causal else right or 0))
         if self.offsets is not None:
             seen = seen & self.offsets.as_mask(batch, queries, keys)
         return seen.expand(like.shape)
