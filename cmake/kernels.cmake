@@ -76,7 +76,7 @@ if(NOT fatbins)
   message(FATAL_ERROR "CUTE_ATTN_VARIANTS='${CUTE_ATTN_VARIANTS}' matches no row of variants.def")
 endif()
 add_image(passes ${PROJECT_SOURCE_DIR}/csrc/passes/passes.cu sm80_targets)
-add_image(blocked_passes ${PROJECT_SOURCE_DIR}/csrc/passes/blocked_passes.cu sm80_targets)
+add_image(blocked_passes ${PROJECT_SOURCE_DIR}/csrc/unfused/passes.cu sm80_targets)
 
 list(JOIN SASS_TARGETS ", " sass_targets)
 set(IMAGES_SOURCE ${kernels}/images.cpp)

@@ -1,7 +1,7 @@
 // Which keys a query sees. Lengths, causal masks and windows are all one diagonal band.
 #pragma once
 
-#include "primitives/integer.h"
+#include "tile/integer.h"
 
 namespace cute_attn {
 

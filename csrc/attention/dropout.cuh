@@ -7,9 +7,9 @@
 
 #include <cute/arch/copy_sm75.hpp>
 
-#include "attention/site.h"
-#include "primitives/fragment.cuh"
-#include "primitives/philox.h"
+#include "attention/tile_coord.h"
+#include "tile/fragment.cuh"
+#include "tile/philox.h"
 
 namespace cute_attn {
 

@@ -1,8 +1,8 @@
 // Applies the band and the user's mask to a tile of scores.
 #pragma once
 
-#include "attention/site.h"
-#include "primitives/fragment.cuh"
+#include "attention/tile_coord.h"
+#include "tile/fragment.cuh"
 
 namespace cute_attn {
 

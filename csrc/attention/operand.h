@@ -1,7 +1,7 @@
 // A tensor, as kernels address it.
 #pragma once
 
-#include "primitives/integer.h"
+#include "tile/integer.h"
 
 namespace cute_attn {
 

@@ -4,8 +4,8 @@
 // rounding of `offset` alone could overflow it, so such rows first subtract a shift exactly.
 #pragma once
 
-#include "attention/params.h"
-#include "primitives/fragment.cuh"
+#include "attention/statistics.h"
+#include "tile/fragment.cuh"
 
 namespace cute_attn {
 
@@ -170,61 +170,6 @@ class OnlineSoftmax {
   float reference_[kRows];  // In scaled units; -inf until the row meets a key.
   float sum_[kRows];        // Of this thread's columns, until normalize.
 };
-
-// Weights as exp(score - shift) / 2^offset, for scaled scores up to `peak`. Offsets are multiples
-// of 16, so that the tiles of a row mostly agree on one, while the largest weight stays within
-// fp16.
-struct TileReference {
-  float shift, offset;
-};
-
-CUTE_DEVICE TileReference tile_reference(float peak) {
-  constexpr float kStep = 16, kLargest = 15;
-  if (is_far(peak)) return {peak == -kInfinity ? 0 : peak, 0};
-  return {0, ceilf((peak * kLog2e - kLargest) / kStep) * kStep};
-}
-
-template <int kRows>
-struct TileWeights {
-  float shift[kRows], offset[kRows], sum[kRows], stored_sum[kRows];
-};
-
-// Replaces a tile of (query, key) scores by such weights, without regard to other tiles.
-//
-// In 16 bits, a row's weights are all scaled by less than one rounding, so that the largest needs
-// none. A key that has all of the weight then gives exactly its value, which the backward needs for
-// dP and delta to cancel. `stored_sum` is the sum of these weights, and `sum` that of the true
-// ones.
-template <class Element, class Scores>
-CUTE_DEVICE auto weigh_tile(const Scores& scores, float scale) {
-  TileWeights<Scores::kRows> found = {};
-  auto& [shift, offset, sum, stored_sum] = found;
-  float true_over_stored[Scores::kRows], stored_offset[Scores::kRows];
-  bool far = false;
-  CUTE_UNROLL
-  for (int r = 0; r < Scores::kRows; ++r) {
-    const float peak = __fmul_rn(lanes_max<kQuad>(row_max(scores, r)), scale);
-    const TileReference reference = tile_reference(peak);
-    shift[r] = reference.shift, stored_offset[r] = offset[r] = reference.offset;
-    true_over_stored[r] = 1;
-    if constexpr (!is_same_v<Element, float>) {
-      const float largest = is_far(peak) ? 1 : fast_exp2(peak * kLog2e - offset[r]);
-      true_over_stored[r] = __fdividef(largest, float(Element(largest)));
-      stored_offset[r] += __log2f(true_over_stored[r]);
-    }
-    far |= shift[r] != 0;
-  }
-  exponentiate<Element, true>(
-      scores, scale, any_lane(far), [&](int r) { return found.shift[r]; },
-      [&](int r) { return stored_offset[r]; });
-  scores.for_each([&](int r, int c) { found.stored_sum[r] += scores(r, c); });
-  CUTE_UNROLL
-  for (int r = 0; r < Scores::kRows; ++r) {
-    stored_sum[r] = lanes_sum<kQuad>(stored_sum[r]);
-    sum[r] = stored_sum[r] * true_over_stored[r];
-  }
-  return found;
-}
 
 // Replaces (query, key) scores by the probabilities that the forward gave them.
 template <class Element, class Scores, int kQueries>

@@ -1,7 +1,7 @@
 #include "dispatch/blocked.h"
 
-#include "blocked/mask_sum.h"
 #include "dispatch/tensor_map.h"
+#include "unfused/mask_sum.h"
 
 namespace cute_attn {
 namespace {

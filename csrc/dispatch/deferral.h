@@ -1,8 +1,8 @@
 // How many heads a backward that defers dQ takes at a time, and how long that takes.
 #pragma once
 
-#include "blocked/chunks.h"
 #include "dispatch/strips.h"
+#include "unfused/chunks.h"
 
 namespace cute_attn {
 

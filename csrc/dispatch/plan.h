@@ -2,9 +2,9 @@
 // choose.h: the tests run both on the host.
 #pragma once
 
-#include "blocked/chunks.h"
 #include "dispatch/choose.h"
 #include "passes/config.h"
+#include "unfused/chunks.h"
 
 namespace cute_attn {
 

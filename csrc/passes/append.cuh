@@ -2,7 +2,7 @@
 #pragma once
 
 #include "passes/config.h"
-#include "primitives/numeric.cuh"
+#include "tile/numeric.cuh"
 
 namespace cute_attn::passes {
 

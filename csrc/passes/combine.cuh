@@ -3,7 +3,7 @@
 
 #include "attention/softmax.cuh"
 #include "passes/config.h"
-#include "passes/shares.cuh"
+#include "passes/lse_weights.cuh"
 
 namespace cute_attn::passes {
 

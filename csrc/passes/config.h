@@ -1,7 +1,7 @@
 // The arguments and launch shapes of the memory-bound passes.
 #pragma once
 
-#include "attention/params.h"
+#include "schedule/params.h"
 
 namespace cute_attn::passes {
 

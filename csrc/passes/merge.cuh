@@ -2,7 +2,7 @@
 #pragma once
 
 #include "passes/config.h"
-#include "passes/shares.cuh"
+#include "passes/lse_weights.cuh"
 
 namespace cute_attn::passes {
 

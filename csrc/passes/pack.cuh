@@ -5,7 +5,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "passes/config.h"
-#include "primitives/numeric.cuh"
+#include "tile/numeric.cuh"
 
 namespace cute_attn::passes {
 

@@ -1,11 +1,11 @@
 // The entry points of the passes.
 #include "passes/append.cuh"
-#include "passes/chores.cuh"
 #include "passes/combine.cuh"
 #include "passes/entry.cuh"
-#include "passes/link.cuh"
 #include "passes/merge.cuh"
 #include "passes/pack.cuh"
+#include "passes/pre_post.cuh"
+#include "passes/skip_list.cuh"
 #include "passes/summarize.cuh"
 
 using namespace cute_attn;

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "attention/gradient.cuh"
-#include "attention/turnstile.cuh"
+#include "schedule/dq_semaphore.cuh"
 #include "sm80/config.h"
 #include "sm80/copy.cuh"
 #include "sm80/gemm.cuh"

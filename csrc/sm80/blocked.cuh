@@ -1,11 +1,11 @@
-// The engine of blocked/phases.cuh on mma.sync. Each product runs its own cp.async pipeline, whose
+// The engine of unfused/phases.cuh on mma.sync. Each product runs its own cp.async pipeline, whose
 // stages hold 32 of the depth of both operands, in all their parts.
 #pragma once
 
-#include "blocked/phases.cuh"
 #include "sm80/config.h"
 #include "sm80/copy.cuh"
 #include "sm80/gemm.cuh"
+#include "unfused/phases.cuh"
 
 namespace cute_attn::sm80 {
 

@@ -1,8 +1,8 @@
 // The tunable shape of the mma.sync kernels. dispatch/variants.def holds the chosen values.
 #pragma once
 
-#include "attention/params.h"
-#include "blocked/params.h"
+#include "schedule/params.h"
+#include "unfused/params.h"
 
 namespace cute_attn::sm80 {
 

@@ -1,8 +1,8 @@
 // Block-wide copies between global memory and tiles.
 #pragma once
 
-#include "attention/params.h"
-#include "primitives/swizzled_tile.cuh"
+#include "schedule/params.h"
+#include "tile/swizzled_tile.cuh"
 
 namespace cute_attn::sm80 {
 

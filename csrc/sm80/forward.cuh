@@ -4,10 +4,10 @@
 // K during P V.
 #pragma once
 
-#include "attention/decoded.cuh"
 #include "attention/dropout.cuh"
-#include "attention/query_tile.h"
 #include "attention/score.cuh"
+#include "schedule/decode_epilogue.cuh"
+#include "schedule/query_tile.h"
 #include "sm80/config.h"
 #include "sm80/copy.cuh"
 #include "sm80/gemm.cuh"

@@ -4,7 +4,7 @@
 // scores that it needs: eight products in place of five, but no scratch and no atomics.
 #pragma once
 
-#include "attention/walk.h"
+#include "schedule/walk.h"
 #include "sm80/fp64_gradient.cuh"
 
 namespace cute_attn::sm80 {

@@ -3,11 +3,11 @@
 // A block is one warp, with 16 queries and a share of the keys.
 #pragma once
 
-#include "attention/decoded.cuh"
 #include "attention/dropout.cuh"
-#include "attention/query_tile.h"
 #include "attention/score.cuh"
-#include "blocked/tile_sum.cuh"
+#include "attention/tile_softmax.cuh"
+#include "schedule/decode_epilogue.cuh"
+#include "schedule/query_tile.h"
 #include "sm80/fp64_gemm.cuh"
 
 namespace cute_attn::sm80 {
@@ -15,7 +15,7 @@ namespace cute_attn::sm80 {
 // OnlineSoftmax, to fp32's precision.
 class PreciseSoftmax {
  public:
-  CUTE_DEVICE PreciseSoftmax(float scale, blocked::TileSum sink)
+  CUTE_DEVICE PreciseSoftmax(float scale, TileSum sink)
       : scale_(scale), references_{sink, sink}, totals_{sink.sum, sink.sum} {}
 
   template <class Scores, class Output>
@@ -24,8 +24,8 @@ class PreciseSoftmax {
     float factors[2];
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
-      const blocked::TileSum tile = blocked::sum_of_row(weights, r);
-      const blocked::TileSum earlier = references_[r];
+      const TileSum tile = sum_of_row(weights, r);
+      const TileSum earlier = references_[r];
       references_[r] = higher(earlier, tile);
       const float carried = factor_between(earlier, references_[r]);
       if (any_lane(carried != 1)) output.scale_row(r, carried);
@@ -53,7 +53,7 @@ class PreciseSoftmax {
 
  private:
   float scale_;
-  blocked::TileSum references_[2];
+  TileSum references_[2];
   double totals_[2];
 };
 
@@ -71,9 +71,9 @@ CUTE_DEVICE void fp64_forward(const ForwardParams& params, char*) {
   CUTE_NO_UNROLL
   for (int first = 0; first < problem.dim_v; first += kConfig.slice) {
     Fp64Output<kConfig.slice> output{first};
-    PreciseSoftmax softmax(rule.softmax_scale(problem),
-                           tile.has_sink(problem) ? blocked::sink_as_tile(problem.sinks[tile.head])
-                                                  : blocked::TileSum{});
+    PreciseSoftmax softmax(rule.softmax_scale(problem), tile.has_sink(problem)
+                                                            ? sink_as_tile(problem.sinks[tile.head])
+                                                            : TileSum{});
     for (Visit visit = tile.walk.first(); tile.walk.has(visit);
          visit = tile.walk.before(visit.tile)) {
       const Site site = tile.site(visit);

@@ -5,8 +5,8 @@
 // live row are left out.
 #pragma once
 
-#include "primitives/fragment.cuh"
 #include "sm80/config.h"
+#include "tile/fragment.cuh"
 
 namespace cute_attn::sm80 {
 

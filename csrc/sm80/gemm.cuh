@@ -1,8 +1,8 @@
 // Block-wide products on mma.sync, with operands read by ldmatrix.
 #pragma once
 
-#include "primitives/fragment.cuh"
-#include "primitives/swizzled_tile.cuh"
+#include "tile/fragment.cuh"
+#include "tile/swizzled_tile.cuh"
 
 namespace cute_attn::sm80 {
 

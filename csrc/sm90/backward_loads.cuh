@@ -1,10 +1,10 @@
 // What the backward kernels share: their operands' buffers, and the producer warps.
 #pragma once
 
-#include "attention/turnstile.cuh"
-#include "sm90/backward_chores.cuh"
+#include "schedule/dq_semaphore.cuh"
 #include "sm90/gemm.cuh"
-#include "sm90/staged_mask.cuh"
+#include "sm90/mask_tiles.cuh"
+#include "sm90/pre_post.cuh"
 
 namespace cute_attn::sm90 {
 

@@ -1,10 +1,10 @@
-// The engine of blocked/phases.cuh on wgmma. A producer thread and two consumer warpgroups walk the
+// The engine of unfused/phases.cuh on wgmma. A producer thread and two consumer warpgroups walk the
 // same products; each stage holds 64 of the depth of both operands, in all their parts.
 #pragma once
 
-#include "blocked/phases.cuh"
 #include "sm90/copy.cuh"
 #include "sm90/gemm.cuh"
+#include "unfused/phases.cuh"
 
 namespace cute_attn::sm90 {
 

@@ -3,9 +3,9 @@
 
 #include <cute/arch/copy_sm90.hpp>
 
-#include "primitives/fragment.cuh"
-#include "primitives/swizzled_tile.cuh"
 #include "sm90/pipeline.cuh"
+#include "tile/fragment.cuh"
+#include "tile/swizzled_tile.cuh"
 
 namespace cute_attn::sm90 {
 

@@ -4,7 +4,7 @@
 // way moves 4 for each query and key, which is less where heads are wide or keys are few.
 #pragma once
 
-#include "attention/strip.cuh"
+#include "schedule/warp_tile.cuh"
 #include "sm90/copy.cuh"
 #include "sm90/gemm.cuh"
 

@@ -7,9 +7,9 @@
 // nothing still take one step, fully masked, which keeps the pipeline regular.
 #pragma once
 
-#include "attention/decoded.cuh"
 #include "attention/dropout.cuh"
 #include "attention/score.cuh"
+#include "schedule/decode_epilogue.cuh"
 #include "sm90/forward_loads.cuh"
 #include "sm90/gemm.cuh"
 

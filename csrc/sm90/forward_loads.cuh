@@ -1,8 +1,8 @@
 // The forward's buffers, and the producer warps that fill them.
 #pragma once
 
-#include "attention/query_tile.h"
-#include "sm90/staged_mask.cuh"
+#include "schedule/query_tile.h"
+#include "sm90/mask_tiles.cuh"
 
 namespace cute_attn::sm90 {
 

@@ -4,9 +4,9 @@
 #include <cute/arch/mma_sm90_gmma.hpp>
 #include <cute/arch/mma_sm90_gmma_ext.hpp>
 
-#include "primitives/fragment.cuh"
-#include "primitives/swizzled_tile.cuh"
 #include "sm90/config.h"
+#include "tile/fragment.cuh"
+#include "tile/swizzled_tile.cuh"
 
 namespace cute_attn::sm90 {
 

@@ -6,8 +6,8 @@
 
 #include <cute/arch/cluster_sm90.hpp>
 
-#include "primitives/numeric.cuh"
 #include "sm90/config.h"
+#include "tile/numeric.cuh"
 
 namespace cute_attn::sm90 {
 

@@ -3,9 +3,9 @@
 #include <set>
 #include <vector>
 
-#include "attention/chores.h"
-#include "attention/deferred.h"
 #include "expect.h"
+#include "schedule/deferred.h"
+#include "schedule/pre_post.h"
 
 using namespace cute_attn;
 

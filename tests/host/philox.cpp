@@ -1,5 +1,5 @@
 // Against the known answers that Philox's authors publish for ten rounds.
-#include "primitives/philox.h"
+#include "tile/philox.h"
 
 #include <algorithm>
 

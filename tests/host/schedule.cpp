@@ -1,14 +1,14 @@
 // Schedules and walks visit everything once, in the promised order; the workspace has no overlap.
-#include "attention/schedule.h"
+#include "schedule/schedule.h"
 
 #include <array>
 #include <set>
 #include <tuple>
 
-#include "attention/mask_gradient.h"
-#include "attention/walk.h"
-#include "attention/workspace.h"
 #include "expect.h"
+#include "schedule/mask_gradient.h"
+#include "schedule/walk.h"
+#include "schedule/workspace.h"
 
 using namespace cute_attn;
 

@@ -1,0 +1,89 @@
+// How the gradient of an additive mask is summed over the dims along which it broadcasts.
+#pragma once
+
+#include "attention/tile_coord.h"
+
+namespace cute_attn {
+
+// The sizes of a mask as the user shaped it. Its batch divides the problem's.
+struct MaskShape {
+  int batch, heads, queries, keys;
+};
+
+// The kernel writes (splits, batch, heads, rows, columns). What is then left to sum is small: the
+// splits, which exist to fill the card, and one tile's rows or columns if the mask has only one.
+struct MaskGradient {
+  void* data;
+  bool is_fp32;  // Or of Q's dtype.
+  int splits, rows, columns;
+  int tile_queries, tile_keys;
+  Divisor batches, heads, query_tiles, key_tiles;                      // Of the gradient.
+  Divisor repeat, summed_heads, summed_query_tiles, summed_key_tiles;  // The terms of each tile.
+
+  static constexpr MaskGradient make(const Problem& problem, MaskShape shape, int tile_queries,
+                                     int tile_keys, int resident_blocks) {
+    const int rows = shape.queries > 1 ? problem.queries : lesser(problem.queries, tile_queries);
+    const int columns = shape.keys > 1 ? problem.keys : lesser(problem.keys, tile_keys);
+    MaskGradient result{
+        .splits = 1,
+        .rows = rows,
+        .columns = columns,
+        .tile_queries = tile_queries,
+        .tile_keys = tile_keys,
+        .batches = shape.batch,
+        .heads = shape.heads,
+        .query_tiles = tiles_in(rows, tile_queries),
+        .key_tiles = tiles_in(columns, tile_keys),
+        .repeat = problem.batch / shape.batch,
+        .summed_heads = problem.heads / shape.heads,
+        .summed_query_tiles = shape.queries > 1 ? 1 : tiles_in(problem.queries, tile_queries),
+        .summed_key_tiles = shape.keys > 1 ? 1 : tiles_in(problem.keys, tile_keys)};
+    result.splits = lesser(greater(2 * resident_blocks / result.blocks(), 1), result.terms());
+    return result;
+  }
+
+  constexpr int64_t blocks() const {
+    return int64_t{splits} * batches * heads * query_tiles * key_tiles;
+  }
+
+  CUTE_ATTN_HOST_DEVICE constexpr int terms() const {
+    return repeat * summed_heads * summed_query_tiles * summed_key_tiles;
+  }
+
+  CUTE_ATTN_HOST_DEVICE constexpr bool sums_one_tile() const {
+    return summed_query_tiles * summed_key_tiles == 1;
+  }
+
+  // Whether nothing is left to sum.
+  constexpr bool is_final(MaskShape shape) const {
+    return splits == 1 && rows == shape.queries && columns == shape.keys;
+  }
+
+  struct Block {
+    int64_t sheet;  // The index of (split, batch, head).
+    int batch, head, query_tile, key_tile;
+    Range terms;
+  };
+
+  CUTE_ATTN_HOST_DEVICE constexpr Block block(int index, const Band& band) const {
+    const int key_tile = key_tiles.take(index), query_tile = query_tiles.take(index), sheet = index;
+    const int head = heads.take(index), batch = batches.take(index);
+    const int per_split = tiles_in(terms(), splits);
+    const bool unseen =
+        sums_one_tile() &&
+        !band.tiles_seen_by(tile_range(query_tile, tile_queries), tile_keys).contains(key_tile);
+    const Range share{index * per_split, unseen ? 0 : lesser((index + 1) * per_split, terms())};
+    return {sheet, batch, head, query_tile, key_tile, share};
+  }
+
+  // Along each dim, either the block's coordinate or the term's is 0.
+  CUTE_ATTN_HOST_DEVICE constexpr Site site(const Block& block, int term) const {
+    const int key_tile = block.key_tile + summed_key_tiles.take(term);
+    const int query_tile = block.query_tile + summed_query_tiles.take(term);
+    const int head = block.head + summed_heads.take(term);
+    return {block.batch * repeat + term, head, query_tile * tile_queries, key_tile * tile_keys,
+            TileKind::values};
+  }
+};
+
+}  // namespace cute_attn

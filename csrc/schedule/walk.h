@@ -1,0 +1,117 @@
+// Which tiles a block visits, and in what order: those that band and mask leave.
+#pragma once
+
+#include "attention/problem.h"
+#include "schedule/schedule.h"
+#include "schedule/skip_list.h"
+
+namespace cute_attn {
+
+// Along one row of tiles, last to first.
+class TileWalk {
+ public:
+  TileWalk() = default;
+  CUTE_ATTN_HOST_DEVICE constexpr TileWalk(Range tiles, const int* links, TileKind unlinked)
+      : tiles_(tiles), links_(links), unlinked_(unlinked) {}
+
+  template <bool kGeneral>
+  CUTE_ATTN_HOST_DEVICE static constexpr TileWalk along(Range tiles, const Mask& mask,
+                                                        const Links& links, int batch, int head,
+                                                        int row) {
+    if (!kGeneral) return {tiles, nullptr, TileKind::open};
+    return {tiles, links.row(mask.plane(batch, head), row), mask.any_tile()};
+  }
+
+  CUTE_ATTN_HOST_DEVICE constexpr Range tiles() const { return tiles_; }
+  CUTE_ATTN_HOST_DEVICE constexpr bool has(Visit visit) const { return visit.tile >= tiles_.begin; }
+  CUTE_ATTN_HOST_DEVICE constexpr Visit first() const { return before(tiles_.end); }
+
+  CUTE_ATTN_HOST_DEVICE constexpr Visit before(int tile) const {
+    if (links_ && tile > tiles_.begin) return Visit::decoded(links_[tile - 1]);
+    return {tile - 1, unlinked_};
+  }
+
+  // The visit of this very tile; its index is negative if the walk passes it by.
+  CUTE_ATTN_HOST_DEVICE constexpr Visit at(int tile) const {
+    const Visit visit = tiles_.contains(tile) ? before(tile + 1) : Visit{-1, unlinked_};
+    return visit.tile == tile ? visit : Visit{-1, unlinked_};
+  }
+
+  // The first of the visited tiles that lead up to `tile` with no gap.
+  CUTE_ATTN_HOST_DEVICE constexpr int start_of_run(int tile) const {
+    if (!links_) return tiles_.begin;
+    while (at(tile - 1).tile >= 0) --tile;
+    return tile;
+  }
+
+  // For a kernel that must take one step: a walk with no tile starts on one that is all masked.
+  CUTE_ATTN_HOST_DEVICE constexpr Visit first_or_masked() const {
+    const Visit visit = first();
+    return has(visit) ? visit : Visit{tiles_.begin, unlinked_};
+  }
+
+ private:
+  Range tiles_;
+  const int* links_;
+  TileKind unlinked_;
+};
+
+// The backward's walk for one tile of keys: the tiles of queries in each head of its group.
+// Without a mask it may go first to last: under a causal band, a block that starts later then
+// starts further on, where the others have got to, and finds their tiles in L2.
+template <bool kGeneral, bool kAscending = false>
+class QueryWalk {
+  static_assert(!(kGeneral && kAscending), "links point backwards");
+
+ public:
+  struct Step {
+    int head;
+    Visit visit;
+  };
+
+  CUTE_ATTN_HOST_DEVICE constexpr QueryWalk(const Problem& problem, const Links& links, Work keys,
+                                            Range tiles)
+      : mask_(problem.mask),
+        links_(links),
+        keys_(keys),
+        heads_(tile_range(keys.head, tiles.empty() ? 0 : int{problem.group})),
+        tiles_(tiles) {}
+
+  CUTE_ATTN_HOST_DEVICE constexpr bool has(Step step) const { return step.head < heads_.end; }
+  CUTE_ATTN_HOST_DEVICE constexpr Step first() const { return first_from(heads_.begin); }
+
+  CUTE_ATTN_HOST_DEVICE constexpr Step after(Step step) const {
+    const TileWalk walk = in_head(step.head);
+    // A reproducible backward keeps blocks behind each other. Were the heads outside, each would
+    // take as long as the one that sees most queries.
+    if (kGeneral && mask_.heads <= 1) {
+      if (step.head + 1 < heads_.end) return {step.head + 1, step.visit};
+      const Visit next = walk.before(step.visit.tile);
+      return {walk.has(next) ? heads_.begin : heads_.end, next};
+    }
+    const Visit next =
+        kAscending ? Visit{step.visit.tile + 1, TileKind::open} : walk.before(step.visit.tile);
+    return (kAscending ? next.tile < tiles_.end : walk.has(next)) ? Step{step.head, next}
+                                                                  : first_from(step.head + 1);
+  }
+
+ private:
+  CUTE_ATTN_HOST_DEVICE constexpr TileWalk in_head(int head) const {
+    return TileWalk::along<kGeneral>(tiles_, mask_, links_, keys_.batch, head, keys_.tile);
+  }
+
+  CUTE_ATTN_HOST_DEVICE constexpr Step first_from(int head) const {
+    for (; kGeneral && head < heads_.end; ++head) {
+      const TileWalk walk = in_head(head);
+      if (const Visit visit = walk.first(); walk.has(visit)) return {head, visit};
+    }
+    return {head, {kAscending ? tiles_.begin : tiles_.end - 1, TileKind::open}};
+  }
+
+  const Mask& mask_;
+  const Links& links_;
+  Work keys_;
+  Range heads_, tiles_;
+};
+
+}  // namespace cute_attn

@@ -1,0 +1,132 @@
+// A thread's share of an MMA accumulator, and views of it.
+//
+// mma.sync and wgmma both build accumulators from 16 x 8 atoms, in which a thread holds two
+// neighbouring columns of two rows, and the four lanes of a quad share those rows.
+//
+// Layouts are spelled out here rather than derived by partitioning a TiledMMA or TiledCopy, which
+// takes nvcc several times as long as the rest of a kernel.
+#pragma once
+
+#include "tile/numeric.cuh"
+
+namespace cute_attn {
+
+constexpr int kQuad = 4;
+
+// ((2, 2), kDown, kAcross) atoms. Those side by side are adjacent, as wgmma needs them.
+template <class Value, int kDown, int kAcross>
+using Fragment = Tensor<ArrayEngine<Value, 4 * kDown * kAcross>,
+                        Layout<Shape<Shape<_2, _2>, Int<kDown>, Int<kAcross>>,
+                               Stride<Stride<_1, _2>, Int<4 * kAcross>, _4>>>;
+
+// A fragment indexed by (row, column), together with where those lie in the tile. A thread's 16 x
+// 16 blocks repeat every kRowStep rows and kColumnStep columns from (first_row, first_column).
+template <class Value, int kDown, int kAcross, int kRowStep, int kColumnStep, bool kTransposed>
+struct Matrix {
+  static constexpr int kRows = 2 * (kTransposed ? kAcross : kDown);
+  static constexpr int kColumns = 2 * (kTransposed ? kDown : kAcross);
+
+  static constexpr bool kPairedColumns = !kTransposed;  // Columns 2i and 2i + 1 are neighbours.
+
+  Value* values;
+  int first_row, first_column;
+
+  CUTE_DEVICE Value& operator()(int r, int c) const { return kTransposed ? at(c, r) : at(r, c); }
+
+  // Compile-time constants once loops are unrolled.
+  CUTE_DEVICE static int row_offset(int r) { return kTransposed ? across(r) : down(r); }
+  CUTE_DEVICE static int column_offset(int c) { return kTransposed ? down(c) : across(c); }
+
+  CUTE_DEVICE int row(int r) const { return first_row + row_offset(r); }
+  CUTE_DEVICE int column(int c) const { return first_column + column_offset(c); }
+
+  // How many of the thread's columns lie before `limit`, were the tile endless.
+  CUTE_DEVICE int columns_before(int limit) const {
+    static_assert(!kTransposed, "only the columns of an accumulator come in pairs");
+    const unsigned distance = greater(limit - first_column, 0);
+    const unsigned in_block = lesser(distance % kColumnStep, 16);
+    return distance / kColumnStep * 4 + in_block / 8 * 2 + lesser(in_block % 8, 2);
+  }
+
+  CUTE_DEVICE auto transposed() const {
+    using Result = Matrix<Value, kDown, kAcross, kRowStep, kColumnStep, !kTransposed>;
+    return Result{values, first_column, first_row};
+  }
+
+  // Calls visit(r, c) for each element.
+  template <class Visit>
+  CUTE_DEVICE static void for_each(Visit visit) {
+    CUTE_UNROLL
+    for (int c = 0; c < kColumns; ++c) {
+      CUTE_UNROLL
+      for (int r = 0; r < kRows; ++r) visit(r, c);
+    }
+  }
+
+  template <class Term>
+  CUTE_DEVICE void add(const Term& term) const {
+    for_each([&](int r, int c) { (*this)(r, c) += float(term(r, c)); });
+  }
+
+  CUTE_DEVICE void scale(float factor) const {
+    for_each([&](int r, int c) { (*this)(r, c) *= factor; });
+  }
+
+  CUTE_DEVICE void scale_rows(const float (&factors)[kRows]) const {
+    for_each([&](int r, int c) { (*this)(r, c) *= factors[r]; });
+  }
+
+ private:
+  CUTE_DEVICE static int down(int i) { return i / 2 * kRowStep + i % 2 * 8; }
+  CUTE_DEVICE static int across(int j) { return j / 4 * kColumnStep + j / 2 % 2 * 8 + j % 2; }
+  CUTE_DEVICE Value& at(int i, int j) const {
+    return values[(i / 2 * kAcross + j / 2) * 4 + i % 2 * 2 + j % 2];
+  }
+};
+
+// `fragment` as a Matrix, for a warp whose first atom is at (atom_row, atom_column) of the tile.
+template <int kRowStep, int kColumnStep, class Tensor>
+CUTE_DEVICE auto as_matrix(Tensor& fragment, int atom_row, int atom_column) {
+  using Atoms = decltype(fragment.shape());
+  using Result = Matrix<typename Tensor::value_type, tuple_element_t<1, Atoms>::value,
+                        tuple_element_t<2, Atoms>::value, kRowStep, kColumnStep, false>;
+  return Result{fragment.data(), int(atom_row + lane_index() / kQuad),
+                int(atom_column + lane_index() % kQuad * 2)};
+}
+
+// The registers of a 16-bit fragment. Two atoms side by side are the four registers of a 16 x 16 A
+// operand, so a rounded accumulator feeds the next MMA as it is.
+template <class Tensor>
+CUTE_DEVICE const uint32_t* registers(const Tensor& fragment) {
+  return reinterpret_cast<const uint32_t*>(fragment.data());
+}
+
+// Calls visit(r, first, vector) for both rows that a thread has of a warp's 16. A quad's vectors
+// are the 32 columns from `first` on: it transposes the 4 x 4 registers that it has of those.
+template <class Tensor, class Visit>
+CUTE_DEVICE void for_each_row_vector(const Tensor& fragment, Visit visit) {
+  constexpr int kAtoms = sizeof(Tensor) / 8;
+  static_assert(kAtoms % kQuad == 0, "the fragment has 16-bit values, in multiples of 32 columns");
+  CUTE_UNROLL
+  for (int i = 0; i < kAtoms / kQuad * 2; ++i) {
+    const int first = i / 2 * kQuad, half = i % 2;
+    uint32_t words[kQuad];
+    CUTE_UNROLL
+    for (int j = 0; j < kQuad; ++j) words[j] = registers(fragment)[2 * (first + j) + half];
+    CUTE_UNROLL
+    for (int bit = 1; bit < kQuad; bit *= 2) {
+      const bool is_high = lane_index() & bit;
+      CUTE_UNROLL
+      for (int j = 0; j < kQuad; ++j) {
+        if (j & bit) continue;
+        const uint32_t other =
+            __shfl_xor_sync(kWholeWarp, is_high ? words[j] : words[j + bit], bit);
+        words[j] = is_high ? other : words[j];
+        words[j + bit] = is_high ? words[j + bit] : other;
+      }
+    }
+    visit(half, 8 * first, uint4{words[0], words[1], words[2], words[3]});
+  }
+}
+
+}  // namespace cute_attn

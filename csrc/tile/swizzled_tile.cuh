@@ -1,0 +1,59 @@
+// Row-major tiles in shared memory, swizzled against bank conflicts.
+#pragma once
+
+#include "tile/numeric.cuh"
+
+namespace cute_attn {
+
+// A tile as an MMA operand, (M or N, K). K runs along the tile's rows, or down them if kTransposed.
+template <class Tile_, bool kTransposed_>
+struct TileView {
+  using Tile = Tile_;
+  static constexpr bool kTransposed = kTransposed_;
+  static constexpr int kSize = kTransposed ? Tile::kColumns : Tile::kRows;
+  static constexpr int kDepth = kTransposed ? Tile::kRows : Tile::kColumns;
+
+  Tile& tile;
+};
+
+// Stored as panels of whole height, side by side. Each panel has the 128 or 64-byte swizzle that
+// TMA and wgmma know, which also suits cp.async, ldmatrix and stmatrix.
+template <class Element_, int kRows_, int kColumns_>
+struct SwizzledTile {
+  using Element = Element_;
+  static constexpr int kRows = kRows_, kColumns = kColumns_;
+  static constexpr int kPanel = panel_width(kColumns);
+  static constexpr int kPanelSize = kRows * kPanel;
+  static_assert(sizeof(Element) == 2 && kRows % 8 == 0 && kColumns % kPanel == 0,
+                "a tile holds whole swizzle atoms of 16-bit elements");
+
+  using Swizzled = Swizzle<kPanel == 64 ? 3 : 2, 3, 3>;
+
+  alignas(128) Element data[kRows * kColumns];
+
+  // A thread's position in the tile, from which it reaches others by constant steps.
+  struct Cursor {
+    char* base;
+    unsigned offset;
+
+    // `down` is a multiple of 8. Within a panel, `across` shares no bit with the cursor's column,
+    // so adding it is an exclusive or, which commutes with the swizzle.
+    template <class Access = uint128_t>
+    CUTE_DEVICE Access& at(int down, int across) const {
+      const int step = down * kPanel + across / kPanel * kPanelSize;
+      const unsigned within = offset ^ across % kPanel * unsigned{sizeof(Element)};
+      return *reinterpret_cast<Access*>(base + within + step * int{sizeof(Element)});
+    }
+  };
+
+  CUTE_DEVICE Cursor cursor(unsigned row, unsigned column) {
+    const unsigned offset =
+        column / kPanel * kPanelSize + Swizzled::apply(row * kPanel + column % kPanel);
+    return {reinterpret_cast<char*>(data), offset * unsigned{sizeof(Element)}};
+  }
+
+  CUTE_DEVICE TileView<SwizzledTile, false> view() { return {*this}; }
+  CUTE_DEVICE TileView<SwizzledTile, true> transposed() { return {*this}; }
+};
+
+}  // namespace cute_attn

@@ -1,0 +1,42 @@
+// How a chunk's dS is summed into the gradient of an additive mask.
+#pragma once
+
+#include "unfused/params.h"
+
+namespace cute_attn::blocked {
+
+// A sum is eight keys of one query in the gradient. A few lanes of a warp share its terms.
+struct MaskSumParams : Params {
+  static constexpr int kWidth = 8;
+
+  float* gradient;
+  MaskShape shape;
+  Divisor heads_of_entry;              // Those that one of the mask's batch entries stands for.
+  Divisor across, down, mask_heads;    // The sums that the chunk reaches in each of those entries.
+  Divisor summed_across, summed_down;  // The terms that one head has of a sum.
+  Divisor lanes;
+  int sums;
+
+  constexpr MaskSumParams(const Params& params, float* gradient, MaskShape shape, int blocks)
+      : Params(params),
+        gradient(gradient),
+        shape(shape),
+        heads_of_entry(problem.batch / shape.batch * problem.heads),
+        across(shape.keys > 1 ? tiles_in(chunk.keys.size(), kWidth) : 1),
+        down(shape.queries > 1 ? chunk.queries.size() : 1),
+        mask_heads(lesser(shape.heads, chunk.heads.size())),
+        summed_across(tiles_in(chunk.keys.size(), kWidth) / across),
+        summed_down(chunk.queries.size() / down) {
+    const int entries = tiles_in(chunk.heads.end, heads_of_entry) - first_entry();
+    sums = entries * mask_heads * down * across;
+    constexpr int kThreadsOfAnSm = 2048;
+    while (lanes < 32 && sums < blocks * kThreadsOfAnSm / lanes) lanes = 2 * lanes;
+  }
+
+  CUTE_ATTN_HOST_DEVICE constexpr int first_entry() const {
+    return heads_of_entry.quotient(chunk.heads.begin);
+  }
+  constexpr int threads() const { return sums * lanes; }
+};
+
+}  // namespace cute_attn::blocked

@@ -1,0 +1,265 @@
+// The phases of blocked attention, written once over a family's Engine. Beside EngineDefaults:
+//
+//   zeros<N>(), matrix(sum)   a 128 x N accumulator; each warp holds 16 whole rows
+//   multiply<kA, kB>(sum, input, a, b, depth, unit)
+//                             sum += inputs[input] inputs[input + 1] from positions a and b on; a
+//                             flag says that the operand's rows run along the depth
+//   store(fragment, which, source, index)
+#pragma once
+
+#include "attention/gradient.cuh"
+#include "attention/tile_softmax.cuh"
+#include "unfused/parts.cuh"
+
+namespace cute_attn::blocked {
+
+struct Worker {
+  unsigned index, count;
+};
+
+struct EngineDefaults {
+  static constexpr bool kComputes = true;       // False for a role that only loads.
+  static constexpr bool kStoresFloats = false;  // Scores go to scratch whole, without `store`.
+
+  // Who shares the schedule.
+  CUTE_DEVICE static Worker worker() { return {blockIdx.x, gridDim.x}; }
+
+  // `products` multiplies this much depth in all.
+  template <class Products>
+  CUTE_DEVICE static void in_turn(int /*depth*/, Products products) {
+    products();
+  }
+
+  // Waits for the stores.
+  CUTE_DEVICE static void drain() {}
+};
+
+// Of the product of inputs[input] and the next.
+template <Config kConfig, class Engine>
+CUTE_DEVICE float product_unit(const Params& params, int input) {
+  if (kConfig.parts == 1 || Engine::kStoresFloats) return 1;
+  return unit_of(params.inputs[input].role, params) *
+         unit_of(params.inputs[input + 1].role, params);
+}
+
+// Calls visit(work) for this worker's share of the schedule. Going back and forth over the workers
+// evens out work that comes longest first.
+template <class Engine, class Visitor>
+CUTE_DEVICE void for_each_work(const Engine& engine, const Schedule& schedule, Visitor visit) {
+  const Worker worker = engine.worker();
+  CUTE_NO_UNROLL
+  for (int first = 0, wave = 0; first < schedule.size(); first += worker.count, ++wave) {
+    const int index = first + (wave % 2 ? worker.count - 1 - worker.index : worker.index);
+    if (index < schedule.size()) visit(schedule.at(index));
+    if constexpr (Engine::kComputes) __syncwarp();  // Or the compiler takes the loop for divergent.
+  }
+}
+
+// Calls visit(r, c, pair) for each pair of neighbours that exists in an fp32 tensor.
+template <class Sum, class Visitor>
+CUTE_DEVICE void for_each_float_pair(const Sum& sum, const Source& source, Position at,
+                                     Visitor visit) {
+  const Source::Index index = source.index(at);
+  CUTE_UNROLL
+  for (int r = 0; r < Sum::kRows; ++r) {
+    float* row = source.operand.row<float>(index.batch, index.head, index.row + sum.row(r)) +
+                 index.column + sum.column(0);
+    const int columns = index.row + sum.row(r) < source.row_limit()
+                            ? source.columns - index.column - sum.column(0)
+                            : 0;
+    CUTE_UNROLL
+    for (int c = 0; c < Sum::kColumns; c += 2) {
+      if (sum.column_offset(c) < columns)
+        visit(r, c, *reinterpret_cast<float2*>(row + sum.column_offset(c)));
+    }
+  }
+}
+
+template <class Sum>
+CUTE_DEVICE void store_floats(const Sum& sum, const Source& target, Position at) {
+  for_each_float_pair(sum, target, at,
+                      [&](int r, int c, float2& pair) { pair = {sum(r, c), sum(r, c + 1)}; });
+}
+
+template <class Element, Config kConfig, class Engine, class Values>
+CUTE_DEVICE void store_scores(const Params& params, Engine& engine, Values& values, int which,
+                              Position at) {
+  const Source& target = params.scores[which];
+  if constexpr (Engine::kStoresFloats) {
+    store_floats(engine.matrix(values), target, at);
+  } else {
+    for_each_part<Element, kConfig.parts>(values, [&](int part, const auto& fragment) {
+      engine.store(fragment, which, target, target.scratch_index(at, part));
+    });
+  }
+}
+
+// A lane of each quad takes one of its two rows.
+template <class Scores>
+CUTE_DEVICE void store_tile_sums(const Params& params, const TileWeights<2>& weights,
+                                 const Scores& scores, Position at) {
+  const int r = lane_index() % kQuad, query = at.row + scores.row(r % 2);
+  const int tile = tile_of(at.column - params.chunk.keys.begin, 4 * Scores::kColumns);
+  if (r >= 2 || query >= params.chunk.queries.end) return;
+  params.tile_sums[tile * params.rows() + params.row_index(at.head, query)] =
+      r == 0 ? sum_of_row(weights, 0) : sum_of_row(weights, 1);
+}
+
+template <class Element, Config kConfig, bool kBackward, class Engine>
+CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
+  constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys;
+  using Value = conditional_t<kConfig.parts == 1, Element, float>;  // Of the user's tensors.
+  using Rule = ScoreRule<Value, true, false>;
+  const Problem& problem = params.problem;
+  const Chunk& chunk = params.chunk;
+  const float score_unit = product_unit<kConfig, Engine>(params, 0),
+              grad_unit = kBackward ? product_unit<kConfig, Engine>(params, 2) : 1;
+  constexpr bool kRescales = kConfig.parts > 1 && kBackward && !Engine::kStoresFloats;
+  const float gains[2] = {kRescales ? 1 / unit_of(Role::probabilities, params) : 1,
+                          kRescales ? 1 / unit_of(Role::grad_scores, params) : 1};
+
+  for_each_work(engine, params.schedule, [&](Work work) {
+    const int head = chunk.heads.begin + work.head, kv_head = problem.kv_head(head);
+    // Neighbouring blocks write neighbouring tiles, which memory likes.
+    const int share = params.column_tiles.take(work.tile);
+    const int query = chunk.queries.begin + work.tile * kQueries;
+    const HeadInBatch own = head_in_batch(problem, head);
+    const TileWalk walk = params.walk<false>(own, tile_of(query, kQueries), kQueries, kKeys);
+    const Rule rule(problem, own.sequence.band, {query, query + kQueries}, kKeys);
+    const Workspace& workspace = params.workspace;
+    const auto* stats = reinterpret_cast<const QueryStats<kQueries>*>(workspace.tile_stats(
+        workspace.first_tile(problem, own.sequence, own.head) + tile_of(query, kQueries)));
+
+    CUTE_NO_UNROLL
+    for (int tile = walk.tiles().begin + share; tile < walk.tiles().end;
+         tile += params.column_tiles) {
+      const Visit visit = walk.at(tile);
+      if (visit.tile < 0) continue;
+      const int key = visit.tile * kKeys;
+      if constexpr (kBackward && Engine::kComputes) {
+        prefetch_to_l1(reinterpret_cast<const char*>(stats) + lane_index() * sizeof(*stats) / 32);
+      }
+      auto tSrP = engine.template zeros<kKeys>(), tSrdS = engine.template zeros<kKeys>();
+      engine.in_turn(padded(problem.dim, 64) + (kBackward ? problem.dim_v : 0), [&] {
+        const Position of_queries{head, query, 0}, of_keys{kv_head, key, 0};
+        engine.template multiply<false, false>(tSrP, 0, of_queries, of_keys, problem.dim,
+                                               score_unit);
+        if constexpr (kBackward) {
+          // Where one key has most of the weight, dS is what dP and delta fail to cancel.
+          constexpr int kTermDepth = 32;
+          engine.template multiply<false, false, kTermDepth>(tSrdS, 2, of_queries, of_keys,
+                                                             problem.dim_v, grad_unit);
+        }
+      });
+      if constexpr (Engine::kComputes) {
+        const Site site{own.sequence.batch, own.head, query, key, visit.kind};
+        const Matrix scores = engine.matrix(tSrP);
+        auto store = [&](auto& values, int which) {
+          if constexpr (kRescales) engine.matrix(values).scale(gains[which]);
+          store_scores<Element, kConfig>(params, engine, values, which, {head, query, key});
+        };
+        if constexpr (kBackward) {
+          differentiate(
+              problem, rule, site, *stats, scores, engine.matrix(tSrdS), [] {}, NothingStaged{},
+              params.through_softcap);
+          store(tSrdS, 1);
+          store(tSrP, 0);
+        } else {
+          rule.apply(scores, site);
+          const auto weights = weigh_tile<Value>(scores, rule.softmax_scale(problem));
+          drop_weights(scores, problem.dropout, site);
+          store(tSrP, 0);
+          // Last, or the fence of that store would wait for this one.
+          store_tile_sums(params, weights, scores, {head, query, key});
+        }
+        __syncwarp();
+      }
+    }
+  });
+}
+
+template <class Element, Config kConfig, class Engine, class Accumulator>
+CUTE_DEVICE void finish_product(const Params& params, Engine& engine, Accumulator& tCrC, int which,
+                                Position at) {
+  const Product& product = params.products[which];
+  const Matrix sum = engine.matrix(tCrC);
+  float carried[2] = {1, 1}, gain[2] = {product.scale, product.scale};
+  CUTE_UNROLL
+  for (int r = 0; r < 2; ++r) {
+    if (params.row_factors && at.row + sum.row(r) < params.chunk.queries.end) {
+      const float* factors = params.row_factors + params.row_index(at.head, at.row + sum.row(r));
+      carried[r] = factors[0], gain[r] *= factors[params.rows()];
+    }
+  }
+
+  if (!params.is_first) {
+    for_each_float_pair(sum, product.partial, at, [&](int r, int c, float2 pair) {
+      sum(r, c) += pair.x * carried[r], sum(r, c + 1) += pair.y * carried[r];
+    });
+  }
+  if (!params.is_last) return store_floats(sum, product.partial, at);
+  sum.scale_rows(gain);
+  if constexpr (kConfig.parts == 1) {
+    engine.store(rounded<Element>(tCrC), which, product.result, product.result.index(at));
+  } else {
+    store_floats(sum, product.result, at);
+  }
+}
+
+// A tile of the result has 128 queries, and sums over keys; or has 128 keys, and sums over the
+// queries of the group's heads. kWidth of those make a tile of scores.
+template <class Element, Config kConfig, bool kByKey, int kWidth, class Engine>
+CUTE_DEVICE void product_phase(const Params& params, Engine& engine) {
+  constexpr int kRows = kConfig.queries;
+  const Problem& problem = params.problem;
+  const Chunk& chunk = params.chunk;
+  const float units[2] = {product_unit<kConfig, Engine>(params, 0),
+                          kByKey ? product_unit<kConfig, Engine>(params, 2) : 1};
+  for_each_work(engine, params.schedule, [&](Work work) {
+    const int column_tile = params.column_tiles.take(work.tile);
+    const int which = column_tile >= params.products[0].column_tiles;
+    const int column = (column_tile - which * params.products[0].column_tiles) * kConfig.columns;
+    const int row = (kByKey ? chunk.keys : chunk.queries).begin + work.tile * kRows;
+    const int own_head = (kByKey ? chunk.kv_heads(problem) : chunk.heads).begin + work.head;
+    const Range heads = tile_range(own_head, kByKey ? int{problem.group} : 1);
+    const int end = (kByKey ? chunk.queries : chunk.keys).end;
+
+    auto tCrC = engine.template zeros<kConfig.columns>();
+    CUTE_NO_UNROLL
+    for (int head = greater(heads.begin, chunk.heads.begin);
+         head < lesser(heads.end, chunk.heads.end); ++head) {
+      const TileWalk walk =
+          params.walk<kByKey>(head_in_batch(problem, head), tile_of(row, kRows), kRows, kWidth);
+      CUTE_NO_UNROLL
+      for (Visit visit = walk.first(); walk.has(visit); visit = walk.before(visit.tile)) {
+        // Neighbouring tiles make one longer product.
+        const int stop = lesser((visit.tile + 1) * kWidth, end);
+        visit.tile = walk.start_of_run(visit.tile);
+        const int start = visit.tile * kWidth;
+        engine.template multiply<kByKey, true>(
+            tCrC, 2 * which, kByKey ? Position{head, start, row} : Position{head, row, start},
+            {kByKey ? head : problem.kv_head(head), start, column}, stop - start,
+            which ? units[1] : units[0]);
+      }
+    }
+    if constexpr (Engine::kComputes) {
+      finish_product<Element, kConfig>(params, engine, tCrC, which, {own_head, row, column});
+    }
+  });
+}
+
+// The scores may have an engine of their own.
+template <class Element, Config kConfig, bool kBackward, class ScoreEngine, class Engine>
+CUTE_DEVICE void run_phase(const Params& params, ScoreEngine score_engine, Engine engine) {
+  if (params.phase == Phase::scores) {
+    score_phase<Element, kConfig, kBackward>(params, score_engine);
+  } else if (params.phase == Phase::by_query) {
+    product_phase<Element, kConfig, false, kConfig.keys>(params, engine);
+  } else if constexpr (kBackward) {
+    static_assert(kConfig.keys == kConfig.queries, "a tile of dK is as high as one of dQ");
+    product_phase<Element, kConfig, true, kConfig.queries>(params, engine);
+  }
+  engine.drain();
+}
+
+}  // namespace cute_attn::blocked

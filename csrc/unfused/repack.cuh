@@ -1,0 +1,125 @@
+// Brings a chunk's inputs into scratch, where the products cannot read them in place: fp32 is split
+// into parts, and a cache is gathered.
+#pragma once
+
+#include "unfused/parts.cuh"
+
+namespace cute_attn::blocked {
+
+constexpr int kStagedWidth = kVector<fp16>;
+
+// For magnitudes, whose bits order as they do. A NaN comes out on top.
+CUTE_DEVICE float warp_peak(float magnitude) {
+  return __uint_as_float(__reduce_max_sync(kWholeWarp, __float_as_uint(magnitude)));
+}
+
+CUTE_DEVICE void raise_peak(float& peak, float magnitude) {
+  const unsigned bits = __float_as_uint(warp_peak(magnitude));
+  if (lane_index() == 0 && bits > __float_as_uint(peak)) {
+    atomicMax(reinterpret_cast<unsigned*>(&peak), bits);
+  }
+}
+
+// One block chooses the units, each quarter of it from a sample of one tensor.
+CUTE_DEVICE void survey(const StageParams& params) {
+  constexpr int kThreads = kSurveyThreads / kUserRoles, kDraws = 8;
+  constexpr int kPeakExponent = 9, kMostExponents = 64;
+  __shared__ float peaks[kUserRoles];
+  const int role = threadIdx.x / kThreads;
+  const Source& source = params.tensors[role].whole;
+  if (threadIdx.x < kUserRoles) peaks[threadIdx.x] = 0;
+  __syncthreads();
+  float peak = 0;
+  CUTE_UNROLL
+  for (unsigned draw = 0; draw < kDraws; ++draw) {
+    if (!source.operand.data) break;
+    // Multiples of irrational fractions of 2^32 spread evenly.
+    const unsigned n = draw * kThreads + threadIdx.x % kThreads;
+    const int head = __umulhi(n * 0x9e3779b9, source.batch * source.heads);
+    const int row = __umulhi(n * 0x6a09e667, source.length(head));
+    const int column = __umulhi(n * 0xbb67ae85, source.columns / 4) * 4;
+    if (const float* found = source.find<float>({head, row, column})) {
+      const float4 x = *reinterpret_cast<const float4*>(found);
+      peak = fmaxf(peak, fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w))));
+    }
+  }
+  raise_peak(peaks[role], peak);
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+
+  Magnitudes found = {};
+  int exponents = 0;  // Far from 1, products of the units would leave fp32's range.
+  CUTE_UNROLL
+  for (int i = 0; i < kUserRoles; ++i) {
+    const int exponent = peaks[i] == 0 ? 0 : (__float_as_int(peaks[i]) >> 23) - 127;
+    exponents += abs(exponent);
+    found.units[i] = ldexpf(1, exponent - kPeakExponent);
+  }
+  found.needs_fp64 = exponents > kMostExponents;
+  *params.magnitudes = found;
+}
+
+// Normal data has the odd value near 0, whose lost digits are far below its neighbours' rounding.
+// Two side by side, or a far smaller one, stand for a row or a column of another magnitude.
+template <class Values>
+CUTE_DEVICE bool fit_parts(const Values& values) {
+  int doubts = 0;
+  CUTE_UNROLL
+  for (int i = 0; i < kStagedWidth; ++i) {
+    const float magnitude = fabsf(values.data()[i]);
+    if (!(magnitude < 65000.f)) doubts += 2;
+    if (magnitude < 0x1p-14f) doubts += magnitude < 0x1p-30f ? 2 : 1;
+  }
+  return doubts < 2;
+}
+
+// A thread takes eight values. Rows that a sequence lacks become zeros, as far as a tile reaches.
+template <class Value>
+CUTE_DEVICE void stage(const StageParams& params) {
+  constexpr int kLongestTile = 256;
+  int role = 0, block = blockIdx.x;
+  while (block >= params.tensors[role].blocks) block -= params.tensors[role++].blocks;
+  const auto& [whole, staged, vectors, rows, blocks] = params.tensors[role];
+  int index = block * kPassThreads + threadIdx.x;
+  const int column = vectors.take(index) * kStagedWidth, row = rows.take(index);
+  const Position at{staged.first.head + index, staged.first.row + row, column};
+  const bool needed = index < staged.heads && at.row < padded(whole.length(at.head), kLongestTile);
+  const auto* source = reinterpret_cast<const float4*>(needed ? whole.find<Value>(at) : nullptr);
+
+  if constexpr (!is_same_v<Value, float>) {
+    if (needed)
+      *reinterpret_cast<float4*>(staged.in_scratch<Value>(at)) = source ? *source : float4{};
+  } else {
+    Magnitudes& known = *params.magnitudes;
+    const float4 low = source ? source[0] : float4{}, high = source ? source[1] : float4{};
+    const float loaded[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    const float gain = 1 / known.units[role];
+    Tensor values = make_tensor<float>(Int<kStagedWidth>{});
+    Tensor nonzero = make_tensor<float>(Int<kStagedWidth>{});
+    float peak = 0;
+    CUTE_UNROLL
+    for (int i = 0; i < kStagedWidth; ++i) {
+      values.data()[i] = loaded[i] * gain;
+      nonzero.data()[i] = loaded[i] == 0 ? 1 : values.data()[i];
+      peak = fmaxf(peak, fabsf(loaded[i]));
+    }
+    if (!fit_parts(nonzero)) known.needs_fp64 = true;
+    if (needed) write_parts<fp16, kFp32Parts>(values, staged, at);
+    if (role < int(Role::grad_out) || !params.workspace.stats) return;
+
+    // The backward bounds dS by these.
+    raise_peak(known.peaks[role], peak);
+    if (role != int(Role::grad_out)) return;
+    float delta = 0;
+    if (source && column == 0) {
+      const auto [sequence, head] = head_in_batch(params.problem, at.head);
+      const Workspace& workspace = params.workspace;
+      delta =
+          fabsf(workspace.stat(workspace.first_tile(params.problem, sequence, head), at.row, 2));
+      if (!(delta < 0x1p100f)) known.needs_fp64 = true;
+    }
+    raise_peak(known.delta_peak, delta);
+  }
+}
+
+}  // namespace cute_attn::blocked
