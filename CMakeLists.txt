@@ -28,7 +28,7 @@ add_library(
   csrc/api/introspection.cpp
   csrc/api/merge.cpp
   csrc/api/tensors.cpp
-  csrc/dispatch/blocked.cpp
+  csrc/dispatch/unfused.cpp
   csrc/dispatch/launch.cpp
   csrc/dispatch/packing.cpp
   csrc/dispatch/runtime.cpp

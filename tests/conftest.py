@@ -58,9 +58,9 @@ def gpu(request):
 
 
 @pytest.fixture(params=_on_gpu(FAMILIES))
-def blocked(request):
-    """The GPU with each family's blocked kernels, which plans would pass over at a small size."""
-    yield from _use(request.param, {"variants": f"^{request.param}_blocked|mask_gradient"})
+def unfused(request):
+    """The GPU with each family's unfused kernels, which plans would pass over at a small size."""
+    yield from _use(request.param, {"variants": f"^{request.param}_unfused|mask_gradient"})
 
 
 @pytest.fixture(params=_on_gpu(KERNEL_SETS))

@@ -56,9 +56,9 @@ def only(variant, **limits):
         pytest.skip("this card cannot run the variant")
     others = [name for name in PASSES if name not in variant["name"]]
     if (
-        variant["fp32"] and variant["blocked"]
+        variant["fp32"] and variant["unfused"]
     ):  # Its backward needs the forward's scores to the bit.
-        others = [f"{variant['name'][:4]}_blocked_{name}" for name in others]
+        others = [f"{variant['name'][:4]}_unfused_{name}" for name in others]
     if "fp64_mask_gradient" in variant["name"]:  # It follows only a backward in fp64.
         others = [f"fp64_{name}" for name in others]
     return library.restricted("|".join([f"^{variant['name']}$", *others]), **limits)

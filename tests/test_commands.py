@@ -158,5 +158,5 @@ def test_profile(capsys, tmp_path):
     if "may not read" in error:
         pytest.skip("needs permission to read the GPU's counters")
     assert status == 0 and path.stat().st_size > 0
-    assert "prepare" in out and "finalize" in out and "top stalls" in out
+    assert "preprocess" in out and "postprocess" in out and "top stalls" in out
     assert " - " not in out, "a metric is missing"

@@ -22,9 +22,9 @@ SANITIZER = shutil.which("compute-sanitizer")
         ("racecheck", "kernels", "sm90_backward and not chores"),
         ("racecheck", "kernels", "chores"),
         ("racecheck", "packed", "chores"),
-        ("racecheck", "kernels", "sm90_blocked"),
-        ("racecheck", "kernels", "sm80_blocked"),
-        ("racecheck", "kernels", "not sm90 and not blocked"),
+        ("racecheck", "kernels", "sm90_unfused"),
+        ("racecheck", "kernels", "sm80_unfused"),
+        ("racecheck", "kernels", "not sm90 and not unfused"),
     ],
 )
 def test_clean(tool, file, subset):

@@ -41,7 +41,7 @@ Tensor attend(Call& call, const Problem& problem, const Tensor* lse) {
   run_forward(plan,
               {plan.problem, q.operand(), k.operand(), v.operand(), out.operand(),
                lse ? static_cast<SplitLse*>(lse->data_ptr()) : nullptr, plan.schedule,
-               plan.key_links, plan.stacking, plan.partials},
+               plan.key_skip_list, plan.gqa, plan.partials},
               scope.queue());
   return out.finish();
 }
@@ -130,10 +130,10 @@ Gradients differentiate(Call call, const Tensor& grad_out, std::optional<Tensor>
       .grad_lse = grad_lse ? static_cast<const float*>(grad_lse->data_ptr()) : nullptr,
       .sink_terms = call.sinks ? static_cast<float*>(sink_terms.data_ptr()) : nullptr,
       .workspace = plan.workspace,
-      .chores = plan.chores,
+      .pre_post = plan.pre_post,
       .schedule = plan.schedule,
-      .query_links = plan.query_links,
-      .key_links = plan.key_links};
+      .query_skip_list = plan.query_skip_list,
+      .key_skip_list = plan.key_skip_list};
   if (call.packing && call.sinks) torch::stable::zero_(sink_terms);  // For tokens of no sequence.
   Fp32MaskGradient fp32_grad_mask;
   if (sums_in_fp32)

@@ -15,7 +15,7 @@ int checked_head_dim(const char* name, const Tensor& tensor) {
   const int64_t dim = tensor.size(3);
   require_supported(dim <= kMaxHeadDim, name, " has head dim ", dim, "; on CUDA the limit is ",
                     kMaxHeadDim);
-  return padded(dim, kDimMultiple);
+  return round_up(dim, kDimMultiple);
 }
 
 int checked_length(const char* name, const Tensor& tensor) {
@@ -23,8 +23,8 @@ int checked_length(const char* name, const Tensor& tensor) {
   require_supported(length < kMaxLength, name, " has ", length, " rows; the limit is ",
                     kMaxLength - 1);
   // Tiles are counted in an int, and the smallest have 16 rows.
-  const int64_t strips = tensor.size(0) * tensor.size(1) * (tiles_in(length, 32) + 8);
-  require_supported(strips < INT32_MAX / 2, name,
+  const int64_t tiles = tensor.size(0) * tensor.size(1) * (ceil_div(length, 32) + 8);
+  require_supported(tiles < INT32_MAX / 2, name,
                     " has too many heads and rows for one call: ", tensor.size(0), " x ",
                     tensor.size(1), " x ", length, "; split the batch");
   return length;
@@ -71,7 +71,7 @@ const Value* checked_vector(const char* name, const Tensor& tensor, const Tensor
   return static_cast<const Value*>(tensor.data_ptr());
 }
 
-// Turns a problem over one long sequence into one over its pieces.
+// Turns a problem over one long sequence into one over the sequences that are packed in it.
 void unpack(Problem& problem, const Packing& packing, const Tensor& query) {
   const int64_t offsets = packing.query_offsets.numel();
   require(problem.batch == 1 && offsets > 0, "the op takes a batch of 1, and at least one offset");

@@ -39,12 +39,14 @@ Json described(const Variant& variant) {
       .add("queries", geometry.queries)
       .add("keys", geometry.keys);
   json.add("dim", geometry.dim).add("dim_v", geometry.dim_v).add("all_keys", geometry.all_keys);
-  json.add("blocked", geometry.columns > 0).add("fp32", geometry.parts > 1);
+  json.add("blocked", geometry.columns > 0)
+      .add("unfused", geometry.columns > 0)
+      .add("fp32", geometry.parts > 1);
   json.add("packed", geometry.packed)
       .add("decodes", geometry.decodes)
       .add("whole_heads", geometry.whole_heads)
       .add("defers", geometry.defers)
-      .add("does_chores", geometry.does_chores);
+      .add("does_chores", geometry.can_fuse_pre_post);
   json.add("threads", geometry.threads).add("shared_bytes", geometry.shared_bytes);
   return json;
 }
@@ -84,7 +86,8 @@ std::string explained(const Call& call, bool mask_needs_grad, bool infers) {
     if (mask_needs_grad && !backward.sums_mask_gradient())
       mask_plan = plan_mask_gradient(backward, call.mask_shape(), device);
     for (Plan* plan : {&forward, &backward}) {
-      add(*plan->variant, plan->blocks, plan->parts(), plan->place(nullptr), plan->chores.distance);
+      add(*plan->variant, plan->blocks, plan->parts(), plan->place(nullptr),
+          plan->pre_post.distance);
     }
     if (mask_plan) {
       const auto& [variant, gradient] = *mask_plan;

@@ -1,4 +1,5 @@
-// The ops behind cute_attn.merge. They take (parts, rows, dim) outputs and (parts, rows) LSEs.
+// The ops behind cute_attn.merge. They take (partials, rows, dim) outputs and (partials, rows)
+// LSEs.
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 

@@ -124,7 +124,7 @@ Input::Input(const Tensor& tensor) : tensor_(tensor) {
   if (is_addressable(tensor)) return;
   const int dim = tensor.size(3);
   tensor_ = empty_of_dtype(
-      tensor, {tensor.size(0), tensor.size(1), tensor.size(2), padded(dim, kDimMultiple)});
+      tensor, {tensor.size(0), tensor.size(1), tensor.size(2), round_up(dim, kDimMultiple)});
   if (dim % kDimMultiple != 0) torch::stable::zero_(tensor_);
   Tensor columns = leading_columns(tensor_, dim);
   torch::stable::copy_(columns, tensor);
@@ -135,7 +135,7 @@ Operand Input::operand() const { return operand_of(tensor_); }
 Output::Output(const Tensor& like, int64_t dim) : result_(empty_in_order_of(like, dim)) {
   if (is_addressable(result_)) return;
   padded_ =
-      empty_of_dtype(like, {like.size(0), like.size(1), like.size(2), padded(dim, kDimMultiple)});
+      empty_of_dtype(like, {like.size(0), like.size(1), like.size(2), round_up(dim, kDimMultiple)});
 }
 
 Operand Output::operand() const { return operand_of(padded_ ? *padded_ : result_); }

@@ -84,7 +84,7 @@ Operand operand_of(const Tensor& tensor);
 // Whether the kernels can use a (B, H, S, D) tensor where it is.
 bool is_addressable(const Tensor& tensor);
 
-// A tensor that the kernels read: itself if it is addressable, else a copy padded with zeros.
+// A tensor that the kernels read: itself if it is addressable, or else a copy padded with zeros.
 class Input {
  public:
   explicit Input(const Tensor& tensor);

@@ -14,7 +14,7 @@ struct Window {
 
   int left = kOpen;
   int right = kOpen;
-  bool bottom_right = false;  // The diagonal ends in that corner, or starts at the top left.
+  bool bottom_right = false;  // Otherwise the diagonal starts at the top left corner.
 
   // The key on the first query's diagonal.
   CUTE_ATTN_HOST_DEVICE constexpr int diagonal(int queries, int keys) const {
@@ -38,28 +38,28 @@ struct Band {
   }
 
   CUTE_ATTN_HOST_DEVICE constexpr Range clipped(Range row_range) const {
-    return {row_range.begin, lesser(row_range.end, rows)};
+    return {row_range.begin, min(row_range.end, rows)};
   }
 
-  // The columns that any of these rows sees.
+  // Returns the columns that any of these rows sees.
   CUTE_ATTN_HOST_DEVICE constexpr Range seen_by(Range row_range) const {
     const Range live = clipped(row_range);
-    return {greater(live.begin + lower, 0), live.empty() ? 0 : lesser(live.end + upper, columns)};
+    return {max(live.begin + lower, 0), live.empty() ? 0 : min(live.end + upper, columns)};
   }
 
-  // The column tiles that hold any of those.
+  // Returns the tiles of columns of which these rows see at least one element.
   CUTE_ATTN_HOST_DEVICE constexpr Range tiles_seen_by(Range row_range, int width) const {
     const Range seen = seen_by(row_range);
     if (seen.empty()) return {0, 0};
-    return {tile_of(seen.begin, width), tiles_in(seen.end, width)};
+    return {tile_of(seen.begin, width), ceil_div(seen.end, width)};
   }
 
-  // The column tiles that these rows see whole, and that therefore need no masking.
+  // Returns the tiles of columns that these rows see whole, and that therefore need no masking.
   CUTE_ATTN_HOST_DEVICE constexpr Range tiles_covered_by(Range row_range, int width) const {
-    const int begin = greater(row_range.end - 1 + lower, 0);
-    const int end = lesser(row_range.begin + upper + 1, columns);
+    const int begin = max(row_range.end - 1 + lower, 0);
+    const int end = min(row_range.begin + upper + 1, columns);
     if (row_range.end > rows || end <= begin) return {0, 0};
-    return {tiles_in(begin, width), tile_of(end, width)};
+    return {ceil_div(begin, width), tile_of(end, width)};
   }
 
   // Whether rows differ in how many columns they see.

@@ -15,22 +15,23 @@ namespace cute_attn {
 
 // Calls visit(r, c, kept) for each element of a (query, key) matrix.
 template <class Weights, class Visitor>
-CUTE_DEVICE void draw_dropout(const Weights& weights, const Dropout& dropout, const Site& site,
-                              Visitor visit) {
+CUTE_DEVICE void draw_dropout(const Weights& weights, const Dropout& dropout,
+                              const TileCoord& coord, Visitor visit) {
   constexpr int kRounds = 7;  // The fewest with which Philox passes BigCrush.
   constexpr bool kNatural = Weights::kPairedColumns;
   constexpr int kDown = kNatural ? 2 : 4, kAcross = 8 / kDown;
   const uint64_t seed = *dropout.seed;
-  const uint32_t first_row = tile_of(site.first_query + weights.row(0), 16);
-  const uint32_t first_column = tile_of(site.first_key + weights.column(0), 16) * 32 + lane_index();
+  const uint32_t first_row = tile_of(coord.first_query + weights.row(0), 16);
+  const uint32_t first_column =
+      tile_of(coord.first_key + weights.column(0), 16) * 32 + lane_index();
   const uint32_t threshold = dropout.threshold << 16;
   CUTE_UNROLL
   for (int r = 0; r < Weights::kRows; r += kDown) {
     CUTE_UNROLL
     for (int c = 0; c < Weights::kColumns; c += kAcross) {
       const PhiloxBlock block =
-          philox<kRounds>({first_column + weights.column_offset(c) * 2, uint32_t(site.head),
-                           first_row + weights.row_offset(r) / 16, uint32_t(site.batch)},
+          philox<kRounds>({first_column + weights.column_offset(c) * 2, uint32_t(coord.head),
+                           first_row + weights.row_offset(r) / 16, uint32_t(coord.batch)},
                           seed);
       CUTE_UNROLL
       for (int quarter = 0; quarter < 4; ++quarter) {
@@ -51,9 +52,10 @@ CUTE_DEVICE void draw_dropout(const Weights& weights, const Dropout& dropout, co
 
 // Zeroes the dropped weights. The gain of the others is applied to the output.
 template <class Weights>
-CUTE_DEVICE void drop_weights(const Weights& weights, const Dropout& dropout, const Site& site) {
+CUTE_DEVICE void drop_weights(const Weights& weights, const Dropout& dropout,
+                              const TileCoord& coord) {
   if (!dropout.seed) return;
-  draw_dropout(weights, dropout, site, [&](int r, int c, bool kept) {
+  draw_dropout(weights, dropout, coord, [&](int r, int c, bool kept) {
     if (!kept) weights(r, c) = 0;
   });
 }

@@ -30,16 +30,16 @@ CUTE_DEVICE void zero_saturated(const Problem& problem, const Tile& p, const Til
   }
 }
 
-// Turns `products` into the weights that multiplied V, short of dropout's gain, and `grads` into
-// the gradient of scale * q . k; or, unless through_softcap, into that of an additive mask. `grads`
-// is not touched before await_grads().
+// Turns `products` into the weights that multiplied V, without dropout's gain, and `grads` into the
+// gradient of scale * q . k. If `through_softcap` is false, `grads` becomes the gradient of an
+// additive mask. It is not touched before await_grads(), so its product may still be running.
 template <class Element, bool kGeneral, bool kRowsAreKeys, class Tile, int kQueries, class Await,
-          class Staged = NothingStaged>
+          class MaskTile = NoMaskTile>
 CUTE_DEVICE void differentiate(const Problem& problem,
                                const ScoreRule<Element, kGeneral, kRowsAreKeys>& rule,
-                               const Site& site, const QueryStats<kQueries>& stats,
+                               const TileCoord& coord, const QueryStats<kQueries>& stats,
                                const Tile& products, const Tile& grads, Await await_grads,
-                               Staged staged = {}, bool through_softcap = true) {
+                               MaskTile add_mask_tile = {}, bool through_softcap = true) {
   const auto p = rule.by_query(products), ds = rule.by_query(grads);
   auto center = [&](int r, int c, float gain) {
     ds(r, c) = centered(ds(r, c), gain, stats.delta[ds.row(r)]);
@@ -47,7 +47,7 @@ CUTE_DEVICE void differentiate(const Problem& problem,
   auto center_all = [&] { ds.for_each([&](int r, int c) { center(r, c, 1); }); };
 
   if constexpr (!kGeneral) {
-    rule.apply(products, site);
+    rule.apply(products, coord);
     recompute_probabilities<Element>(p, stats, rule.softmax_scale(problem));
     await_grads();
     center_all();
@@ -56,16 +56,16 @@ CUTE_DEVICE void differentiate(const Problem& problem,
     // Centring first lets the softcap's derivative go into it, which saves keeping a third tile.
     await_grads();
     constexpr int kRows = decltype(p)::kRows;
-    uint32_t dropped[tiles_in(Tile::kRows * Tile::kColumns, 32)] = {};
+    uint32_t dropped[ceil_div(Tile::kRows * Tile::kColumns, 32)] = {};
     if (problem.dropout.seed) {
-      draw_dropout(ds, problem.dropout, site, [&](int r, int c, bool kept) {
+      draw_dropout(ds, problem.dropout, coord, [&](int r, int c, bool kept) {
         center(r, c, kept ? problem.dropout.gain : 0);
         if (!kept) dropped[(c * kRows + r) / 32] |= 1u << (c * kRows + r) % 32;
       });
     } else {
       center_all();
     }
-    rule.apply(products, site, staged, [&](int r, int c, float derivative) {
+    rule.apply(products, coord, add_mask_tile, [&](int r, int c, float derivative) {
       if (through_softcap) ds(r, c) *= derivative;
     });
     recompute_probabilities<Element>(p, stats, rule.softmax_scale(problem));
@@ -80,22 +80,22 @@ CUTE_DEVICE void differentiate(const Problem& problem,
 }
 
 // The same in two halves, for a kernel in which different threads hold the two (query, key)
-// products. The first turns `products` into the weights. If kGeneral it also fills in `factors`:
-// probability times the softcap's derivative, negated where dropped. Otherwise the weights serve as
-// factors.
+// products. The first ping_pong `products` into the weights. If kGeneral it also fills in
+// `factors`: probability times the softcap's derivative, negated where dropped. Otherwise the
+// weights serve as factors.
 template <class Element, bool kGeneral, class Tile, int kQueries>
 CUTE_DEVICE void weights_and_factors(const Problem& problem,
                                      const ScoreRule<Element, kGeneral, false>& rule,
-                                     const Site& site, const QueryStats<kQueries>& stats,
+                                     const TileCoord& coord, const QueryStats<kQueries>& stats,
                                      const Tile& products, const Tile& factors) {
   factors.for_each([&](int r, int c) { factors(r, c) = 1; });
-  rule.apply(products, site, NothingStaged{},
+  rule.apply(products, coord, NoMaskTile{},
              [&](int r, int c, float derivative) { factors(r, c) = fmaxf(derivative, 0); });
   recompute_probabilities<Element>(products, stats, rule.softmax_scale(problem));
   factors.for_each([&](int r, int c) { factors(r, c) *= products(r, c); });
   if (kGeneral && problem.dropout.seed) {
     zero_saturated<Element>(problem, products, factors);
-    draw_dropout(products, problem.dropout, site, [&](int r, int c, bool kept) {
+    draw_dropout(products, problem.dropout, coord, [&](int r, int c, bool kept) {
       if (!kept) products(r, c) = 0, factors(r, c) = -factors(r, c);
     });
   }

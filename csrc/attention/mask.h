@@ -1,7 +1,8 @@
 // The user's mask, and the summary of it that lets kernels skip tiles.
 //
-// One pass packs the mask into bits and notes what each cell of 32 queries x 16 keys contains. From
-// the cells, another links the tiles of a kernel's own size. All keep the mask's broadcasting.
+// The summarize pass packs the mask into bits, and notes what each cell of 32 queries x 16 keys
+// contains. From the cells, a second pass builds a SkipList for a kernel's own tile size. Bits,
+// cells and lists all broadcast as the mask does.
 #pragma once
 
 #include "tile/integer.h"
@@ -19,18 +20,19 @@ struct Mask {
 
   Type type = Type::none;
   const void* data;
-  int64_t batch_stride, head_stride, query_stride, key_stride;  // 0 broadcasts. The last is 0 or 1.
-  Divisor repeat;      // Consecutive batch entries that share one of the mask's.
-  int batches, heads;  // 1 where it broadcasts.
-  int alignment;       // In bytes, of each row's start, if keys are contiguous; else 0.
+  // A stride of 0 broadcasts. The stride of the keys is 0 or 1.
+  int64_t batch_stride, head_stride, query_stride, key_stride;
+  FastDivmod repeat;   // So many consecutive batch entries use one of the mask's.
+  int batches, heads;  // A size is 1 where the mask broadcasts.
+  int alignment;  // Each row starts at a multiple of so many bytes. It is 0 if the keys broadcast.
 
-  int cell_rows, cell_columns;  // Of a plane.
+  int cell_rows, cell_columns;  // These count the cells of one (batch, head) plane.
   uint16_t* bits;               // (plane, cell column, query); set where a key is visible.
   uint8_t* cells;               // (plane, cell row, cell column)
 
   constexpr void size_summary(int queries, int keys) {
-    cell_rows = query_stride ? tiles_in(queries, kCellQueries) : 1;
-    cell_columns = key_stride ? tiles_in(keys, kCellKeys) : 1;
+    cell_rows = query_stride ? ceil_div(queries, kCellQueries) : 1;
+    cell_columns = key_stride ? ceil_div(keys, kCellKeys) : 1;
   }
 
   CUTE_ATTN_HOST_DEVICE constexpr int64_t planes() const { return int64_t{batches} * heads; }
@@ -56,7 +58,7 @@ struct Mask {
     return type == Type::element && alignment == 16;
   }
 
-  // Of a tile that was not classified.
+  // Returns the kind to assume for a tile that no skip list has classified.
   CUTE_ATTN_HOST_DEVICE constexpr TileKind any_tile() const {
     return type == Type::none      ? TileKind::open
            : type == Type::boolean ? TileKind::bits

@@ -6,12 +6,13 @@
 
 namespace cute_attn {
 
-// Bits turn into predicates several at a time, which is half the price of comparing indices. ptxas
-// does that only if it meets the word finished, hence a function of its own.
+// ptxas turns several bits of a word into predicates at once (R2P), which is half the price of
+// comparing indices. It does so only if the word arrives finished, so this is a function of its
+// own.
 template <class Scores>
 CUTE_DEVICE void hide_columns(const Scores& scores, int r, int first, uint32_t visible) {
   CUTE_UNROLL
-  for (int c = first; c < lesser(first + 32, Scores::kColumns); ++c) {
+  for (int c = first; c < min(first + 32, Scores::kColumns); ++c) {
     if (!(visible & 1u << (c - first))) scores(r, c) = -kInfinity;
   }
 }
@@ -33,17 +34,17 @@ CUTE_DEVICE void mask_band(const Scores& scores, const Band& band, int first_row
   }
 }
 
-// The rest take (query, key) scores.
+// The functions below take (query, key) scores.
 
 template <class Scores>
-CUTE_DEVICE void mask_bits(const Scores& scores, const Mask& mask, const Site& site) {
-  const int key = site.first_key + scores.column(0);
+CUTE_DEVICE void mask_bits(const Scores& scores, const Mask& mask, const TileCoord& coord) {
+  const int key = coord.first_key + scores.column(0);
   const unsigned query_step = mask.query_stride ? 1 : 0;
   const unsigned word_step = mask.key_stride ? mask.padded_queries() : 0;
   const uint16_t* words =
-      mask.bits + mask.plane(site.batch, site.head) * mask.cell_columns * mask.padded_queries() +
+      mask.bits + mask.plane(coord.batch, coord.head) * mask.cell_columns * mask.padded_queries() +
       uint64_t{word_step} * tile_of(key, Mask::kCellKeys) +
-      query_step * (site.first_query + scores.row(0));
+      query_step * (coord.first_query + scores.row(0));
   // A thread's keys keep their place in a word: they repeat with the 16 x 16 blocks.
   scores.for_each([&](int r, int c) {
     const int offset = scores.column_offset(c);
@@ -76,7 +77,7 @@ CUTE_DEVICE void add_mask_pairs(const Scores& scores, const Element* first, int6
   }
 }
 
-// Adds the values of any mask, where they exist.
+// Adds the values of a mask of any alignment, and reads nothing past its edges.
 template <class Value, class Scores>
 CUTE_DEVICE void add_mask_singly(const Scores& scores, const Value* first, int64_t query_stride,
                                  int rows, int columns) {
@@ -93,11 +94,11 @@ CUTE_DEVICE void add_mask_singly(const Scores& scores, const Value* first, int64
 }
 
 template <class Element, class Scores>
-CUTE_DEVICE void add_mask(const Scores& scores, const Mask& mask, const Site& site,
+CUTE_DEVICE void add_mask(const Scores& scores, const Mask& mask, const TileCoord& coord,
                           const Band& band) {
-  const int query = site.first_query + scores.row(0), key = site.first_key + scores.column(0);
+  const int query = coord.first_query + scores.row(0), key = coord.first_key + scores.column(0);
   const int rows = band.rows - query, columns = band.columns - key;
-  const int64_t first = mask.offset(site.batch, site.head, query, key);
+  const int64_t first = mask.offset(coord.batch, coord.head, query, key);
   const auto* elements = static_cast<const Element*>(mask.data) + first;
   const auto* floats = static_cast<const float*>(mask.data) + first;
   const bool is_fp32 = mask.type == Mask::Type::fp32;

@@ -5,8 +5,8 @@
 
 namespace cute_attn {
 
-// (batch, head, row, dim), with 16-byte aligned, contiguous rows. Strides count elements, and 0
-// broadcasts.
+// An operand is (batch, head, row, dim), with contiguous, 16-byte aligned rows. Strides count
+// elements, and a stride of 0 broadcasts.
 struct Operand {
   static constexpr int64_t kMaxRowBytes = 0xffffffff;  // A row's address is one 32-bit product.
 

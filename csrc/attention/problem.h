@@ -20,26 +20,27 @@ struct Sequence {
 };
 
 struct Dropout {
-  const uint64_t* seed = nullptr;  // On the device, so that a replayed graph draws anew.
-  uint32_t threshold = 0;          // A weight is dropped if its 16 random bits are less.
-  float gain = 1;                  // Of the weights that are kept.
+  // The seed is on the device, so that a replayed CUDA graph draws anew.
+  const uint64_t* seed = nullptr;
+  uint32_t threshold = 0;  // A weight is dropped if its 16 random bits are less.
+  float gain = 1;          // The weights that are kept are multiplied by this.
 
   static constexpr Dropout make(const uint64_t* seed, double p) {
-    return {seed, uint32_t(lesser(int(p * 65536 + 0.5), 65535)), p < 1 ? float(1 / (1 - p)) : 0};
+    return {seed, uint32_t(min(int(p * 65536 + 0.5), 65535)), p < 1 ? float(1 / (1 - p)) : 0};
   }
 };
 
 struct Problem {
   Dtype dtype;
   int batch;
-  Divisor heads;
-  Divisor group;      // Query heads per K/V head.
-  int queries, keys;  // Of the longest sequence, or the capacity of a cache.
-  int dim, dim_v;     // Multiples of 8.
+  FastDivmod heads;
+  FastDivmod group;   // The GQA group: query heads per K/V head.
+  int queries, keys;  // These are the longest sequence's, or a cache's capacity.
+  int dim, dim_v;     // Both are multiples of 8.
   float scale;
   Window window;
 
-  // The rest is for the general variants. A plain one is compiled without it.
+  // Only general variants read the options. Plain variants are compiled without them.
   Mask mask = {};
   Dropout dropout = {};
   float softcap = 0, softcap_scale = 0;  // The second is scale / softcap.

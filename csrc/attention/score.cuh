@@ -7,7 +7,7 @@ namespace cute_attn {
 
 // A kernel may have an additive mask's tile closer at hand than global memory. It then passes
 // add(scores), which returns whether it did add the tile.
-struct NothingStaged {
+struct NoMaskTile {
   template <class Scores>
   CUTE_DEVICE bool operator()(const Scores&) const {
     return false;
@@ -44,12 +44,12 @@ class ScoreRule {
   }
 
   // A softcap calls capped(query, key, derivative) for each score.
-  template <class Scores, class Staged = NothingStaged, class Capped = IgnoreDerivative>
-  CUTE_DEVICE void apply(const Scores& scores, const Site& site, Staged staged = {},
+  template <class Scores, class MaskTile = NoMaskTile, class Capped = IgnoreDerivative>
+  CUTE_DEVICE void apply(const Scores& scores, const TileCoord& coord, MaskTile add_mask_tile = {},
                          Capped capped = {}) const {
-    if constexpr (kGeneral) modify(scores, site, staged, capped);
-    const int first_row = kRowsAreKeys ? site.first_key : site.first_query;
-    const int first_column = kRowsAreKeys ? site.first_query : site.first_key;
+    if constexpr (kGeneral) modify(scores, coord, add_mask_tile, capped);
+    const int first_row = kRowsAreKeys ? coord.first_key : coord.first_query;
+    const int first_column = kRowsAreKeys ? coord.first_query : coord.first_key;
     if (!covered_.contains(tile_of(first_column, tile_width_))) {
       mask_band(scores, oriented_band(), not_hoisted(first_row), first_column);
     }
@@ -58,8 +58,8 @@ class ScoreRule {
  private:
   CUTE_DEVICE Band oriented_band() const { return kRowsAreKeys ? band_.transposed() : band_; }
 
-  template <class Scores, class Staged, class Capped>
-  CUTE_DEVICE void modify(const Scores& tile, const Site& site, Staged staged,
+  template <class Scores, class MaskTile, class Capped>
+  CUTE_DEVICE void modify(const Scores& tile, const TileCoord& coord, MaskTile add_mask_tile,
                           Capped capped) const {
     auto scores = by_query(tile);
     const Problem& problem = problem_;
@@ -77,20 +77,20 @@ class ScoreRule {
       } else {
         scores.scale(problem.scale);
       }
-      if (site.kind == TileKind::values && !staged(tile)) {
-        add_mask<Element>(scores, problem.mask, site, band_);
+      if (coord.kind == TileKind::values && !add_mask_tile(tile)) {
+        add_mask<Element>(scores, problem.mask, coord, band_);
       }
-      if (problem.slopes) add_alibi(scores, site);
+      if (problem.slopes) add_alibi(scores, coord);
     }
-    if (site.kind == TileKind::bits) mask_bits(scores, problem.mask, site);
+    if (coord.kind == TileKind::bits) mask_bits(scores, problem.mask, coord);
   }
 
   template <class Scores>
-  CUTE_DEVICE void add_alibi(const Scores& scores, const Site& site) const {
-    const float slope = problem_.slopes[site.batch * problem_.slopes_stride + site.head];
+  CUTE_DEVICE void add_alibi(const Scores& scores, const TileCoord& coord) const {
+    const float slope = problem_.slopes[coord.batch * problem_.slopes_stride + coord.head];
     const int diagonal = problem_.window.diagonal(band_.rows, band_.columns);
     const float distance =
-        site.first_query + scores.row(0) + diagonal - site.first_key - scores.column(0);
+        coord.first_query + scores.row(0) + diagonal - coord.first_key - scores.column(0);
     scores.for_each([&](int r, int c) {
       const float step = scores.row_offset(r) - scores.column_offset(c);
       scores(r, c) = fmaf(-slope, fabsf(distance + step), scores(r, c));

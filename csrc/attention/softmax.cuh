@@ -11,12 +11,14 @@ namespace cute_attn {
 
 CUTE_DEVICE bool is_far(float score) { return fabsf(score) > 256.f; }
 
-// Not fused: the row's maximum was rounded the same way, and must come out as exactly 0.
+// The product is not fused with the subtraction, because the row's maximum was rounded the same way
+// and must come out as exactly 0.
 CUTE_DEVICE float shifted(float score, float scale, float shift) {
   return __fmul_rn(score, scale) - shift;
 }
 
-// shift + rest, split near 0 too: in fp32 the rounding of one float would show in the gradients.
+// Returns shift + rest as two floats even near 0, because the rounding of a single float would show
+// in fp32 gradients.
 CUTE_DEVICE SplitLse precise_lse(float shift, double rest) {
   const float moved = is_far(shift) || rest == -kInfinity ? shift : float(shift + rest);
   return {moved, float(double{shift} - moved + rest)};
@@ -53,7 +55,7 @@ CUTE_DEVICE void exponentiate(const Scores& scores, float scale, bool any_shift,
   }
 }
 
-// Over this thread's columns.
+// Returns the maximum over this thread's columns.
 template <class Scores>
 CUTE_DEVICE float row_max(const Scores& scores, int r) {
   float peak = scores(r, 0);
@@ -62,8 +64,8 @@ CUTE_DEVICE float row_max(const Scores& scores, int r) {
   return peak;
 }
 
-// The greater of that and 0, at half the price on Hopper, which has a maximum of three integers.
-// Positive floats order as their bits do.
+// Returns max(row_max, 0) at half the price on Hopper, which has an instruction for the maximum of
+// three integers. Positive floats order as their bits do.
 template <class Scores>
 CUTE_DEVICE float positive_row_max(const Scores& scores, int r) {
   int peak = 0;
@@ -85,7 +87,7 @@ class OnlineSoftmax {
     for (int r = 0; r < kRows; ++r) reference_[r] = -kInfinity, sum_[r] = 0;
   }
 
-  // A logit with no value, in every row. Call it first.
+  // Adds a sink, which is a logit with no value, to every row. Call it before the first update.
   CUTE_DEVICE void add_sink(float logit) {
     CUTE_UNROLL
     for (int r = 0; r < kRows; ++r) {
@@ -98,16 +100,16 @@ class OnlineSoftmax {
   template <class Scores, class Rescale>
   CUTE_DEVICE void update(const Scores& scores, Rescale rescale) {
     float offset[kRows];
-    bool unsettled = false;
+    bool needs_rescale = false;
     CUTE_UNROLL
     for (int r = 0; r < kRows; ++r) {
       const float excess = positive_row_max(scores, r) * scale_ - reference_[r];
-      unsettled |= !(excess <= kHeadroom) || is_far(reference_[r]);
+      needs_rescale |= !(excess <= kHeadroom) || is_far(reference_[r]);
       offset[r] = reference_[r] * kLog2e;
     }
 
     float gain = scale_ * kLog2e;
-    if (any_lane(unsettled)) {
+    if (any_lane(needs_rescale)) {
       Factors factors;
       bool far = false;
       CUTE_UNROLL
@@ -145,7 +147,7 @@ class OnlineSoftmax {
     output.scale_rows(factors);
   }
 
-  // After normalize. `lse` points at the tile's first row, and `rows` of them exist from there.
+  // Call this after normalize. `lse` points at the tile's first row, and `rows` of them exist.
   template <class Output>
   CUTE_DEVICE void store_lse(SplitLse* lse, const Output& output, int rows) const {
     CUTE_UNROLL
@@ -167,8 +169,8 @@ class OnlineSoftmax {
   CUTE_DEVICE float unshifted(int r) const { return is_far(reference_[r]) ? 0.f : reference_[r]; }
 
   float scale_;
-  float reference_[kRows];  // In scaled units; -inf until the row meets a key.
-  float sum_[kRows];        // Of this thread's columns, until normalize.
+  float reference_[kRows];  // A scaled score, or -inf until the row meets a key.
+  float sum_[kRows];        // Until normalize, it covers only this thread's columns.
 };
 
 // Replaces (query, key) scores by the probabilities that the forward gave them.

@@ -19,9 +19,9 @@ struct alignas(16) QueryStats {
 
 constexpr int kStatsPerQuery = sizeof(QueryStats<4>) / sizeof(float) / 4;
 
-// The weights of one query in one tile are exp(score - shift) / 2^offset. `sum` is 0 if it sees
-// none of the keys. The LSE comes from `sum`, and the output's divisor from `stored_sum`: see
-// weigh_tile.
+// The weights of one query in one tile are exp(score - shift) / 2^offset. `sum` is 0 if the query
+// sees none of the tile's keys. The LSE comes from `sum`, and the output's divisor from
+// `stored_sum`; weigh_tile explains the difference.
 struct alignas(16) TileSum {
   float shift, offset, sum, stored_sum;
 };

@@ -6,7 +6,7 @@
 namespace cute_attn {
 
 // The coordinates of the tile's Matrix count from (first_query, first_key) of the sequence.
-struct Site {
+struct TileCoord {
   int batch, head;
   int first_query, first_key;
   TileKind kind;

@@ -5,9 +5,8 @@
 
 namespace cute_attn {
 
-// Weights as exp(score - shift) / 2^offset, for scaled scores up to `peak`. Offsets are multiples
-// of 16, so that the tiles of a row mostly agree on one, while the largest weight stays within
-// fp16.
+// A tile's weights are exp(score - shift) / 2^offset. Offsets are multiples of 16, so that the
+// tiles of a row mostly agree on one while the largest weight stays within fp16.
 struct TileReference {
   float shift, offset;
 };
@@ -60,7 +59,8 @@ CUTE_DEVICE auto weigh_tile(const Scores& scores, float scale) {
   return found;
 }
 
-// log2 of what turns weights under `from` into weights under `to`. Mostly 0, or else whole.
+// Returns log2 of the factor that converts weights from one reference to another. It is 0 for most
+// tiles, and otherwise a whole number.
 CUTE_DEVICE float exponent_between(const TileSum& from, const TileSum& to) {
   return (from.shift - to.shift) * kLog2e + (from.offset - to.offset);
 }
@@ -69,7 +69,7 @@ CUTE_DEVICE float factor_between(const TileSum& from, const TileSum& to) {
   return from.sum == 0 ? 1 : fast_exp2(exponent_between(from, to));
 }
 
-// The one with the higher reference, of those that saw a key.
+// Returns the tile with the higher reference. A tile that saw no key never wins.
 CUTE_DEVICE TileSum higher(const TileSum& a, const TileSum& b) {
   return b.sum != 0 && (a.sum == 0 || exponent_between(b, a) > 0) ? b : a;
 }
@@ -85,7 +85,7 @@ CUTE_DEVICE TileSum sink_as_tile(float logit) {
   return {shift, offset, weight, weight};
 }
 
-// Of a row whose weights, under this reference, add up to `total`.
+// Returns the LSE of a row whose weights, under this reference, add up to `total`.
 CUTE_DEVICE SplitLse lse_of(const TileSum& reference, double total) {
   return precise_lse(reference.shift, reference.offset * 0.6931471805599453 + log(total));
 }

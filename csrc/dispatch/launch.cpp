@@ -3,14 +3,14 @@
 #include <regex>
 #include <vector>
 
-#include "dispatch/blocked.h"
 #include "dispatch/packing.h"
 #include "dispatch/tensor_map.h"
+#include "dispatch/unfused.h"
 
 namespace cute_attn {
 namespace {
 
-int64_t scratch_limit = blocked::kScratchLimit;
+int64_t scratch_limit = unfused::kScratchLimit;
 
 std::vector<const Variant*> variants_within(const std::string& pattern, int shared_bytes) {
   const std::regex expression(pattern);
@@ -31,11 +31,11 @@ std::vector<const Variant*>& allowed_variants() {
 
 // Two launches for each chunk of heads, each with a counter of its own.
 void run_deferring_backward(const Plan& plan, BackwardParams params, Queue queue) {
-  int* tickets = plan.schedule.tickets;
+  int* tile_counter = plan.schedule.tile_counter;
   auto launch = [&](const Schedule& whole, Range heads) {
     params.schedule = whole.only(heads);
-    params.schedule.tickets = tickets++;
-    run_variant(*plan.variant, lesser(params.schedule.size(), plan.blocks), params, queue);
+    params.schedule.tile_counter = tile_counter++;
+    run_variant(*plan.variant, min(params.schedule.size(), plan.blocks), params, queue);
   };
   for (int i = 0; i < plan.deferral.chunks(); ++i) {
     const Range kv_heads = plan.deferral.chunk(i);
@@ -57,10 +57,10 @@ void summarize_mask(const Plan& plan, Queue queue) {
                                                                   : name_of(plan.problem.dtype);
   run_pass("summarize", dtype, (passes::summary_warps(mask) + kWarps - 1) / kWarps,
            passes::kMaskThreads, plan.problem, queue);
-  for (const Links& links : {plan.query_links, plan.key_links}) {
-    if (!links.data) continue;
-    run_pass("link", "tiles", mask.planes() * links.rows, passes::kMaskThreads,
-             passes::LinkParams{mask, links}, queue);
+  for (const SkipList& skip_list : {plan.query_skip_list, plan.key_skip_list}) {
+    if (!skip_list.data) continue;
+    run_pass("build", "skip_list", mask.planes() * skip_list.rows, passes::kMaskThreads,
+             passes::SkipListParams{mask, skip_list}, queue);
   }
 }
 
@@ -68,7 +68,7 @@ void summarize_mask(const Plan& plan, Queue queue) {
 
 void restrict_plans(const std::string& pattern, int shared_bytes, int64_t scratch_bytes) {
   allowed_variants() = variants_within(pattern, shared_bytes);
-  scratch_limit = scratch_bytes ? scratch_bytes : blocked::kScratchLimit;
+  scratch_limit = scratch_bytes ? scratch_bytes : unfused::kScratchLimit;
 }
 
 Plan plan_for(Pass pass, const Problem& problem, int device, Request request) {
@@ -87,15 +87,16 @@ MaskGradientPlan plan_mask_gradient(Plan& backward, MaskShape shape, int device)
 void run_forward(const Plan& plan, ForwardParams params, Queue queue) {
   if (params.problem.is_packed()) {
     pack_sequences(plan, params, queue);
-  } else if (int* tickets = params.schedule.tickets) {
-    check_cuda(cudaMemsetAsync(tickets, 0, sizeof(int), queue.stream), "clearing the schedule");
+  } else if (int* tile_counter = params.schedule.tile_counter) {
+    check_cuda(cudaMemsetAsync(tile_counter, 0, sizeof(int), queue.stream),
+               "clearing the schedule");
   }
   summarize_mask(plan, queue);
-  if (plan.is_blocked()) return run_blocked_forward(plan, params, queue);
+  if (plan.is_unfused()) return run_unfused_forward(plan, params, queue);
   run_variant(*plan.variant, plan.blocks, params, queue);
   if (params.partials.out) {
     run_pass("combine", name_of(params.problem.dtype),
-             tiles_in(params.problem.query_count(), passes::kCombineRows),
+             ceil_div(params.problem.query_count(), passes::kCombineRows),
              32 * passes::kCombineRows, params, queue);
   }
 }
@@ -104,21 +105,21 @@ void run_backward(const Plan& plan, BackwardParams params, Fp32MaskGradient grad
                   Queue queue) {
   // A small call waits for a chain of loads, which more columns at a time make shorter.
   auto is_wide = [&](int dim) {
-    return params.problem.dtype != Dtype::fp32 && dim > passes::kChoreColumns;
+    return params.problem.dtype != Dtype::fp32 && dim > passes::kPrePostColumns;
   };
-  auto run_chores = [&](std::string_view name) {
+  auto run_pre_post = [&](std::string_view name) {
     run_pass(name, name_of(params.problem.dtype),
-             tiles_in(plan.chores.strips_of_a_pass(), passes::kChoreWarps),
-             32 * passes::kChoreWarps, params, queue);
+             ceil_div(plan.pre_post.warp_tiles_of_a_pass(), passes::kPrePostWarps),
+             32 * passes::kPrePostWarps, params, queue);
   };
   if (params.problem.is_packed()) pack_sequences(plan, params, queue);
   summarize_mask(plan, queue);
-  run_chores(is_wide(params.problem.dim_v) ? "prepare_wide" : "prepare");
-  if (plan.is_blocked()) return run_blocked_backward(plan, params, grad_mask, queue);
+  run_pre_post(is_wide(params.problem.dim_v) ? "preprocess_wide" : "preprocess");
+  if (plan.is_unfused()) return run_unfused_backward(plan, params, grad_mask, queue);
   if (plan.variant->geometry.defers) return run_deferring_backward(plan, params, queue);
   if (plan.blocks > 0) run_variant(*plan.variant, plan.blocks, params, queue);
   if (params.workspace.grad_q) {
-    run_chores(is_wide(params.problem.dim) ? "finalize_wide" : "finalize");
+    run_pre_post(is_wide(params.problem.dim) ? "postprocess_wide" : "postprocess");
   }
 }
 
@@ -130,7 +131,7 @@ void run_mask_gradient(const MaskGradientPlan& plan, const BackwardParams& param
 
 void run_append(Dtype dtype, const passes::AppendParams& params, Queue queue) {
   const int rows = 2 * params.batch * params.heads * params.tokens;
-  run_pass("append", dtype == Dtype::fp32 ? "fp32" : "half", tiles_in(rows, passes::kAppendRows),
+  run_pass("append", dtype == Dtype::fp32 ? "fp32" : "half", ceil_div(rows, passes::kAppendRows),
            32 * passes::kAppendRows, params, queue);
 }
 

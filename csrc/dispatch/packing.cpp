@@ -27,8 +27,9 @@ void run_pack(const Plan& plan, std::initializer_list<Result> results, Queue que
   run_pass("pack", "sequences", 1 + kClearingBlocks, passes::kPackThreads, params, queue);
 }
 
-void make_windows(const Problem& problem, std::initializer_list<Operand*> operands) {
-  for (Operand* operand : operands) *operand = Lengths::windows(*operand, bytes_of(problem.dtype));
+void make_ragged_views(const Problem& problem, std::initializer_list<Operand*> operands) {
+  for (Operand* operand : operands)
+    *operand = Lengths::ragged_view(*operand, bytes_of(problem.dtype));
 }
 
 }  // namespace
@@ -41,7 +42,7 @@ void pack_sequences(const Plan& plan, ForwardParams& params, Queue queue) {
                    1,
                    std::bit_cast<uint64_t>(SplitLse{0, -INFINITY})};
   run_pack(plan, {result_in(problem, params.out, false, problem.dim_v), lse}, queue);
-  make_windows(problem, {&params.q, &params.out, &params.k, &params.v});
+  make_ragged_views(problem, {&params.q, &params.out, &params.k, &params.v});
 }
 
 void pack_sequences(const Plan& plan, BackwardParams& params, Queue queue) {
@@ -51,8 +52,8 @@ void pack_sequences(const Plan& plan, BackwardParams& params, Queue queue) {
             result_in(problem, params.grad_k, true, problem.dim),
             result_in(problem, params.grad_v, true, problem.dim_v)},
            queue);
-  make_windows(problem, {&params.q, &params.out, &params.grad_out, &params.grad_q, &params.k,
-                         &params.v, &params.grad_k, &params.grad_v});
+  make_ragged_views(problem, {&params.q, &params.out, &params.grad_out, &params.grad_q, &params.k,
+                              &params.v, &params.grad_k, &params.grad_v});
 }
 
 }  // namespace cute_attn

@@ -9,33 +9,33 @@
 
 namespace cute_attn {
 
-struct Strips {
+struct WorkEstimate {
   Band band;  // Its rows are the strips'.
   int height, width;
   int batch, heads, per_head;
-  Stacking stacking = {};
+  GqaPacking gqa = {};
   double steps;       // Of the mean strip.
   double unevenness;  // The longest strip over that one.
 
-  constexpr Strips(const Variant& variant, const Problem& problem, const Card& card)
-      : Strips(variant.geometry, variant.pass == Pass::backward, problem,
-               card.sms * variant.blocks_per_sm) {}
+  constexpr WorkEstimate(const Variant& variant, const Problem& problem, const Card& card)
+      : WorkEstimate(variant.geometry, variant.pass == Pass::backward, problem,
+                     card.sms * variant.blocks_per_sm) {}
 
   // Those of the second launch of a backward that defers dQ.
-  static constexpr Strips of_grad_q(const Variant& variant, const Problem& problem) {
+  static constexpr WorkEstimate of_grad_q(const Variant& variant, const Problem& problem) {
     return {
         {.queries = DeferredScores::kGradQRows, .keys = variant.geometry.keys}, false, problem, 0};
   }
 
-  constexpr Strips(const Geometry& geometry, bool by_keys, const Problem& problem,
-                   int resident_blocks) {
-    if (geometry.decodes) stacking = Stacking::make(problem, geometry.queries);
+  constexpr WorkEstimate(const Geometry& geometry, bool by_keys, const Problem& problem,
+                         int resident_blocks) {
+    if (geometry.decodes) gqa = GqaPacking::make(problem, geometry.queries);
     band = by_keys ? problem.longest_band().transposed() : problem.longest_band();
-    height = by_keys ? geometry.keys : geometry.queries / stacking.heads;
+    height = by_keys ? geometry.keys : geometry.queries / gqa.heads;
     width = by_keys ? geometry.queries : geometry.keys;
     batch = problem.batch;
-    heads = by_keys || geometry.decodes ? problem.kv_heads() * stacking.stacks : int{problem.heads};
-    per_head = tiles_in(band.rows, height);
+    heads = by_keys || geometry.decodes ? problem.kv_heads() * gqa.packs : int{problem.heads};
+    per_head = ceil_div(band.rows, height);
     sample_steps();
     if (by_keys) steps *= problem.group;
     if (geometry.whole_heads) steps *= per_head, per_head = 1, unevenness = 1;
@@ -53,19 +53,19 @@ struct Strips {
   // How long so many take, in mean strips. Uneven ones even out; equal ones come in whole waves.
   constexpr double waves(int strips, int blocks) const {
     return unevenness > 1.1 ? std::max(double(strips) / blocks, unevenness)
-                            : tiles_in(strips, blocks);
+                            : ceil_div(strips, blocks);
   }
 
  private:
   constexpr void sample_steps() {
-    const int samples = band.is_uneven() ? lesser(per_head, 16) : 1;
+    const int samples = band.is_uneven() ? min(per_head, 16) : 1;
     auto steps_of = [&](int strip) {
       return band.tiles_seen_by(tile_range(strip, height), width).size();
     };
     int total = 0, most = steps_of(0);
     for (int i = 0; i < samples; ++i) {
       const int own = steps_of((2 * i + 1) * int64_t{per_head} / (2 * samples));
-      total += own, most = greater(most, own);
+      total += own, most = max(most, own);
     }
     steps = double(total) / samples;
     unevenness = (most + 1) / (steps + 1);
@@ -76,15 +76,15 @@ struct Strips {
     constexpr int kMostWaves = 4, kStepsToCombine = 2;
     const int tiles = steps + 0.5;
     auto cost = [&](int splits) {
-      return int64_t{tiles_in(count() * splits, resident_blocks)} * (tiles_in(tiles, splits) + 1) +
+      return int64_t{ceil_div(count() * splits, resident_blocks)} * (ceil_div(tiles, splits) + 1) +
              (splits > 1 ? kStepsToCombine : 0);
     };
     int best = 1;
     for (int waves = 1; waves <= kMostWaves; ++waves) {
-      const int splits = lesser(waves * resident_blocks / count(), tiles / 2);
+      const int splits = min(waves * resident_blocks / count(), tiles / 2);
       if (splits > best && cost(splits) < 0.9 * cost(best)) best = splits;
     }
-    stacking.splits = best;
+    gqa.splits = best;
     per_head *= best;
     steps /= best;
   }

@@ -25,11 +25,12 @@ struct Extent {
                                          : batch;
     const int entry_rows = lengths.pages ? int{lengths.page_size} : lengths.rows_of_entry(rows);
     // Windows start far before their tensor, but a map's own address must exist. The fifth
-    // coordinate, always kWindow, gets back there by wrapping around 2^64.
+    // coordinate, always kRaggedRows, gets back there by wrapping around 2^64.
     const uint64_t back = lengths.starts ? bytes(operand.row_stride) : 0;
-    const uintptr_t address = reinterpret_cast<uintptr_t>(operand.data) + back * Lengths::kWindow;
+    const uintptr_t address =
+        reinterpret_cast<uintptr_t>(operand.data) + back * Lengths::kRaggedRows;
     const cuuint64_t sizes[] = {cuuint64_t(dim), cuuint64_t(entry_rows), cuuint64_t(heads),
-                                cuuint64_t(entries), Lengths::kWindow + 1};
+                                cuuint64_t(entries), Lengths::kRaggedRows + 1};
     const cuuint64_t strides[] = {bytes(operand.row_stride), bytes(operand.head_stride),
                                   bytes(operand.batch_stride),
                                   back ? (uint64_t{1} << 34) - back : 0};
@@ -90,7 +91,7 @@ sm90::BackwardParams with_tensor_maps(const BackwardParams& params, const Geomet
           q.map(params.q, geometry.queries),
           k.map(params.k, geometry.keys),
           v.map(params.v, geometry.keys),
-          params.chores.distance ? out.map(params.out, geometry.queries) : sm90::TensorMap{},
+          params.pre_post.distance ? out.map(params.out, geometry.queries) : sm90::TensorMap{},
           out.map(params.grad_out, geometry.queries),
           geometry.whole_heads ? q.map(params.grad_q, sm90::kWarpRows) : sm90::TensorMap{},
           k.map(params.grad_k, sm90::kWarpRows),
@@ -98,10 +99,10 @@ sm90::BackwardParams with_tensor_maps(const BackwardParams& params, const Geomet
           mask_map(params.problem, geometry)};
 }
 
-sm90::BlockedParams with_tensor_maps(const blocked::Params& params, const Geometry&) {
+sm90::UnfusedParams with_tensor_maps(const unfused::Params& params, const Geometry&) {
   constexpr int kBox = 64;
   // The next step of a product reads the 128 bytes beside these.
-  auto map = [&](const blocked::Source& source, int rows) {
+  auto map = [&](const unfused::Source& source, int rows) {
     return Extent{source.batch,
                   source.heads,
                   source.rows,
@@ -111,10 +112,10 @@ sm90::BlockedParams with_tensor_maps(const blocked::Params& params, const Geomet
                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B}
         .map(source.operand, rows);
   };
-  sm90::BlockedParams extended{params};
+  sm90::UnfusedParams extended{params};
   for (int i = 0; i < params.input_count; ++i) extended.input_maps[i] = map(params.inputs[i], kBox);
   for (int i = 0; i < params.input_count / 2; ++i) {
-    if (params.phase == blocked::Phase::scores) {
+    if (params.phase == unfused::Phase::scores) {
       extended.output_maps[i] = map(params.scores[i], sm90::kWarpRows);
     } else if (params.problem.dtype != Dtype::fp32) {
       extended.output_maps[i] = map(params.products[i].result, sm90::kWarpRows);

@@ -12,7 +12,7 @@ CUTE_DEVICE void append(const AppendParams& params) {
   int index = blockIdx.x * kAppendRows + warp_index();
   const AppendParams::Pair& pair = params.pairs[index % 2];
   index /= 2;
-  const int token = params.tokens.take(index), head = params.heads.take(index), batch = index;
+  const int token = params.tokens.divmod(index), head = params.heads.divmod(index), batch = index;
   if (batch >= params.batch) return;
   const int position = params.lengths.cached(batch, params.capacity) + token;
   if (position >= params.capacity) return;

@@ -1,4 +1,4 @@
-// After a forward that split the keys: makes one result of the partial ones. A warp takes a query.
+// The end of a split-KV forward: merges the splits' partial results. A warp takes a query.
 #pragma once
 
 #include "attention/softmax.cuh"
@@ -12,7 +12,7 @@ CUTE_DEVICE void combine(const ForwardParams& params) {
   using Real = Wider<Element>;
   constexpr int kInFlight = 16;  // The pass is short, so its time is that of a chain of loads.
   const Problem& problem = params.problem;
-  const int splits = params.stacking.splits;
+  const int splits = params.gqa.splits;
   const int count = problem.query_count(), index = blockIdx.x * kCombineRows + warp_index();
   if (index >= count) return;
   const int flat_head = index / problem.queries;
@@ -28,33 +28,33 @@ CUTE_DEVICE void combine(const ForwardParams& params) {
   }
   shift = lanes_max<32>(shift);
   if (shift == -kInfinity) shift = 0;
-  const Shares shares(splits, [&](int split) {
+  const LseWeights weights(splits, [&](int split) {
     const SplitLse lse = lses[split * count];
     return lse.rest == -kInfinity ? lse.rest : Real{lse.shift} - shift + lse.rest;
   });
   if (params.lse && lane_index() == 0) {
-    params.lse[index] = is_same_v<Element, float> ? precise_lse(shift, shares.lse())
-                                                  : SplitLse{shift, float(shares.lse())};
+    params.lse[index] = is_same_v<Element, float> ? precise_lse(shift, weights.lse())
+                                                  : SplitLse{shift, float(weights.lse())};
   }
 
   for (int first_column = 0; first_column < problem.dim_v; first_column += 4 * 32) {
     const int column = first_column + 4 * lane_index();
     Real sum[4] = {};
     for (int first = 0; first < splits; first += kInFlight) {
-      float4 parts[kInFlight];
+      float4 partials[kInFlight];
       CUTE_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
         const float* row =
             params.partials.out + int64_t{(first + i) * count + index} * problem.dim_v;
         const bool exists = first + i < splits && column < problem.dim_v;
-        parts[i] = exists ? *reinterpret_cast<const float4*>(row + column) : float4{};
+        partials[i] = exists ? *reinterpret_cast<const float4*>(row + column) : float4{};
       }
-      const Real own = first + int(lane_index()) < splits ? shares[first + lane_index()] : 0;
+      const Real own = first + int(lane_index()) < splits ? weights[first + lane_index()] : 0;
       CUTE_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
-        const Real share = __shfl_sync(kWholeWarp, own, i);
-        sum[0] += share * parts[i].x, sum[1] += share * parts[i].y;
-        sum[2] += share * parts[i].z, sum[3] += share * parts[i].w;
+        const Real weight = __shfl_sync(kWholeWarp, own, i);
+        sum[0] += weight * partials[i].x, sum[1] += weight * partials[i].y;
+        sum[2] += weight * partials[i].z, sum[3] += weight * partials[i].w;
       }
     }
     using Run = conditional_t<is_same_v<Element, float>, float4, uint2>;

@@ -5,7 +5,7 @@
 
 namespace cute_attn::passes {
 
-constexpr int kChoreWarps = 4, kChoreColumns = 64;
+constexpr int kPrePostWarps = 4, kPrePostColumns = 64;
 
 constexpr int kCombineRows = 4;
 
@@ -44,29 +44,29 @@ struct AppendParams {
   Pair pairs[2];  // Keys and values.
   Lengths lengths;
   int batch, capacity;
-  Divisor heads, tokens;
+  FastDivmod heads, tokens;
 };
 
 constexpr int kMaskThreads = 128;
 constexpr int kCellsPerWarp = 8;
 
 CUTE_ATTN_HOST_DEVICE constexpr int64_t summary_warps(const Mask& mask) {
-  return mask.planes() * mask.cell_rows * tiles_in(mask.cell_columns, kCellsPerWarp);
+  return mask.planes() * mask.cell_rows * ceil_div(mask.cell_columns, kCellsPerWarp);
 }
 
-struct LinkParams {
+struct SkipListParams {
   Mask mask;
-  Links links;
+  SkipList skip_list;
 };
 
 constexpr int kMergeRows = 8, kMergeThreads = 32 * kMergeRows;
 
 // All contiguous.
 struct MergeParams {
-  int parts, dim;
+  int partials, dim;
   int64_t rows;
-  const void* outs;   // (part, row, dim)
-  const float* lses;  // (part, row)
+  const void* outs;   // (partial, row, dim)
+  const float* lses;  // (partial, row)
   void* out;          // (row, dim)
   float* lse;         // (row)
   void* grad_outs;

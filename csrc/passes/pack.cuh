@@ -1,5 +1,5 @@
-// Before a pass over packed sequences. The first block makes the user's offsets safe and lists the
-// tiles; the others clear the results of tokens that belong to no sequence.
+// Runs before attention over packed sequences. The first block makes the user's offsets safe and
+// lists the work tiles. The others clear the results of tokens that belong to no sequence.
 #pragma once
 
 #include <cub/block/block_scan.cuh>
@@ -25,11 +25,11 @@ CUTE_DEVICE void scan(int count, Value value, Op op, Emit emit) {
 }
 
 CUTE_DEVICE int clamped(int offset, const Lengths& lengths) {
-  return lesser(greater(offset, 0), lengths.tokens);
+  return min(max(offset, 0), lengths.tokens);
 }
 
 CUTE_DEVICE void list_tiles(const PackParams& params) {
-  constexpr int kRanks = 64;  // Of length, for the counting sort.
+  constexpr int kRanks = 64;  // The counting sort tells so many lengths apart.
   __shared__ int places[kRanks];
   const auto& [problem, schedule, by_keys] = params.pass;
   auto band_of = [&](int batch) {
@@ -38,22 +38,21 @@ CUTE_DEVICE void list_tiles(const PackParams& params) {
   };
   auto add = [](int a, int b) { return a + b; };
   if (threadIdx.x < kRanks) places[threadIdx.x] = 0;
-  // Never none: queries that have no keys still have chores.
-  auto tiles_of = [&](int batch) {
-    return greater(tiles_in(band_of(batch).rows, params.height), 1);
-  };
+  // A sequence has at least one tile, because queries without keys need their preprocess too.
+  auto tiles_of = [&](int batch) { return max(ceil_div(band_of(batch).rows, params.height), 1); };
   scan(problem.batch, tiles_of, add, [&](int batch, int end) { params.tile_ends[batch] = end; });
 
-  // 0 for the longest. A reproducible backward needs each sequence's tiles to stay in order.
+  // The longest tiles have rank 0.
   auto rank_of = [&](PackedTile tile) {
     const int seen = band_of(tile.batch).seen_by(tile_range(tile.tile, params.height)).size();
     return kRanks - 1 - int((kRanks - 1.f) * seen / (by_keys ? problem.queries : problem.keys));
   };
+  // The dQ semaphores need each sequence's tiles to start in order, in the tail too.
   const bool keeps_order = by_keys && problem.deterministic;
   for (int index = threadIdx.x; index < schedule.tiles; index += kPackThreads) {
     const int batch =
         first_where({0, problem.batch}, [&](int i) { return params.tile_ends[i] > index; });
-    // Those that fill up the list come after all others, and so get no chores.
+    // The tiles that fill up the list come after all others, so they own no pre- or postprocess.
     PackedTile tile{problem.batch - 1, tiles_of(problem.batch - 1)};
     if (batch < problem.batch) {
       const int first = batch > 0 ? params.tile_ends[batch - 1] : 0;
@@ -75,8 +74,8 @@ CUTE_DEVICE void list_tiles(const PackParams& params) {
   }
 }
 
-// Those are the tokens before the first offset and after the last. If a sequence is longer than
-// promised there are more, and everything is cleared.
+// Strays are the tokens before the first offset and after the last. A sequence that is longer than
+// promised leaves more rows unwritten, so everything is cleared then.
 CUTE_DEVICE void clear_strays(const PackParams& params, const PackParams::Result& result) {
   const Problem& problem = params.pass.problem;
   const Lengths& lengths = result.of_keys ? problem.key_lengths : problem.query_lengths;
@@ -106,12 +105,12 @@ CUTE_DEVICE void pack(const PackParams& params) {
     }
     return;
   }
-  if (schedule.tickets && threadIdx.x == 0) *schedule.tickets = 0;
+  if (schedule.tile_counter && threadIdx.x == 0) *schedule.tile_counter = 0;
   for (int side = 0; side < 2; ++side) {
     const Lengths& lengths = side ? problem.key_lengths : problem.query_lengths;
     scan(
         problem.batch + 1, [&](int i) { return clamped(params.offsets[side][i], lengths); },
-        [](int a, int b) { return greater(a, b); },
+        [](int a, int b) { return max(a, b); },
         [&](int i, int start) { const_cast<int*>(lengths.starts)[i] = start; });
   }
   if (schedule.packed_tiles) list_tiles(params);

@@ -1,4 +1,5 @@
-// The chores that the backward does not do itself. A warp takes a strip, kColumns at a time.
+// The backward's preprocess and postprocess, for the heads whose main kernel does not fuse them. A
+// warp takes a warp tile, kColumns at a time.
 #pragma once
 
 #include "passes/config.h"
@@ -8,51 +9,51 @@ namespace cute_attn::passes {
 
 // Both passes go last to first: the backward starts on the first heads, and ends on the last, so
 // those are the ones in L2.
-CUTE_DEVICE int strips_from_the_end() { return blockIdx.x * kChoreWarps + warp_index(); }
+CUTE_DEVICE int warp_tiles_from_the_end() { return blockIdx.x * kPrePostWarps + warp_index(); }
 
-template <class Element, int kColumns = kChoreColumns>
-CUTE_DEVICE void prepare(const BackwardParams& params) {
-  const Chores& chores = params.chores;
+template <class Element, int kColumns = kPrePostColumns>
+CUTE_DEVICE void preprocess(const BackwardParams& params) {
+  const PrePost& pre_post = params.pre_post;
   const int thread = blockIdx.x * blockDim.x + threadIdx.x;
   for (int i = thread; i < params.workspace.counter_count; i += gridDim.x * blockDim.x) {
     params.workspace.counters[i] = 0;
   }
 
-  const int index = chores.strips_of_a_pass() - 1 - strips_from_the_end();
+  const int index = pre_post.warp_tiles_of_a_pass() - 1 - warp_tiles_from_the_end();
   if (index < 0) return;
-  const QueryStrip strip = chores.strip<true>(params.problem, params.workspace, index);
-  if (strip.first < 0) return;
+  const QueryWarpTile warp_tile = pre_post.warp_tile<true>(params.problem, params.workspace, index);
+  if (warp_tile.first < 0) return;
   clear_grad_q(params.workspace, index);
-  if (kColumns == kChoreColumns && params.problem.dim_v <= 32) {
-    prepare_stats<Element, 32>(params, strip);
+  if (kColumns == kPrePostColumns && params.problem.dim_v <= 32) {
+    preprocess_stats<Element, 32>(params, warp_tile);
   } else {
-    prepare_stats<Element, kColumns>(params, strip);
+    preprocess_stats<Element, kColumns>(params, warp_tile);
   }
 }
 
-template <class Element, int kColumns = kChoreColumns>
-CUTE_DEVICE void finalize(const BackwardParams& params) {
-  const Chores& chores = params.chores;
-  if (strips_from_the_end() >= chores.strips_of_a_pass()) return;
-  const QueryStrip strip = chores.strip<true>(params.problem, params.workspace,
-                                              chores.strips() - 1 - strips_from_the_end());
-  if (strip.first < 0) return;
+template <class Element, int kColumns = kPrePostColumns>
+CUTE_DEVICE void postprocess(const BackwardParams& params) {
+  const PrePost& pre_post = params.pre_post;
+  if (warp_tiles_from_the_end() >= pre_post.warp_tiles_of_a_pass()) return;
+  const QueryWarpTile warp_tile = pre_post.warp_tile<true>(
+      params.problem, params.workspace, pre_post.warp_tiles() - 1 - warp_tiles_from_the_end());
+  if (warp_tile.first < 0) return;
   if (params.workspace.run == 1) {
-    finalize_grad_q<Element, kColumns, 1>(params, strip);
+    postprocess_grad_q<Element, kColumns, 1>(params, warp_tile);
   } else {
-    finalize_grad_q<Element, kColumns, 4>(params, strip);
+    postprocess_grad_q<Element, kColumns, 4>(params, warp_tile);
   }
 }
 
-// Kernels of their own, because the registers would cost narrow heads their occupancy.
+// These are kernels of their own, because their registers would cost narrow heads their occupancy.
 template <class Element>
-CUTE_DEVICE void prepare_wide(const BackwardParams& params) {
-  prepare<Element, 2 * kChoreColumns>(params);
+CUTE_DEVICE void preprocess_wide(const BackwardParams& params) {
+  preprocess<Element, 2 * kPrePostColumns>(params);
 }
 
 template <class Element>
-CUTE_DEVICE void finalize_wide(const BackwardParams& params) {
-  finalize<Element, 2 * kChoreColumns>(params);
+CUTE_DEVICE void postprocess_wide(const BackwardParams& params) {
+  postprocess<Element, 2 * kPrePostColumns>(params);
 }
 
 }  // namespace cute_attn::passes

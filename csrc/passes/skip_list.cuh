@@ -1,4 +1,4 @@
-// Classes a kernel's tiles by their cells, and links each to the nearest visible one.
+// Builds a SkipList from the mask's cells.
 #pragma once
 
 #include "passes/config.h"
@@ -6,19 +6,19 @@
 
 namespace cute_attn::passes {
 
-// The union of the flags of one in `parts` of a tile's rows of cells.
-CUTE_DEVICE uint32_t tile_flags(const Mask& mask, const Links& links, int64_t plane, int query_tile,
-                                int key_tile, int part, int parts) {
+// Returns the union of the flags in every `warps`-th row of a tile's cells.
+CUTE_DEVICE uint32_t tile_flags(const Mask& mask, const SkipList& skip_list, int64_t plane,
+                                int query_tile, int key_tile, int warp, int warps) {
   auto cells = [](Range tile, int cell, int count) {
     return count == 1 ? Range{0, 1}
-                      : Range{tile_of(tile.begin, cell), lesser(tiles_in(tile.end, cell), count)};
+                      : Range{tile_of(tile.begin, cell), min(ceil_div(tile.end, cell), count)};
   };
   const Range rows =
-      cells(tile_range(query_tile, links.tile_queries), Mask::kCellQueries, mask.cell_rows);
+      cells(tile_range(query_tile, skip_list.tile_queries), Mask::kCellQueries, mask.cell_rows);
   const Range columns =
-      cells(tile_range(key_tile, links.tile_keys), Mask::kCellKeys, mask.cell_columns);
+      cells(tile_range(key_tile, skip_list.tile_keys), Mask::kCellKeys, mask.cell_columns);
   uint32_t flags = 0;
-  for (int row = rows.begin + part; row < rows.end; row += parts) {
+  for (int row = rows.begin + warp; row < rows.end; row += warps) {
     const uint8_t* cell = mask.cells + (plane * mask.cell_rows + row) * mask.cell_columns;
 #pragma unroll 8
     for (int column = columns.begin; column < columns.end; ++column) flags |= cell[column];
@@ -26,21 +26,21 @@ CUTE_DEVICE uint32_t tile_flags(const Mask& mask, const Links& links, int64_t pl
   return flags;
 }
 
-// A block takes a row of tiles, 32 at a time. Its warps share the rows of cells.
-CUTE_DEVICE void link(const LinkParams& params) {
+// A block takes a row of tiles, 32 at a time. Its warps divide the rows of cells.
+CUTE_DEVICE void build_skip_list(const SkipListParams& params) {
   constexpr int kWarps = kMaskThreads / 32;
   __shared__ uint32_t warp_flags[kWarps][32];
-  const auto& [mask, links] = params;
-  const int64_t plane = blockIdx.x / links.rows;
-  const int row = blockIdx.x % links.rows;
+  const auto& [mask, skip_list] = params;
+  const int64_t plane = blockIdx.x / skip_list.rows;
+  const int row = blockIdx.x % skip_list.rows;
   int carried = Visit{-1, TileKind::open}.encoded();
-  for (int first = 0; first < links.columns; first += 32) {
+  for (int first = 0; first < skip_list.columns; first += 32) {
     const int tile = first + lane_index();
-    const int query_tile = links.rows_are_keys ? tile : row,
-              key_tile = links.rows_are_keys ? row : tile;
+    const int query_tile = skip_list.rows_are_keys ? tile : row,
+              key_tile = skip_list.rows_are_keys ? row : tile;
     warp_flags[warp_index()][lane_index()] =
-        tile < links.columns
-            ? tile_flags(mask, links, plane, query_tile, key_tile, warp_index(), kWarps)
+        tile < skip_list.columns
+            ? tile_flags(mask, skip_list, plane, query_tile, key_tile, warp_index(), kWarps)
             : 0;
     __syncthreads();
     uint32_t flags = 0;
@@ -53,9 +53,9 @@ CUTE_DEVICE void link(const LinkParams& params) {
     const uint32_t visible =
         __ballot_sync(kWholeWarp, flags & Mask::kVisible) & low_bits(lane_index() + 1);
     const int nearest = __shfl_sync(kWholeWarp, Visit{tile, kind}.encoded(), 31 - __clz(visible));
-    const int link = visible ? nearest : carried;
-    if (warp_index() == 0 && tile < links.columns) links.row(plane, row)[tile] = link;
-    carried = __shfl_sync(kWholeWarp, link, 31);
+    const int entry = visible ? nearest : carried;
+    if (warp_index() == 0 && tile < skip_list.columns) skip_list.row(plane, row)[tile] = entry;
+    carried = __shfl_sync(kWholeWarp, entry, 31);
   }
 }
 

@@ -7,7 +7,7 @@
 namespace cute_attn::passes {
 
 // Up to 16 keys of one query, a bit each.
-struct Word {
+struct MaskWord {
   uint32_t visible = 0, valued = 0;
 
   CUTE_DEVICE void note(int key, uint8_t value) { visible |= uint32_t(value != 0) << key; }
@@ -21,10 +21,10 @@ struct Word {
   }
 };
 
-// 16 keys at an aligned address.
+// Reads 16 keys at an aligned address.
 template <class Value>
-CUTE_DEVICE Word whole_word(const Value* values) {
-  Word word;
+CUTE_DEVICE MaskWord whole_word(const Value* values) {
+  MaskWord word;
   CUTE_UNROLL
   for (int first = 0; first < Mask::kCellKeys; first += kVector<Value>) {
     const uint4 vector = __ldg(reinterpret_cast<const uint4*>(values + first));
@@ -49,20 +49,20 @@ CUTE_DEVICE void summarize(const Problem& problem) {
   const Mask& mask = problem.mask;
   const int64_t warp = int64_t{blockIdx.x} * (kMaskThreads / 32) + warp_index();
   if (warp >= summary_warps(mask)) return;
-  const int across = tiles_in(mask.cell_columns, kCellsPerWarp);
-  const int64_t strip = warp / across, plane = strip / mask.cell_rows;
-  const int cell_row = strip % mask.cell_rows;
+  const int across = ceil_div(mask.cell_columns, kCellsPerWarp);
+  const int64_t flat_row = warp / across, plane = flat_row / mask.cell_rows;
+  const int cell_row = flat_row % mask.cell_rows;
   const int cell_column = warp % across * kCellsPerWarp + lane_index() % kCellsPerWarp;
   const int query = cell_row * Mask::kCellQueries + lane_index() / kCellsPerWarp * kQueries;
   const int key = cell_column * Mask::kCellKeys;
   const bool exists = cell_column < mask.cell_columns;
-  const int queries = exists ? lesser(problem.queries - query, kQueries) : 0;
-  const int keys = lesser(problem.keys - key, Mask::kCellKeys);
+  const int queries = exists ? min(problem.queries - query, kQueries) : 0;
+  const int keys = min(problem.keys - key, Mask::kCellKeys);
   const Value* first =
       static_cast<const Value*>(mask.data) +
       mask.offset(plane / mask.heads * mask.repeat, plane % mask.heads, query, key);
 
-  Word words[kQueries];
+  MaskWord words[kQueries];
   if (mask.alignment == 16 && keys == Mask::kCellKeys && queries == kQueries) {
     CUTE_UNROLL
     for (int i = 0; i < kQueries; ++i) {
@@ -93,7 +93,7 @@ CUTE_DEVICE void summarize(const Problem& problem) {
   if (!exists) return;
   *reinterpret_cast<Bits*>(
       mask.bits + (plane * mask.cell_columns + cell_column) * mask.padded_queries() + query) = bits;
-  if (lane_index() < kCellsPerWarp) mask.cells[strip * mask.cell_columns + cell_column] = flags;
+  if (lane_index() < kCellsPerWarp) mask.cells[flat_row * mask.cell_columns + cell_column] = flags;
 }
 
 }  // namespace cute_attn::passes

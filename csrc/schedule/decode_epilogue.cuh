@@ -1,4 +1,5 @@
-// A decoding variant's results. Few rows are live, so they leave straight from the registers.
+// The epilogue of a decoding variant. Few rows are live, so they are stored straight from
+// registers.
 #pragma once
 
 #include "attention/softmax.cuh"
@@ -6,10 +7,10 @@
 
 namespace cute_attn {
 
-// After the softmax has normalised `output`. With a share of the keys, it goes to the combine pass.
+// `output` has been normalised. Under split-KV it is a partial result for the combine pass.
 template <class Element, class Tile, class Softmax, class Output>
-CUTE_DEVICE void store_decoded(const ForwardParams& params, const Tile& tile,
-                               const Softmax& softmax, const Output& output) {
+CUTE_DEVICE void decode_epilogue(const ForwardParams& params, const Tile& tile,
+                                 const Softmax& softmax, const Output& output) {
   const Problem& problem = params.problem;
   const Partials& partials = params.partials;
   const int64_t first = tile.split * problem.query_count() + tile.first_index(problem);

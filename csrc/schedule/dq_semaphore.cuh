@@ -1,6 +1,14 @@
-// Makes the backward reproducible: the tiles of keys add to a tile of dQ in ascending order.
+// Makes dQ deterministic: the tiles of keys add to a tile of dQ in ascending order.
 //
-// No block waits for ever, because blocks also start on a head's tiles of keys in that order.
+// Each warp's rows of a dQ tile have a semaphore, which the preprocess clears. It holds 1 + the
+// index of the last tile of keys that has added to those rows. A warp finds its predecessor, the
+// nearest earlier tile of keys that band and mask leave visible, and spins until the semaphore
+// names it. It then adds its term, waits for the addition to reach global memory, and stores its
+// own index with release order.
+//
+// The wait cannot deadlock, because a head's tiles of keys also start in ascending order: by block
+// index where each has a block, and from the tile counter where blocks are persistent. A warp's
+// predecessor is therefore running or done.
 #pragma once
 
 #include <cuda/atomic>
@@ -11,49 +19,48 @@
 
 namespace cute_attn {
 
-// Guards one warp's part of a tile of dQ. A token holds the last tile of keys that passed, plus 1.
 template <bool kGeneral>
-class Turnstile {
-  using Token = cuda::atomic_ref<int, cuda::thread_scope_device>;
+class DqSemaphore {
+  using Flag = cuda::atomic_ref<int, cuda::thread_scope_device>;
 
  public:
-  Turnstile() = default;
+  DqSemaphore() = default;
 
-  // Waits for the warp's turn. `part` tells the warps apart, in the same way in each block.
-  CUTE_DEVICE Turnstile(const BackwardParams& params, const Sequence& sequence, const Site& site,
-                        int tile_queries, int tile_keys, int part) {
+  // Waits for the predecessor. `warp` must name the same rows of the tile in every block.
+  CUTE_DEVICE DqSemaphore(const BackwardParams& params, const Sequence& sequence,
+                          const TileCoord& coord, int tile_queries, int tile_keys, int warp) {
     const Problem& problem = params.problem;
     const Workspace& workspace = params.workspace;
-    if (!kGeneral || !workspace.tokens) return;
-    const int query_tile = tile_of(site.first_query, tile_queries);
-    const int key_tile = tile_of(site.first_key, tile_keys);
+    if (!kGeneral || !workspace.semaphores) return;
+    const int query_tile = tile_of(coord.first_query, tile_queries);
+    const int key_tile = tile_of(coord.first_key, tile_keys);
     const Range seen = sequence.band.tiles_seen_by(tile_range(query_tile, tile_queries), tile_keys);
-    const auto walk = TileWalk::along<true>(seen, problem.mask, params.key_links, site.batch,
-                                            site.head, query_tile);
+    const auto walk = TileWalk::along<true>(seen, problem.mask, params.key_skip_list, coord.batch,
+                                            coord.head, query_tile);
     const Visit previous = walk.before(key_tile);
-    token_ =
-        workspace.tile_tokens(workspace.first_tile(problem, sequence, site.head) + query_tile) +
-        part;
-    passed_ = key_tile + 1;
+    flag_ = workspace.tile_semaphores(workspace.first_tile(problem, sequence, coord.head) +
+                                      query_tile) +
+            warp;
+    released_value_ = key_tile + 1;
     if (walk.has(previous)) {
-      while (any_lane(Token(*token_).load(cuda::memory_order_acquire) != previous.tile + 1)) {
+      while (any_lane(Flag(*flag_).load(cuda::memory_order_acquire) != previous.tile + 1)) {
       }
     }
   }
 
-  CUTE_DEVICE bool is_active() const { return kGeneral && passed_ != 0; }
+  CUTE_DEVICE bool is_active() const { return kGeneral && released_value_ != 0; }
 
-  // After the warp's additions.
-  CUTE_DEVICE void leave() const {
+  // Call this once the warp's additions have reached global memory.
+  CUTE_DEVICE void release() const {
     if (!is_active()) return;
     __syncwarp();
-    if (lane_index() == 0) Token(*token_).store(passed_, cuda::memory_order_release);
+    if (lane_index() == 0) Flag(*flag_).store(released_value_, cuda::memory_order_release);
     __syncwarp();
   }
 
  private:
-  int* token_ = nullptr;
-  int passed_ = 0;
+  int* flag_ = nullptr;
+  int released_value_ = 0;
 };
 
 }  // namespace cute_attn

@@ -10,20 +10,22 @@ struct MaskShape {
   int batch, heads, queries, keys;
 };
 
-// The kernel writes (splits, batch, heads, rows, columns). What is then left to sum is small: the
-// splits, which exist to fill the card, and one tile's rows or columns if the mask has only one.
+// The kernel writes (splits, batch, heads, rows, columns). torch then sums the little that is left:
+// the splits, which exist to fill the card, and one tile's rows or columns where the mask has only
+// one.
 struct MaskGradient {
   void* data;
-  bool is_fp32;  // Or of Q's dtype.
+  bool is_fp32;  // Otherwise the data has Q's dtype.
   int splits, rows, columns;
   int tile_queries, tile_keys;
-  Divisor batches, heads, query_tiles, key_tiles;                      // Of the gradient.
-  Divisor repeat, summed_heads, summed_query_tiles, summed_key_tiles;  // The terms of each tile.
+  FastDivmod batches, heads, query_tiles, key_tiles;  // These are the gradient's sizes.
+  // These count the terms that add to each tile of the gradient.
+  FastDivmod repeat, summed_heads, summed_query_tiles, summed_key_tiles;
 
   static constexpr MaskGradient make(const Problem& problem, MaskShape shape, int tile_queries,
                                      int tile_keys, int resident_blocks) {
-    const int rows = shape.queries > 1 ? problem.queries : lesser(problem.queries, tile_queries);
-    const int columns = shape.keys > 1 ? problem.keys : lesser(problem.keys, tile_keys);
+    const int rows = shape.queries > 1 ? problem.queries : min(problem.queries, tile_queries);
+    const int columns = shape.keys > 1 ? problem.keys : min(problem.keys, tile_keys);
     MaskGradient result{
         .splits = 1,
         .rows = rows,
@@ -32,13 +34,13 @@ struct MaskGradient {
         .tile_keys = tile_keys,
         .batches = shape.batch,
         .heads = shape.heads,
-        .query_tiles = tiles_in(rows, tile_queries),
-        .key_tiles = tiles_in(columns, tile_keys),
+        .query_tiles = ceil_div(rows, tile_queries),
+        .key_tiles = ceil_div(columns, tile_keys),
         .repeat = problem.batch / shape.batch,
         .summed_heads = problem.heads / shape.heads,
-        .summed_query_tiles = shape.queries > 1 ? 1 : tiles_in(problem.queries, tile_queries),
-        .summed_key_tiles = shape.keys > 1 ? 1 : tiles_in(problem.keys, tile_keys)};
-    result.splits = lesser(greater(2 * resident_blocks / result.blocks(), 1), result.terms());
+        .summed_query_tiles = shape.queries > 1 ? 1 : ceil_div(problem.queries, tile_queries),
+        .summed_key_tiles = shape.keys > 1 ? 1 : ceil_div(problem.keys, tile_keys)};
+    result.splits = min(max(2 * resident_blocks / result.blocks(), 1), result.terms());
     return result;
   }
 
@@ -54,7 +56,7 @@ struct MaskGradient {
     return summed_query_tiles * summed_key_tiles == 1;
   }
 
-  // Whether nothing is left to sum.
+  // Returns whether the kernel's result is the gradient, with nothing left to sum.
   constexpr bool is_final(MaskShape shape) const {
     return splits == 1 && rows == shape.queries && columns == shape.keys;
   }
@@ -66,21 +68,22 @@ struct MaskGradient {
   };
 
   CUTE_ATTN_HOST_DEVICE constexpr Block block(int index, const Band& band) const {
-    const int key_tile = key_tiles.take(index), query_tile = query_tiles.take(index), sheet = index;
-    const int head = heads.take(index), batch = batches.take(index);
-    const int per_split = tiles_in(terms(), splits);
+    const int key_tile = key_tiles.divmod(index), query_tile = query_tiles.divmod(index),
+              sheet = index;
+    const int head = heads.divmod(index), batch = batches.divmod(index);
+    const int per_split = ceil_div(terms(), splits);
     const bool unseen =
         sums_one_tile() &&
         !band.tiles_seen_by(tile_range(query_tile, tile_queries), tile_keys).contains(key_tile);
-    const Range share{index * per_split, unseen ? 0 : lesser((index + 1) * per_split, terms())};
-    return {sheet, batch, head, query_tile, key_tile, share};
+    const Range own_terms{index * per_split, unseen ? 0 : min((index + 1) * per_split, terms())};
+    return {sheet, batch, head, query_tile, key_tile, own_terms};
   }
 
   // Along each dim, either the block's coordinate or the term's is 0.
-  CUTE_ATTN_HOST_DEVICE constexpr Site site(const Block& block, int term) const {
-    const int key_tile = block.key_tile + summed_key_tiles.take(term);
-    const int query_tile = block.query_tile + summed_query_tiles.take(term);
-    const int head = block.head + summed_heads.take(term);
+  CUTE_ATTN_HOST_DEVICE constexpr TileCoord coord(const Block& block, int term) const {
+    const int key_tile = block.key_tile + summed_key_tiles.divmod(term);
+    const int query_tile = block.query_tile + summed_query_tiles.divmod(term);
+    const int head = block.head + summed_heads.divmod(term);
     return {block.batch * repeat + term, head, query_tile * tile_queries, key_tile * tile_keys,
             TileKind::values};
   }

@@ -24,8 +24,8 @@ struct ForwardParams {
   Operand q, k, v, out;
   SplitLse* lse;  // Null when nobody needs it.
   Schedule schedule;
-  Links key_links;
-  Stacking stacking;
+  SkipList key_skip_list;
+  GqaPacking gqa;
   Partials partials;
 };
 
@@ -37,10 +37,10 @@ struct BackwardParams {
   const float* grad_lse;  // Or null.
   float* sink_terms;      // What each query adds to its sink's gradient. Or null.
   Workspace workspace;
-  Chores chores;
+  PrePost pre_post;
   Schedule schedule;
-  Links query_links;
-  Links key_links;  // For Turnstile.
+  SkipList query_skip_list;
+  SkipList key_skip_list;  // For DqSemaphore.
   DeferredScores deferred;
 };
 
@@ -56,16 +56,17 @@ struct Geometry {
   int queries, keys;  // One tile of scores.
   int threads;
   int shared_bytes;
-  bool all_keys = false;     // It serves only calls whose keys fit one tile.
-  int columns = 0;           // Of a blocked variant's products; 0 for a fused one.
-  int parts = 1;             // Of a value; more than 1 for fp32.
-  int slice = 0;             // Columns of the head dim that it takes at a time, if not all.
-  bool packed = false;       // It serves packed sequences even as a plain variant.
-  bool decodes = false;      // It stacks heads, splits keys and reads caches.
-  bool joins_rows = false;   // It writes adjacent rows of the output as one piece.
+  bool all_keys = false;             // It serves only calls whose keys fit one tile.
+  int columns = 0;                   // Of a unfused variant's products; 0 for a fused one.
+  int parts = 1;                     // Of a value; more than 1 for fp32.
+  int slice = 0;                     // Columns of the head dim that it takes at a time, if not all.
+  bool packed = false;               // It serves packed sequences even as a plain variant.
+  bool decodes = false;              // It packs heads, splits keys and reads caches.
+  bool stores_contiguously = false;  // It writes adjacent rows of the output as one piece.
   bool whole_heads = false;  // A block of the backward takes all of a head's tiles of keys in turn.
   bool defers = false;       // It stores dS, and computes dQ in a second launch.
-  bool does_chores = false;  // See Chores. Of packed sequences if `packed`, or else of a batch.
+  bool can_fuse_pre_post =
+      false;  // See PrePost. Of packed sequences if `packed`, or else of a batch.
   bool stores_through_keys = false;  // The next K or V has to wait for the results to leave.
 
   // Whether it is a fused kernel for fp32, whose products are in fp64.

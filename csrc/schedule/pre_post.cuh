@@ -1,5 +1,5 @@
-// What one warp does for a strip of queries before the backward's products, and after them. It has
-// the loads of kColumns columns in flight at a time.
+// The backward's preprocess and postprocess of one warp tile. The warp keeps the loads of kColumns
+// columns in flight at a time.
 #pragma once
 
 #include "schedule/params.h"
@@ -7,15 +7,15 @@
 
 namespace cute_attn {
 
-// dO . O of row `r * kRowsAtOnce + lane / kLanes`, in each of its lanes' `sums[r]`.
+// Computes delta = dO . O. A lane's sums[r] is that of row r * kRowsAtOnce + lane / kLanes.
 template <class Element, int kLanes, int kColumns, class Sum, int kRounds>
-CUTE_DEVICE void sum_deltas(const BackwardParams& params, const QueryStrip& strip,
+CUTE_DEVICE void sum_deltas(const BackwardParams& params, const QueryWarpTile& warp_tile,
                             Sum (&sums)[kRounds]) {
   constexpr int kRowsAtOnce = 32 / kLanes, kStep = kLanes * kVector<Element>;
-  constexpr int kLoads = tiles_in(kColumns, kStep);
-  using Rows = StripRows<Element, kRounds, kRowsAtOnce>;
-  const Rows out(params.out, strip, lane_index() / kLanes);
-  const Rows grad_out(params.grad_out, strip, lane_index() / kLanes);
+  constexpr int kLoads = ceil_div(kColumns, kStep);
+  using Rows = WarpTileRows<Element, kRounds, kRowsAtOnce>;
+  const Rows out(params.out, warp_tile, lane_index() / kLanes);
+  const Rows grad_out(params.grad_out, warp_tile, lane_index() / kLanes);
   CUTE_NO_UNROLL
   for (int first = lane_index() % kLanes * kVector<Element>; first < params.problem.dim_v;
        first += kLoads * kStep) {
@@ -44,57 +44,58 @@ CUTE_DEVICE void sum_deltas(const BackwardParams& params, const QueryStrip& stri
 
 // Fills in the QueryStats, and the terms of the sinks' gradients.
 template <class Element, int kColumns>
-CUTE_DEVICE void prepare_stats(const BackwardParams& params, const QueryStrip& strip) {
-  constexpr int kLanes = kColumns <= 32 ? 4 : 8;  // That share a row.
-  constexpr int kRowsAtOnce = 32 / kLanes, kRounds = QueryStrip::kQueries / kRowsAtOnce;
+CUTE_DEVICE void preprocess_stats(const BackwardParams& params, const QueryWarpTile& warp_tile) {
+  constexpr int kLanes = kColumns <= 32 ? 4 : 8;  // So many lanes work on one row.
+  constexpr int kRowsAtOnce = 32 / kLanes, kRounds = QueryWarpTile::kQueries / kRowsAtOnce;
   const Problem& problem = params.problem;
   const Workspace& workspace = params.workspace;
-  const int round = lane_index() % kLanes;  // Whose results this lane stores.
-  const int query = strip.first + round * kRowsAtOnce + lane_index() / kLanes;
-  const int64_t index = problem.first_query_index(strip.sequence, strip.head) + query;
-  const bool exists = round < kRounds && query < strip.sequence.band.rows;
+  const int round = lane_index() % kLanes;  // This lane stores the results of that round.
+  const int query = warp_tile.first + round * kRowsAtOnce + lane_index() / kLanes;
+  const int64_t index = problem.first_query_index(warp_tile.sequence, warp_tile.head) + query;
+  const bool exists = round < kRounds && query < warp_tile.sequence.band.rows;
   const SplitLse lse = exists ? params.lse[index] : SplitLse{0, -kInfinity};
 
-  // The gradient of the scores is a difference with delta, which fp32 inputs want to the last bit.
+  // dS subtracts delta from a value that is nearly equal, so fp32 inputs need its sum in fp64.
   Wider<Element> sums[kRounds] = {}, delta = 0;
-  if (strip.live_rows() > 0) sum_deltas<Element, kLanes, kColumns>(params, strip, sums);
+  if (warp_tile.live_rows() > 0) sum_deltas<Element, kLanes, kColumns>(params, warp_tile, sums);
   CUTE_UNROLL
   for (int r = 0; r < kRounds; ++r) delta = r == round ? sums[r] : delta;
 
   const bool sees_keys = lse.rest != -kInfinity;
   if (params.grad_lse && sees_keys) delta -= params.grad_lse[index];
   if (round < kRounds) {
-    workspace.stat(strip.first_tile, query, 0) = lse.shift;
-    workspace.stat(strip.first_tile, query, 1) = sees_keys ? lse.rest * kLog2e : kInfinity;
-    workspace.stat(strip.first_tile, query, 2) = sees_keys ? delta : 0;
+    workspace.stat(warp_tile.first_tile, query, 0) = lse.shift;
+    workspace.stat(warp_tile.first_tile, query, 1) = sees_keys ? lse.rest * kLog2e : kInfinity;
+    workspace.stat(warp_tile.first_tile, query, 2) = sees_keys ? delta : 0;
   }
   if (params.sink_terms && exists) {
     // A sink is a key whose value is 0.
-    const float probability = expf(problem.sinks[strip.head] - lse.shift - lse.rest);
+    const float probability = expf(problem.sinks[warp_tile.head] - lse.shift - lse.rest);
     params.sink_terms[index] = sees_keys ? -probability * delta : 0;
   }
 }
 
 // Clears what the tiles of keys will add to.
 CUTE_DEVICE void clear_grad_q(const Workspace& workspace, int index) {
-  auto* vectors = reinterpret_cast<float4*>(workspace.grad_q_strip(0, 0)) +
-                  int64_t{index} * (QueryStrip::kQueries * workspace.dim / 4);
+  auto* vectors = reinterpret_cast<float4*>(workspace.grad_q_rows(0, 0)) +
+                  int64_t{index} * (QueryWarpTile::kQueries * workspace.dim / 4);
   CUTE_NO_UNROLL
-  for (int i = lane_index(); i < QueryStrip::kQueries * workspace.dim / 4; i += 32) vectors[i] = {};
-  if (workspace.tokens && lane_index() < Workspace::kTokensPerTile) {
-    const int strips_per_tile = workspace.tile_queries / QueryStrip::kQueries;
-    workspace.tile_tokens(index / strips_per_tile)[lane_index()] = 0;
+  for (int i = lane_index(); i < QueryWarpTile::kQueries * workspace.dim / 4; i += 32)
+    vectors[i] = {};
+  if (workspace.semaphores && lane_index() < Workspace::kSemaphoresPerTile) {
+    const int warp_tiles_per_tile = workspace.tile_queries / QueryWarpTile::kQueries;
+    workspace.tile_semaphores(index / warp_tiles_per_tile)[lane_index()] = 0;
   }
 }
 
 // Scales dQ's accumulators, and rounds them into the gradient.
 template <class Element, int kColumns, int kRun>
-CUTE_DEVICE void finalize_grad_q(const BackwardParams& params, const QueryStrip& strip) {
+CUTE_DEVICE void postprocess_grad_q(const BackwardParams& params, const QueryWarpTile& warp_tile) {
   using Run = conditional_t<kRun == 4, float4, float>;
   constexpr int kAtoms = kColumns / Workspace::kAtomColumns;
   CUTE_NO_UNROLL
   for (int first = 0; first < params.problem.dim; first += kColumns) {
-    const float* atoms = strip.grad_q(params.workspace) + Workspace::atom_offset(0, first, 0);
+    const float* atoms = warp_tile.grad_q(params.workspace) + Workspace::atom_offset(0, first, 0);
     Fragment<float, 1, kAtoms> sum;
     CUTE_UNROLL
     for (int i = 0; i < 4 * kAtoms; i += kRun) {
@@ -104,8 +105,8 @@ CUTE_DEVICE void finalize_grad_q(const BackwardParams& params, const QueryStrip&
       reinterpret_cast<Run&>(sum.data()[i]) =
           exists ? __ldcg(reinterpret_cast<const Run*>(run)) : Run{};
     }
-    store_strip<Element>(sum, params.problem.scale, params.grad_q, strip,
-                         {first, params.problem.dim});
+    store_warp_tile<Element>(sum, params.problem.scale, params.grad_q, warp_tile,
+                             {first, params.problem.dim});
   }
 }
 

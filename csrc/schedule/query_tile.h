@@ -1,4 +1,4 @@
-// The forward's unit of work: a tile of queries, and the tiles of keys that it meets.
+// The forward's work tile: a tile of queries, and the tiles of keys that it visits.
 #pragma once
 
 #include "attention/tile_coord.h"
@@ -7,7 +7,7 @@
 
 namespace cute_attn {
 
-// As the warp that holds `row` sees it. Only in a decoding variant do warps differ.
+// The tile as seen by the warp that holds `row`. Warps differ only under GQA packing.
 template <Geometry kGeometry, bool kGeneral>
 struct QueryTile {
   static constexpr bool kHidesTiles = kGeneral || kGeometry.decodes;
@@ -15,9 +15,10 @@ struct QueryTile {
 
   Sequence sequence;
   int head, kv_head;
-  int first_query;  // Row 0's, were this warp's head to fill the tile.
+  int first_query;  // The query of row 0, as if this warp's head filled the tile.
   int split = 0;
-  bool is_spare = false;  // The group has too few heads, so the warp repeats the last in vain.
+  // The group has no head left for this warp, which repeats the last one and stores nothing.
+  bool is_spare = false;
   TileWalk walk;
 
   CUTE_ATTN_HOST_DEVICE QueryTile(const ForwardParams& params, Work work, int row = 0)
@@ -26,39 +27,39 @@ struct QueryTile {
         kv_head(params.problem.kv_head(work.head)),
         first_query(work.tile * kGeometry.queries) {
     const Problem& problem = params.problem;
-    const Stacking& stacking = params.stacking;
+    const GqaPacking& gqa = params.gqa;
     Range tiles;
     if constexpr (kGeometry.decodes) {
-      const int level = stacking.rows.quotient(row);
-      const int member = stacking.stacks.take(work.head) * stacking.heads + level;
+      const int level = gqa.rows.quotient(row);
+      const int member = gqa.packs.divmod(work.head) * gqa.heads + level;
       kv_head = work.head;
-      head = kv_head * problem.group + lesser(member, problem.group - 1);
+      head = kv_head * problem.group + min(member, problem.group - 1);
       is_spare = member >= problem.group;
-      split = stacking.splits.take(work.tile);
-      first_query = (work.tile - level) * stacking.rows;
+      split = gqa.splits.divmod(work.tile);
+      first_query = (work.tile - level) * gqa.rows;
       const Band& band = sequence.band;
-      tiles = share_of(band.tiles_seen_by(tile_range(work.tile, stacking.rows), kGeometry.keys),
-                       split, stacking.splits);
+      tiles = even_split(band.tiles_seen_by(tile_range(work.tile, gqa.rows), kGeometry.keys), split,
+                         gqa.splits);
     } else {
       tiles = sequence.band.tiles_seen_by(tile_range(work.tile, kGeometry.queries), kGeometry.keys);
     }
-    walk = TileWalk::along<kGeneral>(tiles, problem.mask, params.key_links, work.batch, head,
+    walk = TileWalk::along<kGeneral>(tiles, problem.mask, params.key_skip_list, work.batch, head,
                                      work.tile);
   }
 
-  // For a kernel that must take one step. A mask or a cache may hide NaN in any tile, so with none
-  // to visit it goes past the last key.
+  // Returns the first visit for a kernel that always takes one step. A mask or a cache may hide NaN
+  // in any tile, so if there is none to visit, that step lies past the last key.
   CUTE_ATTN_HOST_DEVICE Visit first_step() const {
     if constexpr (!kHidesTiles) return walk.first_or_masked();
     const Visit visit = walk.first();
     return walk.has(visit) ? visit
-                           : Visit{tiles_in(sequence.band.columns, kGeometry.keys), TileKind::open};
+                           : Visit{ceil_div(sequence.band.columns, kGeometry.keys), TileKind::open};
   }
   CUTE_ATTN_HOST_DEVICE Visit step_after(Visit visit) const {
-    return walk.before(kHidesTiles ? lesser(visit.tile, walk.tiles().end) : visit.tile);
+    return walk.before(kHidesTiles ? min(visit.tile, walk.tiles().end) : visit.tile);
   }
 
-  // The queries in some of the tile's rows.
+  // Returns the queries in these rows of the tile.
   CUTE_ATTN_HOST_DEVICE Range queries(Range rows) const {
     return sequence.band.clipped({first_query + rows.begin, first_query + rows.end});
   }
@@ -68,21 +69,21 @@ struct QueryTile {
     return is_spare ? 0 : sequence.band.rows - first_query;
   }
 
-  // Row 0's place in the arrays that have a value for each query.
+  // Returns row 0's index in the arrays that have a value for each query.
   CUTE_ATTN_HOST_DEVICE int64_t first_index(const Problem& problem) const {
     return problem.first_query_index(sequence, head) + first_query;
   }
 
-  CUTE_ATTN_HOST_DEVICE Site site(Visit visit) const {
+  CUTE_ATTN_HOST_DEVICE TileCoord coord(Visit visit) const {
     return {sequence.batch, head, first_query, visit.tile * kGeometry.keys, visit.kind};
   }
 
-  // The first split's softmax counts the sink.
+  // Under split-KV, only the first split counts the sink.
   CUTE_ATTN_HOST_DEVICE bool has_sink(const Problem& problem) const {
     return kGeneral && problem.sinks && split == 0;
   }
 
-  // One of the keys, or of the values; null if it does not exist.
+  // Returns a row of K or V, or null if it does not exist.
   template <class Element>
   CUTE_ATTN_HOST_DEVICE Element* key_row(const Problem& problem, const Operand& operand,
                                          int key) const {

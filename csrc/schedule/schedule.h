@@ -1,4 +1,4 @@
-// The order in which blocks take tiles.
+// The tile scheduler: the order in which blocks take work tiles.
 #pragma once
 
 #include "tile/integer.h"
@@ -17,32 +17,34 @@ struct PackedTile {
 // each head starts with its longest tile. The last `tail_heads` run interleaved instead: the launch
 // then ends on short tiles only, and the SMs finish together.
 struct Schedule {
-  Divisor batch, heads, tiles, tail_heads;
+  FastDivmod batch, heads, tiles, tail_heads;
   bool last_tile_first;
   Range taken;  // The heads of this launch, counted through the batch.
-  // Blocks that outlive a tile draw further ones from this counter, which starts at 0 and belongs
-  // to one launch. Without it they take every gridDim-th.
-  int* tickets = nullptr;
-  // Even a block's first tile is drawn. Tiles then start in order, however few blocks are resident.
+  // Persistent blocks draw further tiles from this counter, which starts at 0 and belongs to one
+  // launch. If it is null, a block takes every gridDim-th tile.
+  int* tile_counter = nullptr;
+  // If set, a block draws even its first tile. Tiles then start in order however few blocks are
+  // resident, which the waits between blocks rely on.
   bool strictly_ordered = false;
-  // A head runs for the whole batch before the next: for a bias that the batch shares.
+  // If set, a head runs for the whole batch before the next head does, so that a bias which
+  // broadcasts over the batch stays in L2.
   bool batch_inside = false;
-  // Packed sequences count as one batch entry, whose tiles the pack pass lists twice: sequence by
-  // sequence, and longest first for the tail. Tiles past a sequence's end fill up the lists.
+  // Packed sequences count as one batch entry. The pack pass lists their tiles twice: sequence by
+  // sequence, and longest first for the tail. Tiles past the last sequence's end fill up the lists.
   PackedTile* packed_tiles = nullptr;
 
   static constexpr Schedule make(int batch, int heads, int tiles, bool uneven, bool last_tile_first,
                                  int resident_blocks) {
-    // Enough short tiles to level a longest tile's head start.
+    // So many waves of short tiles make up for a longest tile that starts late.
     constexpr int kTailWaves = 3;
-    const int tail = uneven ? tiles_in(kTailWaves * resident_blocks, tiles) : 1;
-    return {batch, heads, tiles, lesser(tail, batch * heads), last_tile_first, {0, batch * heads}};
+    const int tail = uneven ? ceil_div(kTailWaves * resident_blocks, tiles) : 1;
+    return {batch, heads, tiles, min(tail, batch * heads), last_tile_first, {0, batch * heads}};
   }
 
   constexpr Schedule only(Range some_heads) const {
     Schedule part = *this;
     part.taken = some_heads;
-    part.tail_heads = lesser(tail_heads, some_heads.size());
+    part.tail_heads = min(tail_heads, some_heads.size());
     return part;
   }
 

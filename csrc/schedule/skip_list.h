@@ -11,21 +11,22 @@ struct Visit {
   TileKind kind;
 
   CUTE_ATTN_HOST_DEVICE constexpr int encoded() const { return tile * 4 + int(kind); }
-  CUTE_ATTN_HOST_DEVICE static constexpr Visit decoded(int link) {
-    return {link >> 2, TileKind(link & 3)};
+  CUTE_ATTN_HOST_DEVICE static constexpr Visit decoded(int entry) {
+    return {entry >> 2, TileKind(entry & 3)};
   }
 };
 
-// For each tile of a row of tiles, the nearest one at or before it that the mask leaves visible.
-struct Links {
-  int* data;  // (plane, row, column) of encoded visits; null if tiles are not skipped.
+// For each tile in a row of tiles, the list names the nearest one at or before it that the mask
+// leaves visible.
+struct SkipList {
+  int* data;  // Encoded visits, as (plane, row, column). It is null if no tile is skipped.
   bool rows_are_keys;
   int tile_queries, tile_keys;
   int rows, columns;  // One row serves all if the mask broadcasts along them.
 
-  static constexpr Links make(const Mask& mask, bool rows_are_keys, int queries, int keys,
-                              int tile_queries, int tile_keys) {
-    const int query_tiles = tiles_in(queries, tile_queries), key_tiles = tiles_in(keys, tile_keys);
+  static constexpr SkipList make(const Mask& mask, bool rows_are_keys, int queries, int keys,
+                                 int tile_queries, int tile_keys) {
+    const int query_tiles = ceil_div(queries, tile_queries), key_tiles = ceil_div(keys, tile_keys);
     const int rows =
         rows_are_keys ? (mask.key_stride ? key_tiles : 1) : (mask.query_stride ? query_tiles : 1);
     return {nullptr,   rows_are_keys, tile_queries,

@@ -7,19 +7,19 @@
 
 namespace cute_attn {
 
-// Along one row of tiles, last to first.
+// Walks one row of tiles, from the last to the first.
 class TileWalk {
  public:
   TileWalk() = default;
-  CUTE_ATTN_HOST_DEVICE constexpr TileWalk(Range tiles, const int* links, TileKind unlinked)
-      : tiles_(tiles), links_(links), unlinked_(unlinked) {}
+  CUTE_ATTN_HOST_DEVICE constexpr TileWalk(Range tiles, const int* skip_list, TileKind unlisted)
+      : tiles_(tiles), skip_list_(skip_list), unlisted_(unlisted) {}
 
   template <bool kGeneral>
   CUTE_ATTN_HOST_DEVICE static constexpr TileWalk along(Range tiles, const Mask& mask,
-                                                        const Links& links, int batch, int head,
-                                                        int row) {
+                                                        const SkipList& skip_list, int batch,
+                                                        int head, int row) {
     if (!kGeneral) return {tiles, nullptr, TileKind::open};
-    return {tiles, links.row(mask.plane(batch, head), row), mask.any_tile()};
+    return {tiles, skip_list.row(mask.plane(batch, head), row), mask.any_tile()};
   }
 
   CUTE_ATTN_HOST_DEVICE constexpr Range tiles() const { return tiles_; }
@@ -27,41 +27,42 @@ class TileWalk {
   CUTE_ATTN_HOST_DEVICE constexpr Visit first() const { return before(tiles_.end); }
 
   CUTE_ATTN_HOST_DEVICE constexpr Visit before(int tile) const {
-    if (links_ && tile > tiles_.begin) return Visit::decoded(links_[tile - 1]);
-    return {tile - 1, unlinked_};
+    if (skip_list_ && tile > tiles_.begin) return Visit::decoded(skip_list_[tile - 1]);
+    return {tile - 1, unlisted_};
   }
 
-  // The visit of this very tile; its index is negative if the walk passes it by.
+  // Returns the visit of exactly this tile. Its index is negative if the walk skips the tile.
   CUTE_ATTN_HOST_DEVICE constexpr Visit at(int tile) const {
-    const Visit visit = tiles_.contains(tile) ? before(tile + 1) : Visit{-1, unlinked_};
-    return visit.tile == tile ? visit : Visit{-1, unlinked_};
+    const Visit visit = tiles_.contains(tile) ? before(tile + 1) : Visit{-1, unlisted_};
+    return visit.tile == tile ? visit : Visit{-1, unlisted_};
   }
 
-  // The first of the visited tiles that lead up to `tile` with no gap.
+  // Returns the first of the consecutive visited tiles that end with `tile`.
   CUTE_ATTN_HOST_DEVICE constexpr int start_of_run(int tile) const {
-    if (!links_) return tiles_.begin;
+    if (!skip_list_) return tiles_.begin;
     while (at(tile - 1).tile >= 0) --tile;
     return tile;
   }
 
-  // For a kernel that must take one step: a walk with no tile starts on one that is all masked.
+  // A kernel that always takes one step starts an empty walk on a tile that the band hides.
   CUTE_ATTN_HOST_DEVICE constexpr Visit first_or_masked() const {
     const Visit visit = first();
-    return has(visit) ? visit : Visit{tiles_.begin, unlinked_};
+    return has(visit) ? visit : Visit{tiles_.begin, unlisted_};
   }
 
  private:
   Range tiles_;
-  const int* links_;
-  TileKind unlinked_;
+  const int* skip_list_;
+  TileKind unlisted_;
 };
 
-// The backward's walk for one tile of keys: the tiles of queries in each head of its group.
-// Without a mask it may go first to last: under a causal band, a block that starts later then
-// starts further on, where the others have got to, and finds their tiles in L2.
+// The backward's walk for one tile of keys: the tiles of queries in each head of its GQA group.
+//
+// Without a mask it may ascend. Under a causal band, a block that starts later then also starts
+// further on, where the other blocks have got to, and finds their Q and dO in L2.
 template <bool kGeneral, bool kAscending = false>
 class QueryWalk {
-  static_assert(!(kGeneral && kAscending), "links point backwards");
+  static_assert(!(kGeneral && kAscending), "a skip list points backwards");
 
  public:
   struct Step {
@@ -69,10 +70,10 @@ class QueryWalk {
     Visit visit;
   };
 
-  CUTE_ATTN_HOST_DEVICE constexpr QueryWalk(const Problem& problem, const Links& links, Work keys,
-                                            Range tiles)
+  CUTE_ATTN_HOST_DEVICE constexpr QueryWalk(const Problem& problem, const SkipList& skip_list,
+                                            Work keys, Range tiles)
       : mask_(problem.mask),
-        links_(links),
+        skip_list_(skip_list),
         keys_(keys),
         heads_(tile_range(keys.head, tiles.empty() ? 0 : int{problem.group})),
         tiles_(tiles) {}
@@ -82,8 +83,8 @@ class QueryWalk {
 
   CUTE_ATTN_HOST_DEVICE constexpr Step after(Step step) const {
     const TileWalk walk = in_head(step.head);
-    // A reproducible backward keeps blocks behind each other. Were the heads outside, each would
-    // take as long as the one that sees most queries.
+    // The dQ semaphores keep blocks behind each other. If the heads were the outer loop, every
+    // block would take as long as the one that sees most queries.
     if (kGeneral && mask_.heads <= 1) {
       if (step.head + 1 < heads_.end) return {step.head + 1, step.visit};
       const Visit next = walk.before(step.visit.tile);
@@ -97,7 +98,7 @@ class QueryWalk {
 
  private:
   CUTE_ATTN_HOST_DEVICE constexpr TileWalk in_head(int head) const {
-    return TileWalk::along<kGeneral>(tiles_, mask_, links_, keys_.batch, head, keys_.tile);
+    return TileWalk::along<kGeneral>(tiles_, mask_, skip_list_, keys_.batch, head, keys_.tile);
   }
 
   CUTE_ATTN_HOST_DEVICE constexpr Step first_from(int head) const {
@@ -109,7 +110,7 @@ class QueryWalk {
   }
 
   const Mask& mask_;
-  const Links& links_;
+  const SkipList& skip_list_;
   Work keys_;
   Range heads_, tiles_;
 };

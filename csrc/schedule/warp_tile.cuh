@@ -6,17 +6,18 @@
 
 namespace cute_attn {
 
-// Some of a strip's rows, from `first` on in steps of kStep. Rows past the end repeat the last.
+// Addresses kCount rows of a warp tile, from `first` on in steps of kStep. Rows past the end repeat
+// the last, so that loads need no predicate.
 template <class Element, int kCount, int kStep>
-class StripRows {
+class WarpTileRows {
  public:
-  CUTE_DEVICE StripRows(const Operand& operand, const RowStrip& strip, int first) {
-    Element* top =
-        operand.row<Element>(strip.span.entry, strip.head, strip.span.first_row + strip.first);
+  CUTE_DEVICE WarpTileRows(const Operand& operand, const WarpTile& warp_tile, int first) {
+    Element* top = operand.row<Element>(warp_tile.span.entry, warp_tile.head,
+                                        warp_tile.span.first_row + warp_tile.first);
     const unsigned row_bytes = operand.row_stride * sizeof(Element);
     CUTE_UNROLL
     for (int r = 0; r < kCount; ++r) {
-      const unsigned row = lesser(first + r * kStep, strip.live_rows() - 1);
+      const unsigned row = min(first + r * kStep, warp_tile.live_rows() - 1);
       starts_[r] = reinterpret_cast<char*>(top) + uint64_t{row} * row_bytes;
     }
   }
@@ -30,17 +31,18 @@ class StripRows {
   char* starts_[kCount];
 };
 
-// Scales an accumulator, and rounds it into those of `columns` that it reaches.
+// Scales an accumulator, rounds it, and stores it from `columns.begin` on, up to `columns.end`.
 template <class Element, class Sum>
-CUTE_DEVICE void store_strip(Sum& sum, float scale, const Operand& operand, const RowStrip& strip,
-                             Range columns) {
+CUTE_DEVICE void store_warp_tile(Sum& sum, float scale, const Operand& operand,
+                                 const WarpTile& warp_tile, Range columns) {
   const int row = lane_index() / kQuad;
   const int column = columns.begin + lane_index() % kQuad * kVector<Element>;
-  const StripRows<Element, 2, 8> rows(operand, strip, row);
+  const WarpTileRows<Element, 2, 8> rows(operand, warp_tile, row);
   as_matrix<16, 16>(sum, 0, 0).scale(scale);
   for_each_row_vector(rounded<Element>(sum), [&](int r, int further, uint4 vector) {
     uint4* target = rows.vector(r, column, further);
-    if (row + 8 * r < strip.live_rows() && column + further < columns.end) __stcg(target, vector);
+    if (row + 8 * r < warp_tile.live_rows() && column + further < columns.end)
+      __stcg(target, vector);
   });
 }
 

@@ -6,28 +6,29 @@
 
 namespace cute_attn {
 
-// dQ accumulates in the order of the MMA fragments, so that a warp's additions are contiguous: 16 x
-// 8 atoms in row-major order, and inside an atom each lane's four values in runs of `run`.
+// dQ accumulates in the order of the MMA fragments, so that a warp's additions are contiguous: the
+// 16 x 8 atoms are in row-major order, and inside an atom each lane's four values come in runs of
+// `run`.
 struct Workspace {
   static constexpr int kAtomRows = 16, kAtomColumns = 8, kAtomSize = kAtomRows * kAtomColumns;
-  static constexpr int kTokensPerTile = 8;
+  static constexpr int kSemaphoresPerTile = 8;
 
   float* stats;   // (tile) of QueryStats<tile_queries>
   float* grad_q;  // (tile, tile_queries / 16, dim / 8, atom)
   // The same for each block that takes whole heads: (block, head of the group, tile).
   float* carried;
-  int* tokens;    // (tile, warp), for Turnstile; null if the order of additions is free.
-  int* counters;  // All that the launches need to start at 0.
+  int* semaphores;  // (tile, warp); null unless dQ must be deterministic.
+  int* counters;    // All that the launches need to start at 0.
   int counter_count;
-  Divisor tile_queries;
-  int tiles;  // Of one head: of one batch entry, or of all packed sequences.
-  int dim;    // Padded to the kernel's head dim; 0 if the kernel writes dQ itself.
+  FastDivmod tile_queries;
+  int tiles;  // One head has so many, in a batch entry or in all packed sequences.
+  int dim;    // The kernel's head dim, or 0 if the kernel writes dQ itself.
   int run;    // 1 for scalar additions, 4 for vector additions.
 
   static constexpr Workspace make(const Problem& problem, int tile_queries, int dim, int run) {
     const int tiles = problem.is_packed()
                           ? problem.query_lengths.tokens / tile_queries + problem.batch
-                          : tiles_in(problem.queries, tile_queries);
+                          : ceil_div(problem.queries, tile_queries);
     return {.tile_queries = tile_queries, .tiles = tiles, .dim = dim, .run = run};
   }
 
@@ -35,7 +36,8 @@ struct Workspace {
     return int64_t{problem.is_packed() ? 1 : problem.batch} * problem.heads * tiles;
   }
 
-  // A packed sequence starts a tile of its own; one more for each sequence before it leaves room.
+  // Each packed sequence starts a tile of its own. One spare tile for each earlier sequence leaves
+  // room for that.
   CUTE_ATTN_HOST_DEVICE constexpr int packed_tile(int batch, int first_token) const {
     return tile_queries.quotient(first_token) + batch;
   }
@@ -51,22 +53,22 @@ struct Workspace {
     return stats + tile * (tile_queries * kStatsPerQuery);
   }
 
-  // A query's entry in one of the arrays of its QueryStats.
+  // Returns a query's entry in one of the arrays of its QueryStats.
   CUTE_ATTN_HOST_DEVICE float& stat(int64_t first_tile, int query, int array) const {
-    const int within = tile_queries.take(query);
+    const int within = tile_queries.divmod(query);
     return tile_stats(first_tile + query)[array * tile_queries + within];
   }
 
-  CUTE_ATTN_HOST_DEVICE int* tile_tokens(int64_t tile) const {
-    return tokens + tile * kTokensPerTile;
+  CUTE_ATTN_HOST_DEVICE int* tile_semaphores(int64_t tile) const {
+    return semaphores + tile * kSemaphoresPerTile;
   }
 
-  // The strip of atoms that starts at `query`, a multiple of 16.
-  CUTE_ATTN_HOST_DEVICE float* grad_q_strip(int64_t first_tile, int query) const {
+  // Returns the row of atoms that starts at `query`, a multiple of 16.
+  CUTE_ATTN_HOST_DEVICE float* grad_q_rows(int64_t first_tile, int query) const {
     return grad_q + (first_tile * tile_queries + query) * dim;
   }
 
-  // The distance from a strip to the atom that holds (row, column).
+  // Returns the distance from a row of atoms to the atom that holds (row, column).
   CUTE_ATTN_HOST_DEVICE static constexpr int atom_offset(unsigned row, unsigned column, int dim) {
     return row / kAtomRows * kAtomRows * dim + column / kAtomColumns * kAtomSize;
   }

@@ -29,8 +29,8 @@ struct BackwardShared {
 
 // Adds a (queries, dim) accumulator to the workspace, 128 contiguous bytes an instruction.
 template <int kDim, class Grad>
-CUTE_DEVICE void add_grad_q(float* strip, const Grad& grad) {
-  float* first = strip + Workspace::atom_offset(grad.row(0), grad.column(0), kDim) + lane_index();
+CUTE_DEVICE void add_grad_q(float* rows, const Grad& grad) {
+  float* first = rows + Workspace::atom_offset(grad.row(0), grad.column(0), kDim) + lane_index();
   grad.for_each([&](int r, int c) {
     const int atom = Workspace::atom_offset(grad.row_offset(r), grad.column_offset(c), kDim);
     atomicAdd(first + atom + Workspace::offset_in_atom(0, r % 2 * 2 + c % 2, 1), grad(r, c));
@@ -51,10 +51,11 @@ CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
   const Sequence sequence = problem.sequence<kGeneral>(batch);
   const Band& band = sequence.band;
   const Range keys = tile_range(work.tile, kKeys);
-  // Whoever writes dQ must write its zeros too.
-  const Range query_tiles = kConfig.all_keys ? Range{0, tiles_in(band.rows, kQueries)}
+  // A variant that writes dQ itself visits all queries, because those that see no key need their
+  // zeros.
+  const Range query_tiles = kConfig.all_keys ? Range{0, ceil_div(band.rows, kQueries)}
                                              : band.transposed().tiles_seen_by(keys, kQueries);
-  const QueryWalk<kGeneral> walk(problem, params.query_links, work, query_tiles);
+  const QueryWalk<kGeneral> walk(problem, params.query_skip_list, work, query_tiles);
   auto step = walk.first();
 
   auto key_rows = [&](const Operand& operand, int dim) {
@@ -86,7 +87,8 @@ CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
   Tensor tVrdV = KeyMma::template zeros<kKeys, kConfig.dim_v>();  // ((2, 2), keys, dim_v)
 
   for (int stage = 0; walk.has(step); stage ^= kConfig.stages - 1) {
-    const Site site{batch, step.head, step.visit.tile * kQueries, keys.begin, step.visit.kind};
+    const TileCoord coord{batch, step.head, step.visit.tile * kQueries, keys.begin,
+                          step.visit.kind};
     const auto next = walk.after(step);
     auto& sQ = shared.q[stage];
     auto& sdO = shared.grad_out[stage];
@@ -96,7 +98,7 @@ CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
     Tensor tSrP = ScoreMma::template zeros<kKeys, kQueries>();  // ((2, 2), keys, queries)
     Tensor tSrdS = ScoreMma::template zeros<kKeys, kQueries>();
     ScoreMma::multiply_add(tSrP, shared.k.view(), sQ.view());
-    differentiate(problem, rule, site, shared.stats[stage], ScoreMma::matrix(tSrP),
+    differentiate(problem, rule, coord, shared.stats[stage], ScoreMma::matrix(tSrP),
                   ScoreMma::matrix(tSrdS),
                   [&] { ScoreMma::multiply_add(tSrdS, shared.v.view(), sdO.view()); });
 
@@ -123,10 +125,10 @@ CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
       Tensor grad_q = rounded<Element>(tQrdQ);
       store_pairs(QueryMma::matrix(grad_q), query_rows(params.grad_q, problem.dim, step));
     } else {
-      const Turnstile<kGeneral> turnstile(params, sequence, site, kQueries, kKeys, warp_index());
-      add_grad_q<kDim>(params.workspace.grad_q_strip(first_tile(site.head), site.first_query),
+      const DqSemaphore<kGeneral> semaphore(params, sequence, coord, kQueries, kKeys, warp_index());
+      add_grad_q<kDim>(params.workspace.grad_q_rows(first_tile(coord.head), coord.first_query),
                        QueryMma::matrix(tQrdQ));
-      turnstile.leave();
+      semaphore.release();
     }
     step = next;
   }

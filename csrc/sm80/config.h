@@ -15,7 +15,7 @@ struct ForwardConfig {
   int dim, dim_v = dim;
   int queries, keys;
   int warps;
-  // So many are stacked along the queries. Those beside them repeat their scores, and share the
+  // So many are of_row along the queries. Those beside them repeat their scores, and share the
   // columns of an output that is too wide for one warp's registers.
   int query_warps = warps;
   bool q_in_registers = false;
@@ -56,7 +56,7 @@ struct ShortForwardConfig {
 };
 
 // A warp's own rows, and those that it meets in a step: one for each lane.
-constexpr int kFp64Strip = Stacking::kWarpRows, kFp64Tile = 32;
+constexpr int kFp64Rows = GqaPacking::kWarpRows, kFp64Columns = 32;
 
 template <class Params_, Pass kPass>
 struct Fp64Config {
@@ -68,14 +68,14 @@ struct Fp64Config {
   int blocks_per_sm;
 
   constexpr Geometry geometry() const {
-    // The backward's strips run both ways, and two of them share a tile's statistics and links.
+    // The backward's strips run both ways, and two of them share a tile's statistics and skip_list.
     return {.dim = dim,
             .dim_v = dim,
-            .queries = kPass == Pass::backward ? kFp64Tile : kFp64Strip,
-            .keys = kFp64Tile,
+            .queries = kPass == Pass::backward ? kFp64Columns : kFp64Rows,
+            .keys = kFp64Columns,
             .threads = 32,
             .shared_bytes = 0,
-            .parts = blocked::kFp32Parts,
+            .parts = unfused::kFp32Parts,
             .slice = slice,
             .decodes = kPass == Pass::forward};
   }
@@ -92,7 +92,7 @@ struct BackwardConfig {
   int dim, dim_v = dim;
   int queries, keys;
   int warps;
-  // How many warps are stacked along the rows of each product; the rest share its columns.
+  // How many warps are of_row along the rows of each product; the rest share its columns.
   int score_warps;        // S and dP, (keys, queries)
   int kv_warps;           // dK and dV, (keys, dim)
   int q_warps;            // dQ, (queries, dim)
@@ -164,12 +164,12 @@ struct ShortBackwardConfig {
 };
 
 template <Pass kPass>
-struct BlockedConfig {
-  using Params = blocked::Params;
+struct UnfusedConfig {
+  using Params = unfused::Params;
   static constexpr Pass pass = kPass;
   static constexpr int warps = 8, depth = 32;  // Of a stage.
 
-  blocked::Config shape;
+  unfused::Config shape;
   int blocks_per_sm = 1;
 
   constexpr Geometry geometry() const {
@@ -185,8 +185,8 @@ using fp64_forward_config = Fp64ForwardConfig;
 using fp64_backward_config = Fp64BackwardConfig;
 using fp64_mask_gradient_config = Fp64MaskGradientConfig;
 using backward_config = BackwardConfig;
-using blocked_forward_config = BlockedConfig<Pass::forward>;
-using blocked_backward_config = BlockedConfig<Pass::backward>;
+using unfused_forward_config = UnfusedConfig<Pass::forward>;
+using unfused_backward_config = UnfusedConfig<Pass::backward>;
 using short_backward_config = ShortBackwardConfig;
 using mask_gradient_config = MaskGradientConfig;
 

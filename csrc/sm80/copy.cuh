@@ -50,7 +50,8 @@ CUTE_DEVICE GlobalRows<Element> head_rows(const Operand& operand, Span span, int
   return {operand.row<Element>(span.entry, head, span.first_row), stride, span.length, columns};
 }
 
-// Shares a tile's 16-byte vectors among kThreads: visit(shared, global, exists) for each.
+// Divides a tile's 16-byte vectors among kThreads, and calls visit(shared, global, exists) for
+// each.
 template <int kThreads, class Tile, class Rows, class Visit>
 CUTE_DEVICE void for_each_vector(Tile& tile, const Rows& global, Visit visit) {
   constexpr int kWidth = kVector<typename Tile::Element>;

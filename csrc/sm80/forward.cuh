@@ -1,7 +1,7 @@
 // Forward on mma.sync. A block owns a tile of queries and walks the keys that they see.
 //
-// K and V have one buffer each and load in turns: V arrives during Q K^T and the softmax, the next
-// K during P V.
+// K and V have one buffer each, and their loads alternate: V arrives during Q K^T and the softmax,
+// and the next K during P V.
 #pragma once
 
 #include "attention/dropout.cuh"
@@ -30,7 +30,7 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
   constexpr int kThreads = kConfig.geometry().threads;
   using Shared = ForwardShared<Element, kConfig>;
   static_assert(sizeof(Shared) == kConfig.geometry().shared_bytes, "config.h counts other bytes");
-  static_assert(!kConfig.decodes || kQueries == kConfig.query_warps * Stacking::kWarpRows,
+  static_assert(!kConfig.decodes || kQueries == kConfig.query_warps * GqaPacking::kWarpRows,
                 "a warp must not span two heads");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
 
@@ -38,17 +38,17 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
   using Tile = QueryTile<kConfig.geometry(), kGeneral>;
   const Work work = params.schedule.at<kGeneral>(blockIdx.x);
   const int first_row =
-      kConfig.decodes ? warp_index() % kConfig.query_warps * Stacking::kWarpRows : 0;
+      kConfig.decodes ? warp_index() % kConfig.query_warps * GqaPacking::kWarpRows : 0;
   const Tile tile(params, work, first_row);
   const TileWalk& walk = tile.walk;
 
   auto query_rows = [&](const Operand& operand, int dim) {
     if constexpr (kConfig.decodes) {
       return GatheredRows{dim, [&](int row) -> Element* {
-                            const Tile stacked(params, work, row);
-                            if (row >= stacked.live_rows()) return nullptr;
-                            return operand.row<Element>(work.batch, stacked.head,
-                                                        stacked.first_query + row);
+                            const Tile of_row(params, work, row);
+                            if (row >= of_row.live_rows()) return nullptr;
+                            return operand.row<Element>(work.batch, of_row.head,
+                                                        of_row.first_query + row);
                           }};
     } else {
       return head_rows<Element>(operand, tile.sequence.queries, tile.head, dim)
@@ -72,7 +72,7 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
 
   using ScoreMma = BlockMma<Element, kConfig.query_warps, kConfig.query_warps>;
   using Mma = BlockMma<Element, kConfig.warps, kConfig.query_warps>;
-  const Range own_rows{first_row, first_row + (kConfig.decodes ? Stacking::kWarpRows : kQueries)};
+  const Range own_rows{first_row, first_row + (kConfig.decodes ? GqaPacking::kWarpRows : kQueries)};
   const ScoreRule<Element, kGeneral, false> rule(problem, tile.sequence.band,
                                                  tile.queries(own_rows), kKeys);
   Tensor tOrO = Mma::template zeros<kQueries, kConfig.dim_v>();  // ((2, 2), queries, dim_v)
@@ -89,29 +89,29 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
     }
   }();
 
-  if constexpr (kConfig.q_in_registers)
-    __syncthreads();  // The output may be the next to write there.
+  // The output reuses Q's buffer, and a block with no keys to visit would write it next.
+  if constexpr (kConfig.q_in_registers) __syncthreads();
 
   while (walk.has(visit)) {
-    const Site site = tile.site(visit);
+    const TileCoord coord = tile.coord(visit);
     load_async<kThreads>(shared.v, key_rows(params.v, problem.dim_v, visit));
     visit = walk.before(visit.tile);
     Tensor tSrS = ScoreMma::template zeros<kQueries, kKeys>();  // ((2, 2), queries, keys)
     const Matrix scores = ScoreMma::matrix(tSrS);
     ScoreMma::multiply_add(tSrS, q, shared.k.view());
-    rule.apply(scores, site);
+    rule.apply(scores, coord);
     await_loads();
 
     if (walk.has(visit)) load_async<kThreads>(shared.k, key_rows(params.k, problem.dim, visit));
     softmax.update(scores, [&](const auto& factors) { output.scale_rows(factors); });
-    if constexpr (kGeneral) drop_weights(scores, problem.dropout, site);
+    if constexpr (kGeneral) drop_weights(scores, problem.dropout, coord);
     Mma::multiply_add(tOrO, rounded<Element>(tSrS), shared.v.transposed());
     await_loads();
   }
 
   softmax.normalize(output, kGeneral ? problem.dropout.gain : 1);
   if constexpr (kConfig.decodes) {
-    store_decoded<Element>(params, tile, softmax, output);
+    decode_epilogue<Element>(params, tile, softmax, output);
   } else {
     if (params.lse)
       softmax.store_lse(params.lse + tile.first_index(problem), output, tile.live_rows());

@@ -9,7 +9,7 @@
 
 namespace cute_attn::sm80 {
 
-// Calls sum(gradient) for as many slices of these rows as they have, and writes each out.
+// Calls sum(gradient) for each slice of these rows, and stores the slice.
 template <int kSlice, class Sum>
 CUTE_DEVICE void write_gradient(RowsByLane rows, float scale, Sum sum) {
   CUTE_NO_UNROLL
@@ -33,15 +33,15 @@ CUTE_DEVICE void write_gradient(RowsByLane rows, float scale, Sum sum) {
 template <Fp64BackwardConfig kConfig>
 CUTE_DEVICE void differentiate_queries(const BackwardParams& params, Work work) {
   const Problem& problem = params.problem;
-  const Range queries = tile_range(work.tile, kFp64Strip);
+  const Range queries = tile_range(work.tile, kFp64Rows);
   const TileWalk walk = TileWalk::along<true>(
-      problem.longest_band().tiles_seen_by(queries, kFp64Tile), problem.mask, params.key_links,
-      work.batch, work.head, tile_of(queries.begin, kFp64Tile));
+      problem.longest_band().tiles_seen_by(queries, kFp64Columns), problem.mask,
+      params.key_skip_list, work.batch, work.head, tile_of(queries.begin, kFp64Columns));
   Fp64Step<false> step{params, {work.batch, work.head, queries.begin}};
   const RowsByLane rows = step.queries(params.grad_q, problem.dim);
   write_gradient<kConfig.slice>(rows, problem.scale, [&](auto& gradient) {
     for (Visit visit = walk.first(); walk.has(visit); visit = walk.before(visit.tile)) {
-      step.site.first_key = visit.tile * kFp64Tile, step.site.kind = visit.kind;
+      step.coord.first_key = visit.tile * kFp64Columns, step.coord.kind = visit.kind;
       Fp64Scores tSrP, tSrdS;
       step.differentiate(tSrP, tSrdS, /*with_grads=*/true);
       add_rows(gradient, as_matrix<16, 16>(tSrdS, 0, 0), rows.rows,
@@ -50,21 +50,21 @@ CUTE_DEVICE void differentiate_queries(const BackwardParams& params, Work work) 
   });
 }
 
-// dK, or else dV.
+// Computes dK if `of_k`, and otherwise dV.
 template <Fp64BackwardConfig kConfig>
 CUTE_DEVICE void differentiate_keys(const BackwardParams& params, Work work, bool of_k) {
   const Problem& problem = params.problem;
-  const Range keys = tile_range(work.tile, kFp64Strip);
-  const QueryWalk<true> walk(problem, params.query_links,
-                             {work.batch, work.head, tile_of(keys.begin, kFp64Tile)},
-                             problem.longest_band().transposed().tiles_seen_by(keys, kFp64Tile));
+  const Range keys = tile_range(work.tile, kFp64Rows);
+  const QueryWalk<true> walk(problem, params.query_skip_list,
+                             {work.batch, work.head, tile_of(keys.begin, kFp64Columns)},
+                             problem.longest_band().transposed().tiles_seen_by(keys, kFp64Columns));
   Fp64Step<true> step{params, {work.batch, work.head * problem.group, 0, keys.begin}};
   const int dim = of_k ? problem.dim : problem.dim_v;
   const RowsByLane rows = step.keys(of_k ? params.grad_k : params.grad_v, dim);
   const float scale = of_k ? problem.scale : problem.dropout.gain;
   write_gradient<kConfig.slice>(rows, scale, [&](auto& gradient) {
     for (auto at = walk.first(); walk.has(at); at = walk.after(at)) {
-      step.site = {work.batch, at.head, at.visit.tile * kFp64Tile, keys.begin, at.visit.kind};
+      step.coord = {work.batch, at.head, at.visit.tile * kFp64Columns, keys.begin, at.visit.kind};
       Fp64Scores tSrP, tSrdS;
       step.differentiate(tSrP, tSrdS, /*with_grads=*/of_k);
       if (of_k) tSrP = tSrdS;
@@ -74,18 +74,18 @@ CUTE_DEVICE void differentiate_keys(const BackwardParams& params, Work work, boo
   });
 }
 
-// A K/V head's blocks are neighbours, and so share its operands in L2: first dK and dV in turns,
-// then dQ of each head in the group.
+// A K/V head's blocks are neighbours, so that they find its operands in L2. Blocks of dK and dV
+// alternate first, and those of dQ follow for each head of the GQA group.
 template <class, Fp64BackwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void fp64_backward(const BackwardParams& params, char*) {
   const Problem& problem = params.problem;
   Work work = params.schedule.at(blockIdx.x);
-  const int key_blocks = 2 * tiles_in(problem.keys, kFp64Strip);
+  const int key_blocks = 2 * ceil_div(problem.keys, kFp64Rows);
   if (work.tile < key_blocks) {
     differentiate_keys<kConfig>(params, {work.batch, work.head, work.tile / 2}, work.tile % 2 == 0);
   } else {
     work.tile -= key_blocks;
-    work.head = work.head * problem.group + problem.group.take(work.tile);
+    work.head = work.head * problem.group + problem.group.divmod(work.tile);
     differentiate_queries<kConfig>(params, work);
   }
 }

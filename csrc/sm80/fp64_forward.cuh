@@ -1,6 +1,6 @@
 // Forward in fp32, on fp64 tensor cores: for decoding, and for other calls that are short or small.
 //
-// A block is one warp, with 16 queries and a share of the keys.
+// A block is one warp. It owns 16 queries and one split of the keys.
 #pragma once
 
 #include "attention/dropout.cuh"
@@ -12,7 +12,7 @@
 
 namespace cute_attn::sm80 {
 
-// OnlineSoftmax, to fp32's precision.
+// This does the work of OnlineSoftmax to fp32's precision.
 class PreciseSoftmax {
  public:
   CUTE_DEVICE PreciseSoftmax(float scale, TileSum sink)
@@ -59,7 +59,7 @@ class PreciseSoftmax {
 
 template <class, Fp64ForwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void fp64_forward(const ForwardParams& params, char*) {
-  constexpr int kQueries = kFp64Strip, kKeys = kFp64Tile;
+  constexpr int kQueries = kFp64Rows, kKeys = kFp64Columns;
   const Problem& problem = params.problem;
   const QueryTile<kConfig.geometry(), kGeneral> tile(params, params.schedule.at(blockIdx.x));
   const ScoreRule<float, kGeneral, false> rule(problem, tile.sequence.band,
@@ -76,24 +76,24 @@ CUTE_DEVICE void fp64_forward(const ForwardParams& params, char*) {
                                                             : TileSum{});
     for (Visit visit = tile.walk.first(); tile.walk.has(visit);
          visit = tile.walk.before(visit.tile)) {
-      const Site site = tile.site(visit);
+      const TileCoord coord = tile.coord(visit);
       auto rows = [&](const Operand& operand, int dim) {
         return RowsByLane{
-            tile.template key_row<float>(problem, operand, site.first_key + lane_index()),
-            tile.sequence.band.columns - site.first_key, dim};
+            tile.template key_row<float>(problem, operand, coord.first_key + lane_index()),
+            tile.sequence.band.columns - coord.first_key, dim};
       };
       const RowsByLane k = rows(params.k, problem.dim), v = rows(params.v, problem.dim_v);
       k.prefetch<kConfig.slice>(0), v.prefetch<kConfig.slice>(first);
       Fp64Scores tSrS;
       const Matrix scores = as_matrix<kQueries, 16>(tSrS, 0, 0);
       multiply_rows(scores, q, k);
-      rule.apply(scores, site);
+      rule.apply(scores, coord);
       softmax.update(scores, output);
-      drop_weights(scores, problem.dropout, site);
+      drop_weights(scores, problem.dropout, coord);
       add_rows(output, scores, q.rows, v);
     }
     softmax.normalize(output, problem.dropout.gain);
-    store_decoded<float>(params, tile, softmax, output);
+    decode_epilogue<float>(params, tile, softmax, output);
   }
 }
 

@@ -10,7 +10,7 @@
 
 namespace cute_attn::sm80 {
 
-using Fp64Scores = Fragment<float, 1, kFp64Tile / 8>;
+using Fp64Scores = Fragment<float, 1, kFp64Columns / 8>;
 
 // A tile's rows of a tensor, of which each lane has looked up one. A null row reads as zeros.
 struct RowsByLane {
@@ -28,7 +28,7 @@ struct RowsByLane {
     values[0] = x.x, values[1] = x.y, values[2] = x.z, values[3] = x.w;
   }
 
-  // A warp has few loads in flight, and would wait for memory at each.
+  // A warp has few loads in flight, so without a prefetch it would wait for memory at each.
   template <int kWidth>
   CUTE_DEVICE void prefetch(int first) const {
     CUTE_UNROLL
@@ -38,14 +38,14 @@ struct RowsByLane {
   }
 };
 
-// At most `most` of a head's `length` rows, from `first` on.
+// Looks up at most `most` of a head's `length` rows, from `first` on.
 CUTE_DEVICE RowsByLane rows_by_lane(const Operand& operand, int batch, int head, int first,
                                     int length, int most, int columns) {
-  const int rows = lesser(length - first, most), lane = lane_index();
+  const int rows = min(length - first, most), lane = lane_index();
   return {lane < rows ? operand.row<float>(batch, head, first + lane) : nullptr, rows, columns};
 }
 
-// Like a Matrix, but a lane has runs of 8 columns, out of each 32 from `first` on.
+// An accumulator in which a lane holds 8 adjacent columns out of each 32, from `first` on.
 template <int kWidth>
 struct Fp64Output {
   static constexpr int kRows = 2, kColumns = kWidth / kQuad;
@@ -67,8 +67,8 @@ struct Fp64Output {
 
 // Adds 16 x 8 x 4 to two columns of `sums`. Of the 16 rows, only the first `rows` matter.
 template <int kColumns>
-CUTE_DEVICE void multiply_add_strip(double (&sums)[2][kColumns], int even, int odd, double upper,
-                                    double lower, double right, [[maybe_unused]] int rows) {
+CUTE_DEVICE void multiply_add_rows(double (&sums)[2][kColumns], int even, int odd, double upper,
+                                   double lower, double right, [[maybe_unused]] int rows) {
   double &a = sums[0][even], &b = sums[0][odd], &c = sums[1][even], &d = sums[1][odd];
 #if __CUDA_ARCH__ == 900  // Hopper takes as long for 8 rows as for 16.
   SM90::MMA_16x8x4_F64F64F64F64_TN::fma(a, b, c, d, upper, lower, right, a, b, c, d);
@@ -78,14 +78,14 @@ CUTE_DEVICE void multiply_add_strip(double (&sums)[2][kColumns], int even, int o
 #endif
 }
 
-// scores = strip tile^T
+// scores = own tile^T
 template <class Scores>
-CUTE_DEVICE void multiply_rows(const Scores& scores, RowsByLane strip, RowsByLane tile) {
+CUTE_DEVICE void multiply_rows(const Scores& scores, RowsByLane own, RowsByLane tile) {
   constexpr int kAtoms = Scores::kColumns / 2, kLoads = 2;
   const int row = lane_index() / kQuad;
   double sums[2][Scores::kColumns] = {};
   CUTE_NO_UNROLL
-  for (int first = 0; first < strip.columns; first += 16 * kLoads) {
+  for (int first = 0; first < own.columns; first += 16 * kLoads) {
     float lefts[2][kLoads][4], rights[kAtoms][kLoads][4];
     auto load = [&](float (&values)[kLoads][4], RowsByLane of) {
       CUTE_UNROLL
@@ -93,7 +93,7 @@ CUTE_DEVICE void multiply_rows(const Scores& scores, RowsByLane strip, RowsByLan
         of.load(values[i], first + 16 * i + lane_index() % kQuad * 4);
     };
     CUTE_UNROLL
-    for (int r = 0; r < 2; ++r) load(lefts[r], strip.of_lane(row + 8 * r));
+    for (int r = 0; r < 2; ++r) load(lefts[r], own.of_lane(row + 8 * r));
     CUTE_UNROLL
     for (int atom = 0; atom < kAtoms; ++atom) load(rights[atom], tile.of_lane(row + 8 * atom));
     // Two atoms at a time, so that an instruction need not wait for the one before.
@@ -103,8 +103,8 @@ CUTE_DEVICE void multiply_rows(const Scores& scores, RowsByLane strip, RowsByLan
       CUTE_UNROLL
       for (int i = 0; i < kLoads * 4 * 2; ++i) {
         const int atom = pair + i % 2, value = i / 2 % 4, load = i / 8;
-        multiply_add_strip(sums, 2 * atom, 2 * atom + 1, lefts[0][load][value],
-                           lefts[1][load][value], rights[atom][load][value], strip.rows);
+        multiply_add_rows(sums, 2 * atom, 2 * atom + 1, lefts[0][load][value],
+                          lefts[1][load][value], rights[atom][load][value], own.rows);
       }
     }
   }
@@ -132,8 +132,8 @@ CUTE_DEVICE void add_rows(Output& output, const Weights& weights, int rows, Rows
       CUTE_UNROLL
       for (int i = 0; i < 2 * 4; ++i) {
         const int atom = i % 4, k = i / 4, c = 8 * run + atom;
-        multiply_add_strip(output.sums, c, c + 4, weights(0, pair + k), weights(1, pair + k),
-                           values[k][run][atom], rows);
+        multiply_add_rows(output.sums, c, c + 4, weights(0, pair + k), weights(1, pair + k),
+                          values[k][run][atom], rows);
       }
     }
   }

@@ -6,7 +6,8 @@
 
 namespace cute_attn::sm80 {
 
-// kRowWarps of the kWarps are stacked along the rows of the product; the rest share its columns.
+// The warps form a grid of kRowWarps along the product's rows by kWarps / kRowWarps along its
+// columns.
 template <class Element, int kWarps, int kRowWarps>
 class BlockMma {
   static constexpr int kColumnWarps = kWarps / kRowWarps;
@@ -52,7 +53,7 @@ class BlockMma {
     }
   }
 
-  // The whole of an A operand, in registers.
+  // Loads the whole of an A operand into registers.
   template <class A>
   CUTE_DEVICE static auto load_operand(const A& a) {
     constexpr int kDown = A::kSize / kRowStep, kSteps = A::kDepth / kDepthStep;
@@ -95,7 +96,8 @@ class BlockMma {
   CUTE_DEVICE static auto loader(const View& view, int index, int depth) {
     auto cursor = View::kTransposed ? view.tile.cursor(depth + lane_index() % 8, index)
                                     : view.tile.cursor(index + lane_index() % 8, depth);
-    cursor.offset = not_hoisted(cursor.offset);  // Or each of its swizzles holds a register.
+    // Otherwise each swizzled address would hold a register.
+    cursor.offset = not_hoisted(cursor.offset);
     return [cursor](int i, int k) {
       Block block;
       auto& [r0, r1, r2, r3] = block.quarters;

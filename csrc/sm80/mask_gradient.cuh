@@ -14,21 +14,21 @@ namespace cute_attn::sm80 {
 
 template <class Element, MaskGradientConfig kConfig>
 struct MaskGradientStage {
-  SwizzledTile<Element, kConfig.queries, kConfig.slice> by_query;  // Of Q or dO.
-  SwizzledTile<Element, kConfig.keys, kConfig.slice> by_key;       // Of K or V.
-  QueryStats<kConfig.queries> stats;                               // With the last slice.
+  SwizzledTile<Element, kConfig.queries, kConfig.slice> by_query;  // A slice of Q or dO.
+  SwizzledTile<Element, kConfig.keys, kConfig.slice> by_key;       // A slice of K or V.
+  QueryStats<kConfig.queries> stats;  // They arrive with the last slice.
 };
 
 // Gathers the statistics of a tile of queries, whose size need not be the workspace's.
 template <int kQueries>
 CUTE_DEVICE void load_stats(QueryStats<kQueries>& stats, const BackwardParams& params,
-                            const Site& site) {
+                            const TileCoord& coord) {
   constexpr int kPerArray = kQueries / 4;
   if (threadIdx.x >= kStatsPerQuery * kPerArray) return;
   const Workspace& workspace = params.workspace;
   const int64_t first_tile =
-      workspace.first_tile(params.problem, params.problem.sequence<false>(site.batch), site.head);
-  const int query = site.first_query + threadIdx.x % kPerArray * 4;
+      workspace.first_tile(params.problem, params.problem.sequence<false>(coord.batch), coord.head);
+  const int query = coord.first_query + threadIdx.x % kPerArray * 4;
   SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint128_t>::copy(
       reinterpret_cast<const uint128_t&>(
           workspace.stat(first_tile, query, threadIdx.x / kPerArray)),
@@ -70,29 +70,29 @@ CUTE_DEVICE void mask_gradient(const MaskGradientParams& params, char* shared_me
   const MaskGradient& gradient = params.gradient;
   const Band band = problem.longest_band();
   const MaskGradient::Block block = gradient.block(blockIdx.x, band);
-  const int score_slices = tiles_in(problem.dim, kConfig.slice);
-  const int slices = score_slices + tiles_in(problem.dim_v, kConfig.slice);
+  const int score_slices = ceil_div(problem.dim, kConfig.slice);
+  const int slices = score_slices + ceil_div(problem.dim_v, kConfig.slice);
 
   int loaded = 0, next_term = block.terms.begin, next_slice = 0;
   auto load_next = [&] {
     if (next_term < block.terms.end) {
-      const Site site = gradient.site(block, next_term);
+      const TileCoord coord = gradient.coord(block, next_term);
       const bool scores = next_slice < score_slices;
       const int column = (scores ? next_slice : next_slice - score_slices) * kConfig.slice;
       auto slice_of = [&](const Operand& operand, int head, int rows) {
-        auto all = head_rows<Element>(operand, {site.batch, 0, rows}, head,
+        auto all = head_rows<Element>(operand, {coord.batch, 0, rows}, head,
                                       scores ? problem.dim : problem.dim_v);
         return all.from_column(column);
       };
       Stage& stage = stages[loaded++ % kStages];
       load_async<kThreads>(stage.by_query,
-                           slice_of(scores ? params.q : params.grad_out, site.head, band.rows)
-                               .from(site.first_query));
+                           slice_of(scores ? params.q : params.grad_out, coord.head, band.rows)
+                               .from(coord.first_query));
       load_async<kThreads>(stage.by_key, slice_of(scores ? params.k : params.v,
-                                                  problem.kv_head(site.head), band.columns)
-                                             .from(site.first_key));
+                                                  problem.kv_head(coord.head), band.columns)
+                                             .from(coord.first_key));
       if (++next_slice == slices) {
-        load_stats(stage.stats, params, site);
+        load_stats(stage.stats, params, coord);
         next_slice = 0, ++next_term;
       }
     }
@@ -119,7 +119,7 @@ CUTE_DEVICE void mask_gradient(const MaskGradientParams& params, char* shared_me
   // All terms meet the same values of the mask, unless they differ in rows or columns.
   const bool keeps_mask = gradient.sums_one_tile() && !block.terms.empty();
   if (keeps_mask)
-    add_mask<Element>(mask, problem.mask, gradient.site(block, block.terms.begin), band);
+    add_mask<Element>(mask, problem.mask, gradient.coord(block, block.terms.begin), band);
   auto add_kept_mask = [&](const auto& scores) {
     if (keeps_mask) scores.add(mask);
     return keeps_mask;
@@ -130,12 +130,12 @@ CUTE_DEVICE void mask_gradient(const MaskGradientParams& params, char* shared_me
     Tensor tSrdS = Mma::template zeros<kQueries, kKeys>();
     multiply_slices(tSrP, score_slices);
     multiply_slices(tSrdS, slices - score_slices);
-    const Site site = gradient.site(block, term);
+    const TileCoord coord = gradient.coord(block, term);
     const ScoreRule<Element, kGeneral, false> rule(
-        problem, band, {site.first_query, site.first_query + kQueries}, kKeys);
+        problem, band, {coord.first_query, coord.first_query + kQueries}, kKeys);
     const Matrix grads = Mma::matrix(tSrdS);
     differentiate(
-        problem, rule, site, stages[(used - 1) % kStages].stats, Mma::matrix(tSrP), grads, [] {},
+        problem, rule, coord, stages[(used - 1) % kStages].stats, Mma::matrix(tSrP), grads, [] {},
         add_kept_mask, /*through_softcap=*/false);
     sum.add(grads);
   }

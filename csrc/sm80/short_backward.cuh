@@ -37,17 +37,17 @@ CUTE_DEVICE void short_backward(const MaskGradientParams& params, char* shared_m
   const Range terms = block.terms;
 
   auto rows_of = [&](const Operand& operand, int term, int rows, int dim) {
-    const Site site = gradient.site(block, term);
-    return head_rows<Element>(operand, {site.batch, 0, rows}, site.head, dim);
+    const TileCoord coord = gradient.coord(block, term);
+    return head_rows<Element>(operand, {coord.batch, 0, rows}, coord.head, dim);
   };
   auto load = [&](int term) {
     auto& stage = shared.stages[term % 2];
-    const Site site = gradient.site(block, term);
+    const TileCoord coord = gradient.coord(block, term);
     load_async<kThreads>(stage.q, rows_of(params.q, term, band.rows, problem.dim));
     load_async<kThreads>(stage.k, rows_of(params.k, term, band.columns, problem.dim));
     load_async<kThreads>(stage.v, rows_of(params.v, term, band.columns, problem.dim_v));
     load_async<kThreads>(stage.grad_out, rows_of(params.grad_out, term, band.rows, problem.dim_v));
-    load_stats(stage.stats, params, site);
+    load_stats(stage.stats, params, coord);
   };
   auto store = [&](int term) {
     store_tile<kThreads>(shared.grad_q, rows_of(params.grad_q, term, band.rows, problem.dim));
@@ -66,7 +66,7 @@ CUTE_DEVICE void short_backward(const MaskGradientParams& params, char* shared_m
   const Matrix sum = Mma::matrix(tSrSum), mask = Mma::matrix(tSrMask);
   if (!terms.empty()) {
     load(terms.begin);
-    add_mask<Element>(mask, problem.mask, gradient.site(block, terms.begin), band);
+    add_mask<Element>(mask, problem.mask, gradient.coord(block, terms.begin), band);
   }
   const ScoreRule<Element, kGeneral, false> rule(problem, band, {0, kLength}, kLength);
 
@@ -82,7 +82,7 @@ CUTE_DEVICE void short_backward(const MaskGradientParams& params, char* shared_m
     Mma::multiply_add(tSrP, stage.q.view(), stage.k.view());
     Mma::multiply_add(tSrdS, stage.grad_out.view(), stage.v.view());
     differentiate(
-        problem, rule, gradient.site(block, term), stage.stats, Mma::matrix(tSrP), grads, [] {},
+        problem, rule, gradient.coord(block, term), stage.stats, Mma::matrix(tSrP), grads, [] {},
         [&](const auto& scores) { return scores.add(mask), true; });
     sum.add(grads);
     const Tensor ds = rounded<Element>(tSrdS);

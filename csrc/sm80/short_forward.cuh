@@ -31,7 +31,7 @@ CUTE_DEVICE void short_forward(const ForwardParams& params, char* shared_memory)
   const Problem& problem = params.problem;
   const Schedule& schedule = params.schedule;
   const Band band = problem.longest_band();
-  const Range run = share_of({0, schedule.size()}, blockIdx.x, gridDim.x);
+  const Range run = even_split({0, schedule.size()}, blockIdx.x, gridDim.x);
 
   auto query_rows = [&](const Operand& operand, Work work, int dim) {
     return head_rows<Element>(operand, {work.batch, 0, band.rows}, work.head, dim)
@@ -66,13 +66,13 @@ CUTE_DEVICE void short_forward(const ForwardParams& params, char* shared_memory)
 
     const auto [batch, head, tile] = schedule.at(index);
     const Range queries = tile_range(tile, kQueries);
-    const Site site{batch, head, queries.begin, 0, problem.mask.any_tile()};
-    if (kGeneral && site.kind == TileKind::values) {
+    const TileCoord coord{batch, head, queries.begin, 0, problem.mask.any_tile()};
+    if (kGeneral && coord.kind == TileKind::values) {
       const int64_t offset = problem.mask.offset(batch, head, 0, 0);
       if (offset != kept_offset || tile != kept_tile) {
         kept_offset = offset, kept_tile = tile;
         tSrMask = Mma::template zeros<kQueries, kKeys>();
-        add_mask<Element>(mask, problem.mask, site, band);
+        add_mask<Element>(mask, problem.mask, coord, band);
       }
     }
 
@@ -80,11 +80,11 @@ CUTE_DEVICE void short_forward(const ForwardParams& params, char* shared_memory)
     Tensor tSrS = Mma::template zeros<kQueries, kKeys>();
     const Matrix scores = Mma::matrix(tSrS);
     Mma::multiply_add(tSrS, stage.q.view(), stage.k.view());
-    rule.apply(scores, site, [&](const auto& scaled) { return scaled.add(mask), true; });
+    rule.apply(scores, coord, [&](const auto& scaled) { return scaled.add(mask), true; });
     OnlineSoftmax<decltype(scores)::kRows> softmax(rule.softmax_scale(problem));
     if (kGeneral && problem.sinks) softmax.add_sink(problem.sinks[head]);
     softmax.update(scores, [](const auto&) {});
-    if constexpr (kGeneral) drop_weights(scores, problem.dropout, site);
+    if constexpr (kGeneral) drop_weights(scores, problem.dropout, coord);
 
     Tensor tOrO = Mma::template zeros<kQueries, kConfig.dim>();  // ((2, 2), queries, dim)
     const Matrix output = Mma::matrix(tOrO);

@@ -3,8 +3,8 @@
 //
 // Each consumer warpgroup owns 64 keys. It computes S and dP transposed, so that P and dS feed dV
 // and dK from registers. dQ needs both warpgroups' dS. Where registers allow, a third warpgroup
-// does nothing else. Otherwise the two take it in turns, which also keeps them out of step, so that
-// one's exponentials run behind the other's products.
+// computes it and nothing else. Otherwise the two consumers alternate at it, which also keeps them
+// out of step, so that one's exponentials run behind the other's products.
 #pragma once
 
 #include "attention/gradient.cuh"
@@ -14,8 +14,8 @@ namespace cute_attn::sm90 {
 
 template <class Element, BackwardConfig kConfig>
 struct BackwardShared {
-  // A warp's results on their way out.
-  union Staging {
+  // A warp's results wait here until TMA has read them.
+  union StoreBuffer {
     Atom atoms[kConfig.dim / 8];
     struct {
       SwizzledTile<Element, kWarpRows, kConfig.dim> k;
@@ -25,7 +25,7 @@ struct BackwardShared {
 
   BackwardTiles<Element, kConfig> tiles;
   SwizzledTile<Element, kConfig.keys, kConfig.queries> grad_scores[2];
-  Staging staging[kBackwardConsumerWarps + kConfig.dq_warps];
+  StoreBuffer store_buffer[kBackwardConsumerWarps + kConfig.dq_warps];
   BackwardRings<Element, kConfig> rings;
   Ring<2> grad_scores_ring;
 
@@ -34,10 +34,11 @@ struct BackwardShared {
     grad_scores_ring.init(kBackwardConsumerWarps, 4);
   }
 
-  // Of the dS of this step, and the K of this item.
+  // Starts dQ = dS K, with the dS of step `count` and the K of work tile `item`.
   template <class Term>
   CUTE_DEVICE void start_grad_q(Term& term, unsigned count, unsigned item) {
-    cutlass::arch::fence_view_async_shared();  // Here, because the writers have less time for it.
+    // The fence is here, because the warps that wrote dS have less time to spare.
+    cutlass::arch::fence_view_async_shared();
     start_multiply(term, operand(grad_scores[grad_scores_ring.stage(count)].transposed()),
                    operand(tiles.k[rings.k.stage(item)].transposed()));
   }
@@ -47,11 +48,11 @@ template <BackwardConfig kConfig, bool kGeneral>
 using GradQ =
     conditional_t<kConfig.whole_heads, CarriedGradQ<kConfig>, AddedGradQ<kConfig, kGeneral>>;
 
-// The third warpgroup.
+// The loop of the third warpgroup, which computes dQ alone.
 template <bool kGeneral, class Element, BackwardConfig kConfig>
 CUTE_DEVICE void compute_grad_q(const BackwardParams& params,
                                 BackwardShared<Element, kConfig>& shared, unsigned warp) {
-  auto& [tiles, grad_scores, staging, rings, ds_ring] = shared;
+  auto& [tiles, grad_scores, store_buffer, rings, ds_ring] = shared;
   GradQ<kConfig, kGeneral> grad_q;
   unsigned count = 0;
   for (unsigned item = 0;; ++item) {
@@ -63,18 +64,18 @@ CUTE_DEVICE void compute_grad_q(const BackwardParams& params,
     for (auto step = tile.walk.first(); tile.walk.has(step);
          step = tile.walk.after(step), ++count) {
       Accumulator<kConfig.dim> tQrdQ;  // ((2, 2), 1, dim)
-      const Site site = tile.site(step);
-      grad_q.prepare(params, tile, site, warp * kWarpRows);
+      const TileCoord coord = tile.coord(step);
+      grad_q.acquire(params, tile, coord, warp * kWarpRows);
       ds_ring.wait(count);
       shared.start_grad_q(tQrdQ, count, item);
       finish<0>(tQrdQ);
       ds_ring.release(count);
-      grad_q.send(params, tile, site, warp * kWarpRows, tQrdQ,
-                  staging[kBackwardConsumerWarps + warp]);
-      grad_q.conclude();
+      grad_q.send(params, tile, coord, warp * kWarpRows, tQrdQ,
+                  store_buffer[kBackwardConsumerWarps + warp]);
+      grad_q.release();
     }
     rings.k.release(item);
-    if (has_chores<kConfig>(params)) {
+    if (fuses_pre_post<kConfig>(params)) {
       await_landing();
       rings.finished.acquire(item).arrive_as_warp();
     }
@@ -88,10 +89,10 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
   constexpr int kQueries = kConfig.queries;
   const Problem& problem = params.problem;
   const unsigned warpgroup = warp / 4;
-  auto& [tiles, grad_scores, staging, rings, ds_ring] = shared;
+  auto& [tiles, grad_scores, store_buffer, rings, ds_ring] = shared;
   GradQ<kConfig, kGeneral> grad_q;
 
-  unsigned count = 0;  // Of steps, over all tiles.
+  unsigned count = 0;  // It counts steps, over all work tiles.
   for (unsigned item = 0;; ++item) {
     const Work work = rings.queue.pop(item);
     if (WorkQueue::is_end(work)) break;
@@ -118,12 +119,12 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
       rings.q.wait(count);
       start_multiply(tSrP, k, operand(sQ.view()));
       start_multiply(tSrdS, v, operand(sdO.view()));
-      const Site site = tile.site(step);
+      const TileCoord coord = tile.coord(step);
       step = tile.walk.after(step);
 
       finish<1>(tSrP);
       differentiate(
-          problem, rule, site, rings.stats[stage], matrix(tSrP, warp), matrix(tSrdS, warp),
+          problem, rule, coord, rings.stats[stage], matrix(tSrP, warp), matrix(tSrdS, warp),
           [&] { finish<0>(tSrdS); }, rings.mask.template adder<true>(stage, problem.mask, warp));
       const Tensor ds = rounded<Element>(tSrdS);
       start_multiply_add(tVrdV, rounded<Element>(tSrP), operand(sdO.transposed()));
@@ -135,8 +136,9 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
                  (kIsShortOfRegisters ? not_hoisted(warp) : warp) * kWarpRows);
       written.arrive_as_warp();
 
-      // What a warpgroup carries, it must meet again.
-      const unsigned turn = kConfig.whole_heads ? site.first_query / kQueries + site.head : count;
+      // With whole heads, each thread reads back the dQ that it stored at the tile of keys before,
+      // with no fence. The same warpgroup must therefore get a tile of queries every time.
+      const unsigned turn = kConfig.whole_heads ? coord.first_query / kQueries + coord.head : count;
       if (kConfig.dq_warps == 0 && turn % 2 == warpgroup) {
         Accumulator<kConfig.dim> tQrdQ;  // ((2, 2), 1, dim)
         ds_ring.wait(count);
@@ -144,25 +146,27 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
         shared.start_grad_q(tQrdQ, count, item);
         finish<1>(tKrdK);
         rings.q.release_as_lanes(count);
-        grad_q.prepare(params, tile, site, warp % 4 * kWarpRows);
+        grad_q.acquire(params, tile, coord, warp % 4 * kWarpRows);
         finish<0>(tQrdQ);
         ds_ring.release(count);
-        grad_q.send(params, tile, site, warp % 4 * kWarpRows, tQrdQ, staging[warp]);
+        grad_q.send(params, tile, coord, warp % 4 * kWarpRows, tQrdQ, store_buffer[warp]);
       } else {
         finish<0>(tVrdV, tKrdK);
         rings.q.release_as_lanes(count);
-        grad_q.conclude();
+        grad_q.release();
       }
     }
-    grad_q.conclude();
+    grad_q.release();
     rings.v.release(item);
     rings.k.release(item);
 
     if constexpr (kGeneral) matrix(tVrdV, warp).scale(problem.dropout.gain);
     matrix(tKrdK, warp).scale(problem.scale);
     await_stores();
-    send_rows(tVrdV, staging[warp].grad.v, params.grad_v_map, tile.key_origin(warp * kWarpRows));
-    send_rows(tKrdK, staging[warp].grad.k, params.grad_k_map, tile.key_origin(warp * kWarpRows));
+    store_rows_async(tVrdV, store_buffer[warp].grad.v, params.grad_v_map,
+                     tile.key_origin(warp * kWarpRows));
+    store_rows_async(tKrdK, store_buffer[warp].grad.k, params.grad_k_map,
+                     tile.key_origin(warp * kWarpRows));
     end_tile<2>(params, rings, work, item, warp);
   }
   await_stores();

@@ -20,8 +20,9 @@ struct DeferredBackwardShared {
   static constexpr int kVectors = sizeof(Scores) / sizeof(uint4);
 
   BackwardTiles<Element, kConfig> tiles;
-  SwizzledTile<Element, kWarpRows, kConfig.queries> grad_scores[4];  // On their way out.
-  uint4 probabilities[2][kVectors][kWarpgroupThreads];               // As the threads hold them.
+  // dS waits here until TMA has read it.
+  SwizzledTile<Element, kWarpRows, kConfig.queries> grad_scores[4];
+  uint4 probabilities[2][kVectors][kWarpgroupThreads];  // P keeps its register layout.
   BackwardRings<Element, kConfig> rings;
   Ring<2> probabilities_ring;
 
@@ -69,7 +70,7 @@ CUTE_DEVICE void consume(const BackwardParams& params,
   auto& tiles = shared.tiles;
   auto& rings = shared.rings;
 
-  unsigned count = 0;  // Of steps, over all tiles.
+  unsigned count = 0;  // It counts steps, over all work tiles.
   for (unsigned item = 0;; ++item) {
     const Work work = rings.queue.pop(item);
     if (WorkQueue::is_end(work)) break;
@@ -98,7 +99,7 @@ CUTE_DEVICE void consume(const BackwardParams& params,
         rings.q.wait(count);
         start_multiply(tSrS, k, operand(sQ.view()));
         finish<0>(tSrS);
-        rule.apply(scores, tile.site(step));
+        rule.apply(scores, tile.coord(step));
         recompute_probabilities<Element>(scores.transposed(), rings.stats[stage], problem.scale);
         const Tensor p = rounded<Element>(tSrS);
         shared.pass_on(p, count);
@@ -120,7 +121,7 @@ CUTE_DEVICE void consume(const BackwardParams& params,
         const Tensor ds = rounded<Element>(tSrS);
 
         start_multiply_add(gradient, ds, operand(sQ.transposed()));
-        Element* target = deferred_tile<Element, kConfig>(params, tile.site(step));
+        Element* target = deferred_tile<Element, kConfig>(params, tile.coord(step));
         shared.send(ds, warp, target + first_row * kConfig.queries);
         finish<0>(gradient);
         rings.q.release_as_lanes(count);
@@ -128,11 +129,11 @@ CUTE_DEVICE void consume(const BackwardParams& params,
     }
     if (!kConfig.kv_in_registers) release_keys();
 
-    const RowStrip own{tile.sequence.keys, work.head, tile.keys.begin + first_row};
+    const WarpTile own{tile.sequence.keys, work.head, tile.keys.begin + first_row};
     if constexpr (kOwnsValues) {
-      store_strip<Element>(gradient, 1, params.grad_v, own, {0, problem.dim_v});
+      store_warp_tile<Element>(gradient, 1, params.grad_v, own, {0, problem.dim_v});
     } else {
-      store_strip<Element>(gradient, problem.scale, params.grad_k, own, {0, problem.dim});
+      store_warp_tile<Element>(gradient, problem.scale, params.grad_k, own, {0, problem.dim});
     }
     __syncwarp();
   }

@@ -8,7 +8,7 @@
 
 namespace cute_attn::sm90 {
 
-// A tile of keys, and the tiles of queries that it meets.
+// The backward's work tile: a tile of keys, and the tiles of queries that it visits.
 template <auto kConfig, bool kGeneral>
 struct KeyTile {
   using Walk = QueryWalk<kGeneral, /*kAscending=*/!kGeneral>;
@@ -24,7 +24,7 @@ struct KeyTile {
       : work(work),
         sequence(params.problem.sequence<kRagged>(work.batch)),
         keys(tile_range(work.tile, kConfig.keys)),
-        walk(params.problem, params.query_links, work,
+        walk(params.problem, params.query_skip_list, work,
              sequence.band.transposed().tiles_seen_by(keys, kConfig.queries)) {}
 
   CUTE_DEVICE Origin key_origin(int row = 0) const {
@@ -36,12 +36,12 @@ struct KeyTile {
   CUTE_DEVICE int64_t workspace_tile(const BackwardParams& params, int head) const {
     return params.workspace.first_tile(params.problem, sequence, head);
   }
-  CUTE_DEVICE Site site(Step step) const {
+  CUTE_DEVICE TileCoord coord(Step step) const {
     return {work.batch, step.head, step.visit.tile * kConfig.queries, keys.begin, step.visit.kind};
   }
 };
 
-// A warpgroup's rows of K or V, as A of its products.
+// Returns a warpgroup's rows of K or V, as operand A of its products.
 template <bool kInRegisters, class Tile>
 CUTE_DEVICE auto left_operand(Tile& keys, unsigned warp) {
   if constexpr (kInRegisters) {
@@ -51,12 +51,12 @@ CUTE_DEVICE auto left_operand(Tile& keys, unsigned warp) {
   }
 }
 
-// Ends a warp's turn at dQ, once the additions that it sent have landed.
+// Releases a dQ semaphore once the warp's additions have reached global memory.
 template <bool kGeneral>
-CUTE_DEVICE void leave_after_additions(const Turnstile<kGeneral>& turnstile) {
-  if (!turnstile.is_active()) return;
+CUTE_DEVICE void release_after_additions(const DqSemaphore<kGeneral>& semaphore) {
+  if (!semaphore.is_active()) return;
   await_landing();
-  turnstile.leave();
+  semaphore.release();
 }
 
 template <class Element, auto kConfig>
@@ -67,15 +67,17 @@ struct BackwardTiles {
   SwizzledTile<Element, kConfig.queries, kConfig.dim_v> grad_out[kConfig.grad_out_stages()];
 };
 
-// Tiles of keys count the items of the first two rings, and steps those of the others.
+// An item of the rings `k` and `v` is a work tile. An item of `q` and `grad_out` is a step.
 template <class Element, auto kConfig>
 struct BackwardRings {
-  StagedMask<Element, kConfig> mask;
-  QueryStats<kConfig.queries> stats[kConfig.stages];  // These two travel with Q.
+  MaskTiles<Element, kConfig> mask;
+  // Mask and statistics use Q's stage and barrier.
+  QueryStats<kConfig.queries> stats[kConfig.stages];
   Ring<kConfig.kv_stages> k, v;
   Ring<kConfig.stages> q;
   Ring<kConfig.grad_out_stages()> grad_out;
-  Ring<1> finished;  // Has no buffer: the warps that compute are done with a tile.
+  // This ring has no buffer. It signals that the consumers are done with a work tile.
+  Ring<1> finished;
   WorkQueue queue;
 
   CUTE_DEVICE void init(int dq_warps = 0) {
@@ -84,38 +86,39 @@ struct BackwardRings {
     q.init(1, 32 * kBackwardConsumerWarps);
     grad_out.init(1, kBackwardConsumerWarps);
     finished.init(kBackwardConsumerWarps + dq_warps, 1);
-    queue.init(kBackwardConsumerWarps + dq_warps + 1 + kConfig.geometry().does_chores);
+    queue.init(kBackwardConsumerWarps + dq_warps + 1 + kConfig.geometry().can_fuse_pre_post);
   }
 };
 
 template <auto kConfig>
-CUTE_DEVICE bool has_chores(const BackwardParams& params) {
-  return kConfig.geometry().does_chores && params.chores.distance > 0;
+CUTE_DEVICE bool fuses_pre_post(const BackwardParams& params) {
+  return kConfig.geometry().can_fuse_pre_post && params.pre_post.distance > 0;
 }
 
-// A consumer warp, with kPending stores under way that are no additions to dQ.
+// Ends a work tile for a consumer warp. Its last kPending stores are not additions to dQ, so they
+// need not land first.
 template <int kPending, class Element, auto kConfig>
 CUTE_DEVICE void end_tile(const BackwardParams& params, BackwardRings<Element, kConfig>& rings,
                           Work work, unsigned item, unsigned warp) {
-  if (!has_chores<kConfig>(params)) return;
-  TileChores<Element, kConfig>(params, work).prepare_and_finalize(warp);
+  if (!fuses_pre_post<kConfig>(params)) return;
+  FusedPrePost<Element, kConfig>(params, work).process(warp);
   await_landing<kPending>();
   rings.finished.acquire(item).arrive_as_warp();
 }
 
-// One thread: draws the work, and loads Q, dO and the statistics of each step.
+// One thread draws the work tiles, and loads Q, dO and the statistics of each step.
 template <bool kGeneral, class Element, auto kConfig>
 CUTE_DEVICE void produce_queries(const BackwardParams& params,
                                  BackwardTiles<Element, kConfig>& tiles,
                                  BackwardRings<Element, kConfig>& rings) {
   unsigned count = 0;
   const Schedule& schedule = params.schedule;
-  const int run = kConfig.whole_heads ? tiles_in(params.problem.keys, kConfig.keys) : 1;
+  const int run = kConfig.whole_heads ? ceil_div(params.problem.keys, kConfig.keys) : 1;
   for (int item = 0, rank = 0, index = WorkQueue::first(schedule);; ++item) {
     Work work = WorkQueue::work_at<KeyTile<kConfig, kGeneral>::kRagged>(schedule, index);
     work.tile += rank;
-    if (has_chores<kConfig>(params) && !WorkQueue::is_end(work)) {
-      TileChores<Element, kConfig>(params, work).await_earlier_head();
+    if (fuses_pre_post<kConfig>(params) && !WorkQueue::is_end(work)) {
+      FusedPrePost<Element, kConfig>(params, work).await_earlier_head();
     }
     rings.queue.push(item, work);
     if (WorkQueue::is_end(work)) return;
@@ -128,13 +131,13 @@ CUTE_DEVICE void produce_queries(const BackwardParams& params,
       auto& sdO = tiles.grad_out[rings.grad_out.stage(count)];
       auto& stats = rings.stats[rings.q.stage(count)];
       const Mask& mask = params.problem.mask;
-      const Site site = tile.site(step);
+      const TileCoord coord = tile.coord(step);
       uint64_t* barrier = rings.q.acquire(count).arrive_expecting(
-          sizeof(sQ) + sizeof(stats) + rings.mask.bytes(mask, site) +
+          sizeof(sQ) + sizeof(stats) + rings.mask.bytes(mask, coord) +
           (kConfig.grad_out_with_q ? sizeof(sdO) : 0));
-      rings.mask.load(rings.q.stage(count), mask, params.mask_map, site, barrier);
+      rings.mask.load(rings.q.stage(count), mask, params.mask_map, coord, barrier);
       load_async(sQ, params.q_map, tile.query_origin(step), barrier);
-      // Found anew each time: to keep it would spill, where sequences are packed.
+      // The sequence is looked up again, because keeping it would spill in packed variants.
       const KeyTile<kConfig, kGeneral> again(
           params, {kConfig.packed ? not_hoisted(work.batch) : work.batch});
       const int64_t stats_tile = again.workspace_tile(params, step.head) + step.visit.tile;
@@ -145,17 +148,18 @@ CUTE_DEVICE void produce_queries(const BackwardParams& params,
       }
       load_async(sdO, params.grad_out_map, tile.query_origin(step), barrier);
     }
-    // A tile this short may not have had its first turn at dQ yet. Were the next drawn now, all
-    // that follow it would wait for that turn too.
+    // The consumers may not have passed the first dQ semaphore of a tile this short. If the block
+    // drew its next tile now, that tile's successors would wait behind the same semaphore.
     const int steps = count - first_count;
-    if (kGeneral && params.workspace.tokens && 0 < steps && steps < kConfig.stages + 3) {
-      rings.k.wait(item), rings.k.acquire(item + kConfig.kv_stages);  // Its start, and its end.
+    if (kGeneral && params.workspace.semaphores && 0 < steps && steps < kConfig.stages + 3) {
+      // Waits until the tile has started, and until it has ended.
+      rings.k.wait(item), rings.k.acquire(item + kConfig.kv_stages);
     }
     if (!kConfig.whole_heads || ++rank == run) rank = 0, index = WorkQueue::draw(schedule, index);
   }
 }
 
-// One warp: loads K and V. It learns of a tile steps before their buffers are free.
+// One warp loads K and V. It learns of a work tile several steps before their buffers are free.
 template <bool kGeneral, class Element, auto kConfig>
 CUTE_DEVICE void produce_keys(const BackwardParams& params, BackwardTiles<Element, kConfig>& tiles,
                               BackwardRings<Element, kConfig>& rings) {
@@ -169,8 +173,8 @@ CUTE_DEVICE void produce_keys(const BackwardParams& params, BackwardTiles<Elemen
       prefetch_to_l2(tiles.k[0], params.k_map, origin());
       prefetch_to_l2(tiles.v[0], params.v_map, origin());
     }
-    if (has_chores<kConfig>(params) && item > 0)
-      TileChores<Element, kConfig>(params, running).prefetch(tiles.grad_out[0]);
+    if (fuses_pre_post<kConfig>(params) && item > 0)
+      FusedPrePost<Element, kConfig>(params, running).prefetch(tiles.grad_out[0]);
     if (WorkQueue::is_end(work)) return;
     if (elect_one_sync()) {
       load_item(tiles.v, rings.v, item, params.v_map, origin());
@@ -180,19 +184,19 @@ CUTE_DEVICE void produce_keys(const BackwardParams& params, BackwardTiles<Elemen
   }
 }
 
-// One warp: the stores of a tile's chores, and the fence that must follow them all.
+// One warp clears dQ for the fused preprocess, and reports each work tile as finished.
 template <class Element, auto kConfig>
 CUTE_DEVICE void clear_and_report(const BackwardParams& params,
                                   BackwardRings<Element, kConfig>& rings) {
   for (int item = 0;; ++item) {
     const Work work = rings.queue.pop(item);
     if (WorkQueue::is_end(work)) return;
-    if (!has_chores<kConfig>(params)) continue;
-    const TileChores<Element, kConfig> chores(params, work);
-    chores.clear();
+    if (!fuses_pre_post<kConfig>(params)) continue;
+    const FusedPrePost<Element, kConfig> pre_post(params, work);
+    pre_post.clear();
     rings.finished.wait(item);
     rings.finished.release(item);
-    chores.report();
+    pre_post.report();
   }
 }
 
@@ -202,7 +206,7 @@ CUTE_DEVICE void produce_backward(const BackwardParams& params,
                                   BackwardRings<Element, kConfig>& rings, unsigned warp) {
   if (warp == 0 && elect_one_sync()) produce_queries<kGeneral>(params, tiles, rings);
   if (warp == 1) produce_keys<kGeneral>(params, tiles, rings);
-  if (warp == 2 && kConfig.geometry().does_chores) clear_and_report(params, rings);
+  if (warp == 2 && kConfig.geometry().can_fuse_pre_post) clear_and_report(params, rings);
 }
 
 }  // namespace cute_attn::sm90

@@ -15,11 +15,12 @@ namespace cute_attn::sm90 {
 
 template <class Element, WideBackwardConfig kConfig>
 struct WideBackwardShared {
-  BackwardTiles<Element, kConfig> tiles;  // K and V end as dK and dV.
+  // The epilogue stores dK and dV through the buffers of K and V.
+  BackwardTiles<Element, kConfig> tiles;
   SwizzledTile<Element, kConfig.keys, kConfig.queries> grad_scores;
-  // What dV multiplies, then what dS does, if that differs.
+  // The weights, which dV needs, and in a general variant the factors, which dS needs.
   SwizzledTile<Element, kConfig.keys, kConfig.queries> probabilities[kConfig.score_tiles() - 1];
-  array<Atom, kConfig.staged_dq ? 4 * kConfig.dim / 8 : 0> staging;
+  array<Atom, kConfig.dq_through_shared ? 4 * kConfig.dim / 8 : 0> store_buffer;
   BackwardRings<Element, kConfig> rings;
   Ring<1> probabilities_ring, grad_scores_ring;
 
@@ -42,7 +43,7 @@ struct TransposedGradient {
     for (int i = 0; i < kBlocks; ++i) visit(blocks[i], i * kWarpgroupRows);
   }
 
-  // += rows^T weights, for rows (queries, dim) and weights (keys, queries).
+  // Adds rows^T weights, for rows (queries, dim) and weights (keys, queries).
   template <class Rows, class Weights>
   CUTE_DEVICE void add(Rows& rows, Weights& weights) {
     for_each([&](auto& block, int first) {
@@ -52,7 +53,7 @@ struct TransposedGradient {
     for_each([](auto& block, int) { pin(block); });
   }
 
-  // Leaves through a tile that the whole warpgroup may overwrite.
+  // Stores the gradient through a tile that the whole warpgroup may overwrite.
   template <class Tile>
   CUTE_DEVICE void send(float scale, Tile& tile, const TensorMap& map, Origin at, unsigned warp) {
     for_each([&](auto& block, int first) {
@@ -67,22 +68,22 @@ struct TransposedGradient {
   }
 };
 
-// Computes some columns of dQ, and adds a warp's rows of them to their strip of the workspace.
+// Computes some columns of dQ, and adds a warp's rows of them to their rows of the workspace.
 template <Range kColumns, class Element, WideBackwardConfig kConfig>
 CUTE_DEVICE void add_grad_q(WideBackwardShared<Element, kConfig>& shared, int first_row,
-                            float* strip) {
+                            float* rows) {
   constexpr int kWidth = 64;
-  if constexpr (kConfig.staged_dq) await_stores();
+  if constexpr (kConfig.dq_through_shared) await_stores();
   CUTE_NO_UNROLL
   for (int first = kColumns.begin; first < kColumns.end; first += kWidth) {
     Accumulator<kWidth> tQrdQ;
     start_multiply(tQrdQ, operand(shared.grad_scores.transposed()),
                    operand(shared.tiles.k[0].transposed(), first));
     finish<0>(tQrdQ);
-    float* target = strip + Workspace::atom_offset(0, first, kConfig.dim);
-    if constexpr (kConfig.staged_dq) {
+    float* target = rows + Workspace::atom_offset(0, first, kConfig.dim);
+    if constexpr (kConfig.dq_through_shared) {
       const int atom = Workspace::atom_offset(first_row, first, kConfig.dim) / Workspace::kAtomSize;
-      send_addition(tQrdQ, &shared.staging[atom], target);
+      reduce_add_async(tQrdQ, &shared.store_buffer[atom], target);
     } else {
       add_directly(tQrdQ, target);
     }
@@ -96,7 +97,7 @@ CUTE_DEVICE void consume(const BackwardParams& params, WideBackwardShared<Elemen
   static_assert(kGeneral == kConfig.passes_weights, "general variants need the third tile");
   const Problem& problem = params.problem;
   const int first_row = warp % 4 * kWarpRows;
-  auto& [tiles, sdS, probabilities, staging, rings, p_ring, ds_ring] = shared;
+  auto& [tiles, sdS, probabilities, store_buffer, rings, p_ring, ds_ring] = shared;
   auto &sP = probabilities[0], &sFactors = probabilities[kGeneral];
   auto put = [&](const auto& values, auto& tile) {
     store_rows(rounded<Element>(values), tile.transposed(), first_row);
@@ -109,7 +110,7 @@ CUTE_DEVICE void consume(const BackwardParams& params, WideBackwardShared<Elemen
     ring.wait(count);
   };
 
-  unsigned count = 0;  // Of steps, over all tiles.
+  unsigned count = 0;  // It counts steps, over all work tiles.
   for (unsigned item = 0;; ++item) {
     const Work work = rings.queue.pop(item);
     if (WorkQueue::is_end(work)) break;
@@ -127,7 +128,7 @@ CUTE_DEVICE void consume(const BackwardParams& params, WideBackwardShared<Elemen
       const auto& stats = rings.stats[rings.q.stage(count)];
       Accumulator<kKeys> tSrS;  // ((2, 2), 1, keys): S and then P, or dP and then dS.
       const Matrix scores = matrix(tSrS, warp % 4);
-      const Site site = tile.site(step);
+      const TileCoord coord = tile.coord(step);
       rings.q.wait(count);
 
       if constexpr (kOwnsValues) {
@@ -136,7 +137,7 @@ CUTE_DEVICE void consume(const BackwardParams& params, WideBackwardShared<Elemen
             problem, tile.sequence.band, tile_range(step.visit.tile, kQueries), kKeys);
         finish<0>(tSrS);
         Accumulator<kKeys> tSrFactors;
-        weights_and_factors(problem, rule, site, stats, scores, matrix(tSrFactors, warp % 4));
+        weights_and_factors(problem, rule, coord, stats, scores, matrix(tSrFactors, warp % 4));
         rings.q.release_as_lanes(count);
         hand_over(p_ring, count, [&] {
           put(tSrS, sP);
@@ -161,13 +162,13 @@ CUTE_DEVICE void consume(const BackwardParams& params, WideBackwardShared<Elemen
         rings.q.release_as_lanes(count);
       }
 
-      float* strip = params.workspace.grad_q_strip(tile.workspace_tile(params, site.head),
-                                                   site.first_query + first_row);
+      float* rows = params.workspace.grad_q_rows(tile.workspace_tile(params, coord.head),
+                                                 coord.first_query + first_row);
       constexpr Range kOwnColumns =
           kOwnsValues ? Range{0, kConfig.dq_split} : Range{kConfig.dq_split, kConfig.dim};
-      const Turnstile<kGeneral> turnstile(params, tile.sequence, site, kQueries, kKeys, warp);
-      add_grad_q<kOwnColumns>(shared, first_row, strip);
-      leave_after_additions(turnstile);
+      const DqSemaphore<kGeneral> semaphore(params, tile.sequence, coord, kQueries, kKeys, warp);
+      add_grad_q<kOwnColumns>(shared, first_row, rows);
+      release_after_additions(semaphore);
       ds_ring.release(count);
     }
 

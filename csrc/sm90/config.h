@@ -21,7 +21,7 @@ struct alignas(64) TensorMap {
 // A tile of keys comes in boxes that do not cross a page, as far as boxes of 16 rows allow.
 CUTE_ATTN_HOST_DEVICE constexpr int rows_of_key_box(const Lengths& lengths, int tile_keys) {
   const int grain = lengths.page_size & -lengths.page_size;
-  return lengths.pages ? lesser(greater(grain, kWarpRows), tile_keys) : tile_keys;
+  return lengths.pages ? min(max(grain, kWarpRows), tile_keys) : tile_keys;
 }
 
 struct ForwardParams : cute_attn::ForwardParams {
@@ -34,7 +34,7 @@ struct BackwardParams : cute_attn::BackwardParams {
       mask_map;
 };
 
-struct BlockedParams : blocked::Params {
+struct UnfusedParams : unfused::Params {
   TensorMap input_maps[4];  // Boxes of 64 x 64.
   TensorMap output_maps[2];
 };
@@ -49,25 +49,25 @@ struct ForwardConfig {
   int stages = 2;     // Of K and of V.
   // The last P V of one tile of queries runs under the first softmax of the next. This takes a
   // buffer for the output and a second one for Q; without it the output leaves through V's.
-  bool bridge = true;
-  int q_stages = bridge ? 2 : 1;  // A third pays where a tile takes only a step or two.
-  bool stages_mask = false;       // A tile of an additive mask travels with K.
+  bool overlaps_tiles = true;
+  int q_stages = overlaps_tiles ? 2 : 1;  // A third pays where a tile takes only a step or two.
+  bool mask_in_shared = false;            // A tile of an additive mask travels with K.
   // A consumer computes a softmax during its own P V. With four, the others' products hide it well
   // enough, and P's registers can be saved.
-  bool overlaps = true;
-  bool joins_rows = false, packed = false, decodes = false;  // See Geometry.
+  bool overlaps_softmax = true;
+  bool stores_contiguously = false, packed = false, decodes = false;  // See Geometry.
 
   constexpr int consumers() const { return queries / kWarpgroupRows; }
   constexpr int producer_registers(bool general) const {
     if (decodes) return general ? 40 : 56;  // A gather holds its rows' addresses.
     return consumers() >= 3 ? 32 : 24;
   }
-  constexpr bool stages_output() const { return bridge && !decodes; }
-  constexpr bool borrows_v() const { return !bridge && !decodes; }
+  constexpr bool has_output_buffer() const { return overlaps_tiles && !decodes; }
+  constexpr bool borrows_v() const { return !overlaps_tiles && !decodes; }
 
   constexpr Geometry geometry() const {
-    const int elements = queries * (q_stages * dim + (stages_output() ? dim_v : 0)) +
-                         stages * keys * (dim + dim_v + (stages_mask ? queries : 0));
+    const int elements = queries * (q_stages * dim + (has_output_buffer() ? dim_v : 0)) +
+                         stages * keys * (dim + dim_v + (mask_in_shared ? queries : 0));
     return {.dim = dim,
             .dim_v = dim_v,
             .queries = queries,
@@ -76,7 +76,7 @@ struct ForwardConfig {
             .shared_bytes = elements * kElementBytes + kBarrierBytes,
             .packed = packed,
             .decodes = decodes,
-            .joins_rows = joins_rows,
+            .stores_contiguously = stores_contiguously,
             .stores_through_keys = borrows_v()};
   }
 };
@@ -94,7 +94,7 @@ struct BackwardConfig {
   int stages = 2;     // Of Q and of dO.
   int kv_stages = 1;  // With two, the next tile of keys arrives while this one is in use.
   bool kv_in_registers = false;
-  bool stages_mask = false;                  // A tile of an additive mask travels with Q.
+  bool mask_in_shared = false;               // A tile of an additive mask travels with Q.
   int dq_warps = 0;                          // 4 for a warpgroup that computes dQ.
   bool packed = false, whole_heads = false;  // See Geometry.
 
@@ -102,7 +102,7 @@ struct BackwardConfig {
 
   constexpr Geometry geometry() const {
     const int elements = (kv_stages * keys + stages * queries) * (dim + dim_v) +
-                         (2 + (stages_mask ? stages : 0)) * keys * queries;
+                         (2 + (mask_in_shared ? stages : 0)) * keys * queries;
     const int floats = (keys + dq_warps * kWarpRows) * dim + stages * queries * kStatsPerQuery;
     return {.dim = dim,
             .dim_v = dim_v,
@@ -112,7 +112,7 @@ struct BackwardConfig {
             .shared_bytes = elements * kElementBytes + floats * int{sizeof(float)} + kBarrierBytes,
             .packed = packed,
             .whole_heads = whole_heads,
-            .does_chores = !whole_heads};
+            .can_fuse_pre_post = !whole_heads};
   }
 };
 
@@ -125,13 +125,14 @@ struct WideBackwardConfig {
   static constexpr int stages = 2;  // Of Q.
   static constexpr int kv_stages = 1;
   static constexpr int dq_split = 64;  // The owner of dV computes the columns of dQ before this.
-  static constexpr bool grad_out_with_q = false, stages_mask = false, packed = false,
+  static constexpr bool grad_out_with_q = false, mask_in_shared = false, packed = false,
                         whole_heads = false;
 
   int dim, dim_v = dim;
   int keys;
   int do_stages = 2;
-  bool staged_dq = false;  // dQ leaves through shared memory and TMA, or straight from registers.
+  bool dq_through_shared =
+      false;  // dQ leaves through shared memory and TMA, or straight from registers.
 
   bool passes_weights = false;  // A third tile of scores, which softcap and dropout need.
 
@@ -141,14 +142,14 @@ struct WideBackwardConfig {
   constexpr Geometry geometry() const {
     const int elements = keys * (dim + dim_v + score_tiles() * queries) +
                          queries * (stages * dim + do_stages * dim_v);
-    const int floats = queries * (stages * kStatsPerQuery + (staged_dq ? dim : 0));
+    const int floats = queries * (stages * kStatsPerQuery + (dq_through_shared ? dim : 0));
     return {.dim = dim,
             .dim_v = dim_v,
             .queries = queries,
             .keys = keys,
             .threads = 3 * kWarpgroupThreads,
             .shared_bytes = elements * kElementBytes + floats * int{sizeof(float)} + kBarrierBytes,
-            .does_chores = true,
+            .can_fuse_pre_post = true,
             .stores_through_keys = true};
   }
 };
@@ -160,7 +161,7 @@ struct DeferredBackwardConfig {
   static constexpr int blocks_per_sm = 1;
   static constexpr int queries = kWarpgroupRows, keys = kWarpgroupRows;
   static constexpr int kv_stages = 1;
-  static constexpr bool grad_out_with_q = false, stages_mask = false, packed = false,
+  static constexpr bool grad_out_with_q = false, mask_in_shared = false, packed = false,
                         whole_heads = false;
 
   int dim, dim_v = dim;
@@ -183,15 +184,15 @@ struct DeferredBackwardConfig {
 };
 
 template <Pass kPass>
-struct BlockedConfig {
-  using Params = BlockedParams;
+struct UnfusedConfig {
+  using Params = UnfusedParams;
   static constexpr Pass pass = kPass;
   static constexpr int blocks_per_sm = 1;
   static constexpr int depth = 64;  // Of a stage.
   // What the stages leave of this holds tiles on their way out.
   static constexpr int buffer_bytes = 224 << 10;
 
-  blocked::Config shape;
+  unfused::Config shape;
   // Scores are short products with much to store, so they may trade stages for that room.
   int score_stages = shape.stages;
 
@@ -203,8 +204,8 @@ struct BlockedConfig {
 // By the kernels' names, for variants.def.
 using forward_config = ForwardConfig;
 using backward_config = BackwardConfig;
-using blocked_forward_config = BlockedConfig<Pass::forward>;
-using blocked_backward_config = BlockedConfig<Pass::backward>;
+using unfused_forward_config = UnfusedConfig<Pass::forward>;
+using unfused_backward_config = UnfusedConfig<Pass::backward>;
 using backward_deferred_config = DeferredBackwardConfig;
 using backward_wide_config = WideBackwardConfig;
 

@@ -18,7 +18,7 @@ CUTE_DEVICE Origin origin_in(Span span, int head, int row) {
   return {span.entry, head, span.first_row + row};
 }
 
-// The TMA functions are for one thread to call.
+// One thread calls the functions from here on.
 
 CUTE_DEVICE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
@@ -31,13 +31,13 @@ CUTE_DEVICE void load_async(Tile& tile, const TensorMap& map, Origin at, uint64_
                             TMA::CacheHintSm90 hint = TMA::CacheHintSm90::EVICT_NORMAL) {
   CUTE_UNROLL
   for (int column = 0; column < Tile::kColumns; column += Tile::kPanel) {
-    SM90_TMA_LOAD_5D::copy(&map, barrier, uint64_t(hint),
-                           tile.data + column * Tile::kRows + first_row * Tile::kPanel,
-                           at.column + column, at.row, at.head, at.batch, int{Lengths::kWindow});
+    SM90_TMA_LOAD_5D::copy(
+        &map, barrier, uint64_t(hint), tile.data + column * Tile::kRows + first_row * Tile::kPanel,
+        at.column + column, at.row, at.head, at.batch, int{Lengths::kRaggedRows});
   }
 }
 
-// Contiguous bytes, which nobody will read again.
+// Loads contiguous bytes that nobody will read again, so that L2 evicts them first.
 CUTE_DEVICE void load_once(void* shared, const void* global, int bytes, uint64_t* barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
@@ -59,7 +59,7 @@ CUTE_DEVICE void prefetch_to_l2(const Tile&, const TensorMap& map, Origin at) {
   CUTE_UNROLL
   for (int column = 0; column < Tile::kColumns; column += Tile::kPanel) {
     SM90_TMA_LOAD_5D::PREFETCH::copy(&map, column, at.row, at.head, at.batch,
-                                     int{Lengths::kWindow});
+                                     int{Lengths::kRaggedRows});
   }
 }
 
@@ -75,7 +75,7 @@ CUTE_DEVICE void store_async(const Tile& tile, const TensorMap& map, Origin at) 
     for (int column = 0; column < Tile::kColumns; column += Tile::kPanel) {
       SM90_TMA_STORE_5D::copy(&map, tile.data + column * Tile::kRows + row * Tile::kPanel,
                               at.column + column, at.row + row, at.head, at.batch,
-                              int{Lengths::kWindow});
+                              int{Lengths::kRaggedRows});
     }
   }
   tma_store_arrive();
@@ -86,7 +86,7 @@ CUTE_DEVICE void store_async(const void* shared, void* global, int bytes) {
   tma_store_arrive();
 }
 
-// The rest are for a whole warp.
+// A whole warp calls the functions from here on.
 
 // Loads a ring's next item by cp.async, from rows that lie anywhere: find(row of the tile) returns
 // one's start, or null for zeros. Each lane arrives, and readers need a fence before a wgmma.
@@ -123,7 +123,7 @@ CUTE_DEVICE void await_stores() {
   __syncwarp();
 }
 
-// The same, until they have reached global memory.
+// Waits until all but the last kPending of them have reached global memory.
 template <int kPending = 0>
 CUTE_DEVICE void await_landing() {
   asm volatile("cp.async.bulk.wait_group %0;" ::"n"(kPending) : "memory");
@@ -162,25 +162,26 @@ CUTE_DEVICE auto load_rows(const View& view, int first) {
   return fragment;
 }
 
-// Sends a warp's rows off through a tile of its own.
+// Rounds a warp's rows, and has TMA store them from a buffer that is the warp's own.
 template <class Tensor, class Tile>
-CUTE_DEVICE void send_rows(const Tensor& accumulator, Tile& staging, const TensorMap& map,
-                           Origin at) {
-  store_rows(rounded<typename Tile::Element>(accumulator), staging.view(), 0);
+CUTE_DEVICE void store_rows_async(const Tensor& accumulator, Tile& store_buffer,
+                                  const TensorMap& map, Origin at) {
+  store_rows(rounded<typename Tile::Element>(accumulator), store_buffer.view(), 0);
   publish_to_async();
-  if (elect_one_sync()) store_async(staging, map, at);
+  if (elect_one_sync()) store_async(store_buffer, map, at);
 }
 
-// The same for `rows` of `columns` that follow each other in global memory, and are narrower than
-// the tile. A tensor map would write row by row, and L2 pays for each sector that it gets in parts.
+// Does the same for `rows` of `columns` that follow each other in global memory and are narrower
+// than the tile. A tensor map would write them row by row, and L2 pays for each partly written
+// sector.
 template <class Tensor, class Tile>
-CUTE_DEVICE void send_adjacent_rows(const Tensor& accumulator, Tile& staging,
-                                    typename Tile::Element* global, int rows, int columns) {
+CUTE_DEVICE void store_adjacent_rows_async(const Tensor& accumulator, Tile& store_buffer,
+                                           typename Tile::Element* global, int rows, int columns) {
   using Element = typename Tile::Element;
   const auto values = rounded<Element>(accumulator);
   const int row = lane_index() % 16, across = lane_index() / 16 * 8;
-  Element* own = staging.data + row * columns + across;
-  Element* spare = staging.data + 16 * columns + 8 * row;
+  Element* own = store_buffer.data + row * columns + across;
+  Element* spare = store_buffer.data + 16 * columns + 8 * row;
   compiler_fence();
   CUTE_UNROLL
   for (int k = 0; k < Tile::kColumns; k += 16) {
@@ -189,7 +190,8 @@ CUTE_DEVICE void send_adjacent_rows(const Tensor& accumulator, Tile& staging,
     SM90_U32x4_STSM_N::copy(r[0], r[1], r[2], r[3], *address);
   }
   publish_to_async();
-  if (rows > 0 && elect_one_sync()) store_async(&staging, global, rows * columns * sizeof(Element));
+  if (rows > 0 && elect_one_sync())
+    store_async(&store_buffer, global, rows * columns * sizeof(Element));
 }
 
 // 16 x 8 values of an accumulator, as the workspace orders them.
@@ -198,34 +200,36 @@ struct Atom {
 };
 
 template <class Tensor>
-CUTE_DEVICE float4 share_of_atom(const Tensor& accumulator, int atom) {
+CUTE_DEVICE float4 values_of_atom(const Tensor& accumulator, int atom) {
   const float* values = accumulator.data() + 4 * atom;
   return {values[0], values[1], values[2], values[3]};
 }
 
-// Adds a warp's rows of an accumulator to consecutive atoms in global memory, through `staging`.
+// Adds a warp's rows of an accumulator to consecutive atoms in global memory, through
+// `store_buffer`.
 template <class Tensor>
-CUTE_DEVICE void send_addition(const Tensor& accumulator, Atom* staging, float* global) {
+CUTE_DEVICE void reduce_add_async(const Tensor& accumulator, Atom* store_buffer, float* global) {
   constexpr int kAtoms = sizeof(Tensor) / sizeof(float4);
   CUTE_UNROLL
-  for (int i = 0; i < kAtoms; ++i) staging[i].lanes[lane_index()] = share_of_atom(accumulator, i);
+  for (int i = 0; i < kAtoms; ++i)
+    store_buffer[i].lanes[lane_index()] = values_of_atom(accumulator, i);
   publish_to_async();
   if (elect_one_sync()) {
     asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
                  :
-                 : "l"(global), "r"(cast_smem_ptr_to_uint(staging)), "n"(kAtoms * sizeof(Atom))
+                 : "l"(global), "r"(cast_smem_ptr_to_uint(store_buffer)), "n"(kAtoms * sizeof(Atom))
                  : "memory");
     tma_store_arrive();
   }
 }
 
-// The same from registers, which holds the warp up until the memory system has taken them.
+// Adds them from registers, which holds the warp up until the memory system has taken them.
 template <class Tensor>
 CUTE_DEVICE void add_directly(const Tensor& accumulator, float* global) {
   CUTE_UNROLL
   for (int i = 0; i < int{sizeof(Tensor) / sizeof(float4)}; ++i) {
     atomicAdd(&reinterpret_cast<Atom*>(global)[i].lanes[lane_index()],
-              share_of_atom(accumulator, i));
+              values_of_atom(accumulator, i));
   }
 }
 

@@ -10,17 +10,17 @@
 
 namespace cute_attn::sm90 {
 
-// A tile of dS in the scratch, or null if the band leaves nothing of it.
+// Returns a tile of dS in the scratch, or null if the band hides it.
 template <class Element, auto kConfig>
-CUTE_DEVICE Element* deferred_tile(const BackwardParams& params, const Site& site) {
+CUTE_DEVICE Element* deferred_tile(const BackwardParams& params, const TileCoord& coord) {
   const Problem& problem = params.problem;
   const Range visited = problem.longest_band().transposed().tiles_seen_by(
-      {site.first_key, site.first_key + kConfig.keys}, kConfig.queries);
-  const int query_tile = tile_of(site.first_query, kConfig.queries);
+      {coord.first_key, coord.first_key + kConfig.keys}, kConfig.queries);
+  const int query_tile = tile_of(coord.first_query, kConfig.queries);
   if (!visited.contains(query_tile)) return nullptr;
   const unsigned index =
-      params.deferred.index(problem.flat_head(site.batch, site.head),
-                            tile_of(site.first_key, kConfig.keys), query_tile - visited.begin);
+      params.deferred.index(problem.flat_head(coord.batch, coord.head),
+                            tile_of(coord.first_key, kConfig.keys), query_tile - visited.begin);
   return reinterpret_cast<Element*>(params.deferred.data) +
          uint64_t{index} * (kConfig.keys * kConfig.queries);
 }
@@ -29,7 +29,7 @@ template <class Element, auto kConfig>
 struct DeferredShared {
   struct Stage {
     SwizzledTile<Element, kConfig.keys, kConfig.dim> k;
-    SwizzledTile<Element, kConfig.keys, kConfig.queries> grad_scores[2];  // For each consumer.
+    SwizzledTile<Element, kConfig.keys, kConfig.queries> grad_scores[2];  // Each consumer has one.
   };
 
   static constexpr int kStages = (kConfig.geometry().shared_bytes - kBarrierBytes) / sizeof(Stage);
@@ -64,8 +64,8 @@ CUTE_DEVICE void produce_deferred(const BackwardParams& params,
       const Element* sources[2];
       CUTE_UNROLL
       for (int i = 0; i < 2; ++i) {
-        const Site site{work.batch, work.head, (2 * work.tile + i) * kConfig.queries, key};
-        sources[i] = deferred_tile<Element, kConfig>(params, site);
+        const TileCoord coord{work.batch, work.head, (2 * work.tile + i) * kConfig.queries, key};
+        sources[i] = deferred_tile<Element, kConfig>(params, coord);
       }
       uint64_t* barrier = shared.ring.acquire(count).arrive_expecting(
           sizeof(stage.k) + (bool(sources[0]) + bool(sources[1])) * kBytes);
@@ -111,9 +111,9 @@ CUTE_DEVICE void consume_deferred(const BackwardParams& params,
     pass_by(all.end - own.end);
 
     const int first = work.tile * DeferredScores::kGradQRows + warp * kWarpRows;
-    store_strip<Element>(tQrdQ, problem.scale, params.grad_q,
-                         {problem.sequence<false>(work.batch).queries, work.head, first},
-                         {0, problem.dim});
+    store_warp_tile<Element>(tQrdQ, problem.scale, params.grad_q,
+                             {problem.sequence<false>(work.batch).queries, work.head, first},
+                             {0, problem.dim});
     __syncwarp();
   }
 }

@@ -2,9 +2,9 @@
 //
 // Producer warps keep Q, K and V coming. Each consumer warpgroup owns 64 queries; in a step it
 // starts Q K^T for one tile of keys and P V for the tile before, and computes the softmax while the
-// second runs. The warpgroups take turns at starting, so one's softmax also hides behind the
-// others' products. Without `overlaps`, a step is plainly Q K^T, softmax, P V. Queries that see
-// nothing still take one step, fully masked, which keeps the pipeline regular.
+// second runs. The warpgroups take ping_pong at starting, so one's softmax also hides behind the
+// others' products. Without `overlaps_softmax`, a step is plainly Q K^T, softmax, P V. Queries that
+// see nothing still take one step, fully masked, which keeps the pipeline regular.
 #pragma once
 
 #include "attention/dropout.cuh"
@@ -23,7 +23,7 @@ CUTE_DEVICE void consume(const ForwardParams& params, Shared& shared, unsigned w
   const Problem& problem = params.problem;
   const unsigned warpgroup = warp / 4;
   const int first_row = warp * kWarpRows;
-  const Turns<kConfig.consumers()> turns(warpgroup);
+  const PingPong<kConfig.consumers()> ping_pong(warpgroup);
 
   Accumulator<kConfig.keys> tSrS;               // ((2, 2), 1, keys)
   Accumulator<kConfig.dim_v> tOrO;              // ((2, 2), 1, dim_v)
@@ -56,30 +56,30 @@ CUTE_DEVICE void consume(const ForwardParams& params, Shared& shared, unsigned w
     finish<0>(tOrO);
     shared.v_ring.release(step - 1);
   };
-  // Starts the scores of `visit`, with the output of the step before if there is one, turns the
+  // Starts the scores of `visit`, with the output of the step before if there is one, ping_pong the
   // scores into weights and moves `visit` on. Returns with the output still running.
   auto weigh = [&](auto with_output, const Rule& rule, auto rescale) {
     await_keys(shared.k_ring, step);
-    if constexpr (kConfig.overlaps) turns.take();
+    if constexpr (kConfig.overlaps_softmax) ping_pong.take();
     start_multiply(tSrS,
                    operand(shared.q[shared.q_ring.stage(item)].view(), warpgroup * kWarpgroupRows),
                    operand(shared.k[shared.k_ring.stage(step)].view()));
     if constexpr (with_output) start_output();
-    if constexpr (kConfig.overlaps) turns.pass();
+    if constexpr (kConfig.overlaps_softmax) ping_pong.pass();
     if constexpr (kConfig.borrows_v() && !with_output) {
       await_stores();
       shared.v_returned.arrive_as_warp();
     }
-    const Site site = tile.site(visit);
+    const TileCoord coord = tile.coord(visit);
     visit = tile.step_after(visit);
     finish<with_output ? 1 : 0>(tSrS);
-    if constexpr (!kConfig.stages_mask) shared.k_ring.release(step);
+    if constexpr (!kConfig.mask_in_shared) shared.k_ring.release(step);
     if (!tile.walk.has(visit)) shared.q_ring.release(item);
-    rule.apply(scores, site,
+    rule.apply(scores, coord,
                shared.mask.template adder<false>(shared.k_ring.stage(step), problem.mask, warp));
-    if constexpr (kConfig.stages_mask) shared.k_ring.release(step);
+    if constexpr (kConfig.mask_in_shared) shared.k_ring.release(step);
     softmax.update(scores, rescale);
-    if constexpr (kGeneral) drop_weights(scores, problem.dropout, site);
+    if constexpr (kGeneral) drop_weights(scores, problem.dropout, coord);
     pin(tSrS);  // Or the wait for the output moves up among the exponentials.
   };
   auto end_step = [&] {
@@ -110,14 +110,15 @@ CUTE_DEVICE void consume(const ForwardParams& params, Shared& shared, unsigned w
     const Tile done(params, finished_work, first_row);
     finished.normalize(output, kGeneral ? problem.dropout.gain : 1);
     if constexpr (kConfig.decodes) {
-      store_decoded<Element>(params, done, finished, output);
+      decode_epilogue<Element>(params, done, finished, output);
     } else {
       const Origin at = query_origin(done, first_row);
-      if (kConfig.joins_rows && params.splits_sectors) {
-        send_adjacent_rows(tOrO, output_rows(), params.out.row<Element>(at.batch, at.head, at.row),
-                           lesser(done.live_rows() - first_row, kWarpRows), problem.dim_v);
+      if (kConfig.stores_contiguously && params.splits_sectors) {
+        store_adjacent_rows_async(tOrO, output_rows(),
+                                  params.out.row<Element>(at.batch, at.head, at.row),
+                                  min(done.live_rows() - first_row, kWarpRows), problem.dim_v);
       } else {
-        send_rows(tOrO, output_rows(), params.out_map, at);
+        store_rows_async(tOrO, output_rows(), params.out_map, at);
       }
       if (params.lse)
         finished.store_lse(params.lse + done.first_index(problem), output, done.live_rows());
@@ -126,7 +127,7 @@ CUTE_DEVICE void consume(const ForwardParams& params, Shared& shared, unsigned w
     set_zero(tOrO);
   };
 
-  if constexpr (!kConfig.overlaps) {
+  if constexpr (!kConfig.overlaps_softmax) {
     auto add_output = [&] { end_step(), start_output(), finish_output(); };
     for (; !WorkQueue::is_end(work); work = shared.queue.pop(++item)) {
       tile = Tile(params, work, first_row);
@@ -165,7 +166,7 @@ CUTE_DEVICE void consume(const ForwardParams& params, Shared& shared, unsigned w
     const Work last = work;
     work = shared.queue.pop(++item);
     const Softmax finished = softmax;
-    if (kConfig.bridge && !WorkQueue::is_end(work)) {
+    if (kConfig.overlaps_tiles && !WorkQueue::is_end(work)) {
       tile = Tile(params, work, first_row);
       begin_tile(true_type{});
       finish_output();
@@ -176,7 +177,7 @@ CUTE_DEVICE void consume(const ForwardParams& params, Shared& shared, unsigned w
     start_output();
     finish_output();
     write_output(last, finished);
-    if (kConfig.bridge || WorkQueue::is_end(work)) break;
+    if (kConfig.overlaps_tiles || WorkQueue::is_end(work)) break;
     tile = Tile(params, work, first_row);
     begin_tile(false_type{});
     end_step();

@@ -14,12 +14,12 @@ struct ForwardShared {
   SwizzledTile<Element, kConfig.queries, kConfig.dim> q[kConfig.q_stages];
   SwizzledTile<Element, kConfig.keys, kConfig.dim> k[kConfig.stages];
   SwizzledTile<Element, kConfig.keys, kConfig.dim_v> v[kConfig.stages];
-  array<OutputRows, kConfig.stages_output() ? kConsumerWarps : 0> out;
-  StagedMask<Element, kConfig> mask;
+  array<OutputRows, kConfig.has_output_buffer() ? kConsumerWarps : 0> out;
+  MaskTiles<Element, kConfig> mask;
 
   Ring<kConfig.q_stages> q_ring;
   Ring<kConfig.stages> k_ring, v_ring;
-  Barrier v_returned;  // Without a bridge: the output has left V's buffers.
+  Barrier v_returned;  // Without `overlaps_tiles`, it signals that the output has left V's buffers.
   WorkQueue queue;
 
   CUTE_DEVICE void init() {
@@ -38,10 +38,10 @@ CUTE_DEVICE Origin query_origin(const Tile& tile, int row = 0) {
 
 template <class Tile>
 CUTE_DEVICE Origin key_origin(const Tile& tile, Visit visit) {
-  return origin_in(tile.sequence.keys, tile.kv_head, tile.site(visit).first_key);
+  return origin_in(tile.sequence.keys, tile.kv_head, tile.coord(visit).first_key);
 }
 
-// One thread: draws the work, and loads Q and K.
+// One thread draws the work tiles, and loads Q and K.
 template <ForwardConfig kConfig, bool kGeneral, class Shared>
 CUTE_DEVICE void produce_q_and_k(const ForwardParams& params, Shared& shared) {
   unsigned step = 0;
@@ -55,28 +55,28 @@ CUTE_DEVICE void produce_q_and_k(const ForwardParams& params, Shared& shared) {
       load_item(shared.q, shared.q_ring, item, params.q_map, query_origin(tile));
     };
 
-    // Without a bridge, Q's only buffer is busy for a step longer than K's next.
-    if constexpr (kConfig.bridge) load_q();
+    // Without `overlaps_tiles`, Q has one buffer, which comes free a step later than K's next.
+    if constexpr (kConfig.overlaps_tiles) load_q();
     const unsigned first_step = step;
     CUTE_NO_UNROLL
     for (Visit visit = tile.first_step(); tile.walk.has(visit); ++step) {
       const Origin origin = key_origin(tile, visit);
-      const Site site = tile.site(visit);
+      const TileCoord coord = tile.coord(visit);
       visit = tile.step_after(visit);
       // Drawing late balances the blocks best; the wait for K's buffer hides its latency.
       if (!tile.walk.has(visit)) index = WorkQueue::draw(params.schedule, index);
       const Mask& mask = params.problem.mask;
       const unsigned stage = shared.k_ring.stage(step);
       uint64_t* barrier = shared.k_ring.acquire(step).arrive_expecting(
-          sizeof(shared.k[0]) + shared.mask.bytes(mask, site));
+          sizeof(shared.k[0]) + shared.mask.bytes(mask, coord));
       load_async(shared.k[stage], params.k_map, origin, barrier);
-      shared.mask.load(stage, mask, params.mask_map, site, barrier);
-      if (!kConfig.bridge && step == first_step) load_q();
+      shared.mask.load(stage, mask, params.mask_map, coord, barrier);
+      if (!kConfig.overlaps_tiles && step == first_step) load_q();
     }
   }
 }
 
-// One warp: loads V, whose buffers come free at other times than K's.
+// One warp loads V, because its buffers come free at other times than K's.
 template <ForwardConfig kConfig, bool kGeneral, class Shared>
 CUTE_DEVICE void produce_v(const ForwardParams& params, Shared& shared) {
   unsigned step = 0;
@@ -85,7 +85,7 @@ CUTE_DEVICE void produce_v(const ForwardParams& params, Shared& shared) {
     if (WorkQueue::is_end(work)) return;
     const QueryTile<kConfig.geometry(), kGeneral> tile(params, work);
     Visit visit = tile.first_step();
-    if constexpr (!kConfig.bridge) shared.v_returned.wait(item);
+    if constexpr (!kConfig.overlaps_tiles) shared.v_returned.wait(item);
     CUTE_NO_UNROLL
     for (; tile.walk.has(visit); visit = tile.step_after(visit), ++step) {
       if (elect_one_sync()) {
@@ -96,9 +96,9 @@ CUTE_DEVICE void produce_v(const ForwardParams& params, Shared& shared) {
   }
 }
 
-// One thread of a decoding variant: draws the work, and loads each warp's rows of Q.
+// In a decoding variant, one thread draws the work tiles and loads each warp's rows of Q.
 template <ForwardConfig kConfig, bool kGeneral, class Shared>
-CUTE_DEVICE void produce_stacked_q(const ForwardParams& params, Shared& shared) {
+CUTE_DEVICE void produce_packed_q(const ForwardParams& params, Shared& shared) {
   for (int item = 0, index = blockIdx.x;; ++item, index = WorkQueue::draw(params.schedule, index)) {
     const Work work = shared.queue.push(item, WorkQueue::work_at<false>(params.schedule, index));
     if (WorkQueue::is_end(work)) return;
@@ -112,8 +112,9 @@ CUTE_DEVICE void produce_stacked_q(const ForwardParams& params, Shared& shared) 
   }
 }
 
-// One warp of a decoding variant: loads K, or V. A lane has TMA fetch one box, from whatever page
-// it is on. Where pages are of another grain, or a cache's contents end, rows are gathered.
+// In a decoding variant, one warp loads K and another V. Each lane has TMA fetch one box from
+// whatever page it is on. Rows are gathered by cp.async where a page is no multiple of 16 rows, and
+// in the tile where a cache's contents end.
 template <class Element, ForwardConfig kConfig, bool kGeneral, bool kValues, class Shared>
 CUTE_DEVICE void produce_from_cache(const ForwardParams& params, Shared& shared) {
   const Problem& problem = params.problem;
@@ -123,7 +124,7 @@ CUTE_DEVICE void produce_from_cache(const ForwardParams& params, Shared& shared)
   auto& ring = kValues ? shared.v_ring : shared.k_ring;
   const int box_rows = rows_of_key_box(lengths, kConfig.keys), first_row = lane_index() * box_rows;
   const bool has_boxes = !lengths.pages || lengths.page_size % kWarpRows == 0;
-  const bool is_read_once = params.stacking.stacks == 1 && problem.queries <= kConfig.queries;
+  const bool is_read_once = params.gqa.packs == 1 && problem.queries <= kConfig.queries;
   const auto hint =
       is_read_once ? TMA::CacheHintSm90::EVICT_FIRST : TMA::CacheHintSm90::EVICT_NORMAL;
   unsigned step = 0;
@@ -133,10 +134,10 @@ CUTE_DEVICE void produce_from_cache(const ForwardParams& params, Shared& shared)
     const QueryTile<kConfig.geometry(), kGeneral> tile(params, work);
     const int keys = tile.sequence.band.columns;
     if (lengths.pages) {
-      // Or the first step in each sector of the table would wait for it.
-      const int last = lesser(tile.walk.tiles().end * kConfig.keys, keys) - 1;
-      const int page = lengths.page_size.quotient(greater(last, 0)) - 8 * int(lane_index());
-      prefetch_to_l1(lengths.pages + work.batch * lengths.pages_stride + greater(page, 0));
+      // Without this prefetch, the first step in each sector of the block table would wait for it.
+      const int last = min(tile.walk.tiles().end * kConfig.keys, keys) - 1;
+      const int page = lengths.page_size.quotient(max(last, 0)) - 8 * int(lane_index());
+      prefetch_to_l1(lengths.pages + work.batch * lengths.pages_stride + max(page, 0));
     }
     CUTE_NO_UNROLL
     for (Visit visit = tile.first_step(); tile.walk.has(visit);
@@ -166,7 +167,7 @@ CUTE_DEVICE void produce_from_cache(const ForwardParams& params, Shared& shared)
 template <class Element, ForwardConfig kConfig, bool kGeneral, class Shared>
 CUTE_DEVICE void produce_forward(const ForwardParams& params, Shared& shared, unsigned warp) {
   if constexpr (kConfig.decodes) {
-    if (warp == 0 && elect_one_sync()) produce_stacked_q<kConfig, kGeneral>(params, shared);
+    if (warp == 0 && elect_one_sync()) produce_packed_q<kConfig, kGeneral>(params, shared);
     if (warp == 1) produce_from_cache<Element, kConfig, kGeneral, true>(params, shared);
     if (warp == 2) produce_from_cache<Element, kConfig, kGeneral, false>(params, shared);
   } else {

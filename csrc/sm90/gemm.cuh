@@ -10,8 +10,8 @@
 
 namespace cute_attn::sm90 {
 
-// CUTLASS's instruction for a width. Its own selector and traits for the less common widths would
-// triple the time to compile a kernel.
+// Selects CUTLASS's instruction for a width. CUTLASS's own selector and traits for the less common
+// widths would triple the time to compile a kernel.
 template <class Element, int kWidth, GMMA::Major kA, GMMA::Major kB>
 struct Wgmma;
 
@@ -116,7 +116,7 @@ CUTE_DEVICE void issue(float* sum, const A& a, const B& b, bool accumulate,
 }
 
 // Starts sum (64, N) += A (64, K) B (N, K). B is an operand(); A is one too, or a 16-bit Fragment.
-// The sum and A's registers are out of bounds until `finish`.
+// Nothing may touch the sum or A's registers until `finish`.
 template <bool kAccumulate = true, class Sum, class A, class B>
 CUTE_DEVICE void start_multiply_add(Sum& sum, const A& a, const B& b) {
   if constexpr (kAccumulate) pin(sum);

@@ -1,4 +1,4 @@
-// Where a warp's 16 rows of one tile's term of dQ go.
+// The two policies by which a warp's 16 rows of one step's dQ reach the gradient.
 #pragma once
 
 #include "sm90/backward_loads.cuh"
@@ -6,47 +6,49 @@
 
 namespace cute_attn::sm90 {
 
-// To the workspace, as an addition that TMA carries out.
+// TMA adds each term to fp32 accumulators in the workspace.
 template <auto kConfig, bool kGeneral>
 class AddedGradQ {
  public:
-  // Before the term is ready.
-  CUTE_DEVICE void prepare(const BackwardParams& params, const KeyTile<kConfig, kGeneral>& tile,
-                           const Site& site, int first_row) {
-    turnstile_ = {params,          tile.sequence, site,
+  // Acquires the dQ semaphore while the term is still being computed.
+  CUTE_DEVICE void acquire(const BackwardParams& params, const KeyTile<kConfig, kGeneral>& tile,
+                           const TileCoord& coord, int first_row) {
+    semaphore_ = {params,          tile.sequence, coord,
                   kConfig.queries, kConfig.keys,  first_row / kWarpRows};
   }
 
-  template <class Tensor, class Staging>
+  template <class Tensor, class StoreBuffer>
   CUTE_DEVICE void send(const BackwardParams& params, const KeyTile<kConfig, kGeneral>& tile,
-                        const Site& site, int first_row, Tensor& term, Staging& staging) {
-    const int64_t first_tile = tile.workspace_tile(params, site.head);
+                        const TileCoord& coord, int first_row, Tensor& term,
+                        StoreBuffer& store_buffer) {
+    const int64_t first_tile = tile.workspace_tile(params, coord.head);
     await_stores();
-    send_addition(term, staging.atoms,
-                  params.workspace.grad_q_strip(first_tile, site.first_query + first_row));
+    reduce_add_async(term, store_buffer.atoms,
+                     params.workspace.grad_q_rows(first_tile, coord.first_query + first_row));
   }
 
-  // Waits for the addition to land, if another block is waiting for that. Best a step later.
-  CUTE_DEVICE void conclude() {
-    leave_after_additions(turnstile_);
-    turnstile_ = {};
+  // Releases the semaphore once the addition has landed. Calling this a step later hides the wait.
+  CUTE_DEVICE void release() {
+    release_after_additions(semaphore_);
+    semaphore_ = {};
   }
 
  private:
-  Turnstile<kGeneral> turnstile_;
+  DqSemaphore<kGeneral> semaphore_;
 };
 
-// Where a block takes all of a head's keys: from tile to tile through scratch of its own, and
-// from the last one into the gradient. Each thread reads only what it wrote.
+// For a block that takes all of a head's keys. The sum passes from one tile of keys to the next
+// through the block's own scratch, and the last tile stores the gradient. Each thread reads only
+// what it wrote, so there are no atomics and no fences.
 template <auto kConfig>
 class CarriedGradQ {
  public:
-  CUTE_DEVICE void prepare(const BackwardParams& params, const KeyTile<kConfig, false>& tile,
-                           const Site& site, int first_row) {
-    const Range queries{site.first_query, site.first_query + kConfig.queries};
+  CUTE_DEVICE void acquire(const BackwardParams& params, const KeyTile<kConfig, false>& tile,
+                           const TileCoord& coord, int first_row) {
+    const Range queries{coord.first_query, coord.first_query + kConfig.queries};
     const Range seen = tile.sequence.band.tiles_seen_by(queries, kConfig.keys);
     is_first_ = tile.work.tile == seen.begin, is_last_ = tile.work.tile == seen.end - 1;
-    const int member = site.head - tile.work.head * params.problem.group;
+    const int member = coord.head - tile.work.head * params.problem.group;
     const int first_tile = (blockIdx.x * params.problem.group + member) * params.workspace.tiles;
     carried_ = reinterpret_cast<Atom*>(params.workspace.carried +
                                        (first_tile * kConfig.queries + queries.begin + first_row) *
@@ -56,9 +58,10 @@ class CarriedGradQ {
     for (int i = 0; i < kAtoms; i += 4) prefetch_to_l1(carried_[i].lanes + 4 * lane_index());
   }
 
-  template <class Tensor, class Staging>
+  template <class Tensor, class StoreBuffer>
   CUTE_DEVICE void send(const BackwardParams& params, const KeyTile<kConfig, false>& tile,
-                        const Site& site, int first_row, Tensor& term, Staging& staging) {
+                        const TileCoord& coord, int first_row, Tensor& term,
+                        StoreBuffer& store_buffer) {
     if (!is_first_) {
       CUTE_UNROLL
       for (int i = 0; i < kAtoms; ++i) {
@@ -71,16 +74,16 @@ class CarriedGradQ {
     if (is_last_) {
       matrix(term, 0).scale(params.problem.scale);
       await_stores();
-      send_rows(term, staging.grad.k, params.grad_q_map,
-                origin_in(tile.sequence.queries, site.head, site.first_query + first_row));
+      store_rows_async(term, store_buffer.grad.k, params.grad_q_map,
+                       origin_in(tile.sequence.queries, coord.head, coord.first_query + first_row));
     } else {
       CUTE_UNROLL
-      for (int i = 0; i < kAtoms; ++i) carried_[i].lanes[lane_index()] = share_of_atom(term, i);
+      for (int i = 0; i < kAtoms; ++i) carried_[i].lanes[lane_index()] = values_of_atom(term, i);
     }
     __syncwarp();
   }
 
-  CUTE_DEVICE void conclude() {}
+  CUTE_DEVICE void release() {}
 
  private:
   static constexpr int kAtoms = kConfig.dim / Workspace::kAtomColumns;

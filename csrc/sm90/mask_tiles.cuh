@@ -7,24 +7,24 @@
 
 namespace cute_attn::sm90 {
 
-// A mask's tile shares its stage, and its barrier, with the K or Q of the same step.
-template <class Element, auto kConfig, bool kEnabled = kConfig.stages_mask>
-struct StagedMask {
+// A tile of the mask uses the stage and the barrier of the K or Q of the same step.
+template <class Element, auto kConfig, bool kEnabled = kConfig.mask_in_shared>
+struct MaskTiles {
   SwizzledTile<Element, kConfig.queries, kConfig.keys> tiles[kConfig.stages];
 
-  CUTE_DEVICE static int bytes(const Mask& mask, const Site& site) {
-    return mask.is_tileable() && site.kind == TileKind::values ? sizeof(tiles[0]) : 0;
+  CUTE_DEVICE static int bytes(const Mask& mask, const TileCoord& coord) {
+    return mask.is_tileable() && coord.kind == TileKind::values ? sizeof(tiles[0]) : 0;
   }
 
-  CUTE_DEVICE void load(unsigned stage, const Mask& mask, const TensorMap& map, const Site& site,
-                        uint64_t* barrier) {
-    if (!bytes(mask, site)) return;
+  CUTE_DEVICE void load(unsigned stage, const Mask& mask, const TensorMap& map,
+                        const TileCoord& coord, uint64_t* barrier) {
+    if (!bytes(mask, coord)) return;
     load_async(tiles[stage], map,
-               {mask.repeat.quotient(site.batch), site.head, site.first_query, site.first_key},
+               {mask.repeat.quotient(coord.batch), coord.head, coord.first_query, coord.first_key},
                barrier);
   }
 
-  // For ScoreRule::apply.
+  // Returns the function by which ScoreRule::apply adds the tile.
   template <bool kRowsAreKeys>
   CUTE_DEVICE auto adder(unsigned stage, const Mask& mask, unsigned warp) {
     return [this, stage, warp, &mask](const auto& scores) {
@@ -38,12 +38,12 @@ struct StagedMask {
 };
 
 template <class Element, auto kConfig>
-struct StagedMask<Element, kConfig, false> {
-  CUTE_DEVICE static int bytes(const Mask&, const Site&) { return 0; }
-  CUTE_DEVICE void load(unsigned, const Mask&, const TensorMap&, const Site&, uint64_t*) {}
+struct MaskTiles<Element, kConfig, false> {
+  CUTE_DEVICE static int bytes(const Mask&, const TileCoord&) { return 0; }
+  CUTE_DEVICE void load(unsigned, const Mask&, const TensorMap&, const TileCoord&, uint64_t*) {}
 
   template <bool kRowsAreKeys>
-  CUTE_DEVICE NothingStaged adder(unsigned, const Mask&, unsigned) {
+  CUTE_DEVICE NoMaskTile adder(unsigned, const Mask&, unsigned) {
     return {};
   }
 };

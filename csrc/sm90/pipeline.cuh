@@ -1,4 +1,5 @@
-// How the warps of a block divide into roles, and hand buffers and work to each other.
+// Warp specialisation: how a block's warps divide into roles, and hand buffers and work to each
+// other.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -44,13 +45,14 @@ class Barrier {
     cutlass::arch::ClusterBarrier::arrive(&state_);
   }
 
-  // One arrival for all that the warp's lanes have done.
+  // Arrives once, for all that the warp's lanes have done.
   CUTE_DEVICE void arrive_as_warp() {
     __syncwarp();
     if (elect_one_sync()) arrive();
   }
 
-  // The phase then also waits for copies of this many bytes, which name the returned address.
+  // Arrives, and makes the phase also wait for TMA copies of so many bytes. Those copies must name
+  // the returned address.
   CUTE_DEVICE uint64_t* arrive_expecting(int bytes) {
     Hardware::arrive_and_expect_tx(&state_, bytes);
     return &state_;
@@ -59,7 +61,7 @@ class Barrier {
   // Arrives once this thread's cp.async copies have landed.
   CUTE_DEVICE void arrive_after_copies() { cutlass::arch::cpasync_barrier_arrive_noinc(&state_); }
 
-  // Until phase number `phase` is over. It must be the current one or the one before.
+  // Waits until phase number `phase` is over. It must be the current phase or the one before.
   CUTE_DEVICE void wait(unsigned phase) {
     Hardware::wait(&state_, phase & 1);
     compiler_fence();
@@ -80,14 +82,14 @@ class Ring {
 
   CUTE_DEVICE static unsigned stage(unsigned item) { return item % kStages; }
 
-  // The writer's side. Waits until the buffer is free; an arrival on the result hands it over.
+  // The writer waits until the buffer is free, and hands it over by arriving on the result.
   CUTE_DEVICE Barrier& acquire(unsigned item) {
     empty_[stage(item)].wait(item / kStages - 1);
     return full_[stage(item)];
   }
 
-  // The readers' side, a warp at a time. Where lanes read the buffer themselves, each arrives:
-  // racecheck does not follow an order that passes through __syncwarp.
+  // Readers wait and release a warp at a time. Where lanes read the buffer themselves, each of them
+  // arrives, because racecheck does not follow an order that passes through __syncwarp.
   CUTE_DEVICE void wait(unsigned item) { full_[stage(item)].wait(item / kStages); }
   CUTE_DEVICE void release(unsigned item) { empty_[stage(item)].arrive_as_warp(); }
   CUTE_DEVICE void release_as_lanes(unsigned item) { empty_[stage(item)].arrive(); }
@@ -96,11 +98,12 @@ class Ring {
   Barrier full_[kStages], empty_[kStages];
 };
 
-// The rotation in which the consumer warpgroups start their products.
+// Ping-pong scheduling: the consumer warpgroups start their products in rotation, so that one's
+// softmax runs under another's products.
 template <int kConsumers>
-class Turns {
+class PingPong {
  public:
-  CUTE_DEVICE explicit Turns(unsigned warpgroup) : own_(warpgroup) {
+  CUTE_DEVICE explicit PingPong(unsigned warpgroup) : own_(warpgroup) {
     if (own_ == kConsumers - 1) pass();
   }
   CUTE_DEVICE void take() const { named_sync(1 + own_, 2 * kWarpgroupThreads); }
@@ -113,20 +116,21 @@ class Turns {
   unsigned own_;
 };
 
-// A block lives for the whole launch. One thread draws its tiles, and tells the other warps.
+// Blocks are persistent. One thread draws the block's work tiles, and passes them to the other
+// warps.
 class WorkQueue {
  public:
   static constexpr Work kEnd{-1, 0, 0};
 
   CUTE_DEVICE static bool is_end(Work work) { return work.batch < 0; }
 
-  // This block's first index in the schedule, and the one that follows `index`.
+  // These return the block's first index in the schedule, and the one that follows `index`.
   CUTE_DEVICE static int first(const Schedule& schedule) {
-    return schedule.strictly_ordered ? atomicAdd(schedule.tickets, 1) : blockIdx.x;
+    return schedule.strictly_ordered ? atomicAdd(schedule.tile_counter, 1) : blockIdx.x;
   }
   CUTE_DEVICE static int draw(const Schedule& schedule, int index) {
     const int skipped = schedule.strictly_ordered ? 0 : gridDim.x;
-    return skipped + (schedule.tickets ? atomicAdd(schedule.tickets, 1) : index);
+    return skipped + (schedule.tile_counter ? atomicAdd(schedule.tile_counter, 1) : index);
   }
 
   CUTE_DEVICE void init(int reader_warps) { ring_.init(1, 32 * reader_warps); }
@@ -162,7 +166,8 @@ template <int kConsumers, int kProducerRegisters = 24, int kHelperRegisters = 0,
           class Produce, class Consume, class Help = int>
 CUTE_DEVICE void specialize(Init init_barriers, Produce produce, Consume consume, Help help = {}) {
   static_assert(2 <= kConsumers && kConsumers <= 4, "the register split is set for these");
-  // What the block was launched with, in steps of 8 a thread. To ask for more would wait for ever.
+  // The block was launched with this many registers a lane, in steps of 8 a thread. A setmaxnreg
+  // that asks for more waits for ever.
   constexpr int kWarpgroups = 1 + kConsumers + (kHelperRegisters > 0);
   constexpr int kPool = 512 / kWarpgroups / 8 * 8 * kWarpgroups;
   if (threadIdx.x == 0) {

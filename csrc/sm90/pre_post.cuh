@@ -1,7 +1,9 @@
-// How the roles of a backward share a tile's chores. See schedule/pre_post.h.
+// How the warps of a backward divide a work tile's fused pre- and postprocess. schedule/pre_post.h
+// explains the protocol.
 //
-// The consumers do what takes loads, at the end of the tile, when they have registers to spare. A
-// producer warp has brought the inputs to L2 by then. Another does what nobody should wait for.
+// The consumers do whatever needs loads, at the end of the work tile, when they have registers to
+// spare. One producer warp has prefetched their inputs to L2 by then. Another clears dQ and reports
+// the tile as finished, so that no consumer waits for a fence.
 #pragma once
 
 #include <cuda/atomic>
@@ -12,91 +14,93 @@
 namespace cute_attn::sm90 {
 
 template <class Element, auto kConfig>
-class TileChores {
+class FusedPrePost {
   static constexpr bool kPacked = kConfig.packed;
   using Counter = cuda::atomic_ref<int, cuda::thread_scope_device>;
 
  public:
-  CUTE_DEVICE TileChores(const BackwardParams& params, Work work)
+  CUTE_DEVICE FusedPrePost(const BackwardParams& params, Work work)
       : params_(params),
-        chores_(params.chores),
-        share_(chores_.share_for<kPacked>(params.problem, work)) {}
+        pre_post_(params.pre_post),
+        owner_(pre_post_.owner_of<kPacked>(params.problem, work)) {}
 
-  // The thread that hands out the tile, before it does.
+  // The thread that draws a work tile calls this before it hands the tile out.
   CUTE_DEVICE void await_earlier_head() const {
-    if (share_.kv_head < chores_.distance) return;
-    const Counter finished(chores_.finished[share_.kv_head - chores_.distance]);
+    if (owner_.kv_head < pre_post_.distance) return;
+    const Counter finished(pre_post_.finished[owner_.kv_head - pre_post_.distance]);
     while (finished.load(cuda::memory_order_acquire) < params_.schedule.tiles) {
     }
-    asm volatile("fence.proxy.async.global;" ::: "memory");  // TMA will meet what warps wrote.
+    // TMA will read statistics, and add to accumulators, that other blocks wrote by ordinary
+    // stores.
+    asm volatile("fence.proxy.async.global;" ::: "memory");
   }
 
-  // A Tile of the output, or of its gradient, holds several strips.
+  // A box of the output, or of its gradient, has the size of Tile and covers several warp tiles.
   template <class Tile>
   CUTE_DEVICE void prefetch(const Tile& tile) const {
-    const Range prepared = chores_.prepared_by(share_);
-    for_each(prepared, 0, 1, [&](int index) {
-      const QueryStrip at = strip(index);
+    const Range preprocessed = pre_post_.preprocessed_by(owner_);
+    for_each(preprocessed, 0, 1, [&](int index) {
+      const QueryWarpTile at = warp_tile(index);
       if (kPacked && (at.first < 0 || at.live_rows() <= 0)) return;
-      if ((index == prepared.begin || at.first % Tile::kRows == 0) && elect_one_sync()) {
+      if ((index == preprocessed.begin || at.first % Tile::kRows == 0) && elect_one_sync()) {
         const Origin origin = origin_in(at.span, at.head, at.first & -Tile::kRows);
         prefetch_to_l2(tile, params_.out_map, origin);
         prefetch_to_l2(tile, params_.grad_out_map, origin);
       }
-      const int query = lesser(at.first + lane_index() % QueryStrip::kQueries, at.span.length - 1);
+      const int query = min(at.first + lane_index() % QueryWarpTile::kQueries, at.span.length - 1);
       prefetch_to_l1(params_.lse + params_.problem.first_query_index(at.sequence, at.head) + query);
     });
-    const int floats = QueryStrip::kQueries * params_.workspace.dim;
-    for_each(chores_.finalized_by(share_), 0, 1, [&](int index) {
+    const int floats = QueryWarpTile::kQueries * params_.workspace.dim;
+    for_each(pre_post_.postprocessed_by(owner_), 0, 1, [&](int index) {
       const float* grad_q = params_.workspace.grad_q + int64_t{index} * floats;
       if (elect_one_sync()) prefetch_to_l2(grad_q, floats * sizeof(float));
     });
   }
 
   CUTE_DEVICE void clear() const {
-    for_each(chores_.prepared_by(share_), 0, 1,
+    for_each(pre_post_.preprocessed_by(owner_), 0, 1,
              [&](int index) { clear_grad_q(params_.workspace, index); });
   }
 
-  // One of the consumer warps.
-  CUTE_DEVICE void prepare_and_finalize(int warp) const {
-    constexpr int kWarps = kBackwardConsumerWarps, kColumns = lesser(kConfig.dim_v, 128);
-    for_each(chores_.prepared_by(share_), warp, kWarps, [&](int index) {
-      const QueryStrip at = strip(index);
-      if (!kPacked || at.first >= 0) prepare_stats<Element, kColumns>(params_, at);
+  // Each consumer warp calls this for its part of the work.
+  CUTE_DEVICE void process(int warp) const {
+    constexpr int kWarps = kBackwardConsumerWarps, kColumns = min(kConfig.dim_v, 128);
+    for_each(pre_post_.preprocessed_by(owner_), warp, kWarps, [&](int index) {
+      const QueryWarpTile at = warp_tile(index);
+      if (!kPacked || at.first >= 0) preprocess_stats<Element, kColumns>(params_, at);
     });
-    for_each(chores_.finalized_by(share_), kWarps - 1 - warp, kWarps, [&](int index) {
-      const QueryStrip at = strip(index);
-      if (!kPacked || at.first >= 0) finalize_grad_q<Element, kConfig.dim, 4>(params_, at);
+    for_each(pre_post_.postprocessed_by(owner_), kWarps - 1 - warp, kWarps, [&](int index) {
+      const QueryWarpTile at = warp_tile(index);
+      if (!kPacked || at.first >= 0) postprocess_grad_q<Element, kConfig.dim, 4>(params_, at);
     });
   }
 
-  // Once the block has done all of the tile, and its additions to dQ have landed.
+  // Call this once the block has done all of the work tile, and its additions to dQ have landed.
   CUTE_DEVICE void report() const {
     __syncwarp();
     if (lane_index() == 0) {
-      Counter(chores_.finished[share_.kv_head]).fetch_add(1, cuda::memory_order_release);
+      Counter(pre_post_.finished[owner_.kv_head]).fetch_add(1, cuda::memory_order_release);
     }
     __syncwarp();
   }
 
  private:
-  template <class Chore>
-  CUTE_DEVICE static void for_each(Range strips, int first, int step, Chore chore) {
+  template <class Process>
+  CUTE_DEVICE static void for_each(Range warp_tiles, int first, int step, Process process_one) {
     CUTE_NO_UNROLL
-    for (int index = strips.begin + first; index < strips.end; index += step) {
-      chore(index);
+    for (int index = warp_tiles.begin + first; index < warp_tiles.end; index += step) {
+      process_one(index);
       __syncwarp();
     }
   }
 
-  CUTE_DEVICE QueryStrip strip(int index) const {
-    return chores_.strip<kPacked>(params_.problem, params_.workspace, index);
+  CUTE_DEVICE QueryWarpTile warp_tile(int index) const {
+    return pre_post_.warp_tile<kPacked>(params_.problem, params_.workspace, index);
   }
 
   const BackwardParams& params_;
-  const Chores& chores_;
-  Chores::Share share_;
+  const PrePost& pre_post_;
+  PrePost::Owner owner_;
 };
 
 }  // namespace cute_attn::sm90

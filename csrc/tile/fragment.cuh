@@ -1,10 +1,10 @@
-// A thread's share of an MMA accumulator, and views of it.
+// The values that one thread holds of an MMA accumulator, and views of them.
 //
 // mma.sync and wgmma both build accumulators from 16 x 8 atoms, in which a thread holds two
-// neighbouring columns of two rows, and the four lanes of a quad share those rows.
+// neighbouring columns of two rows, and the four lanes of a quad hold the same rows.
 //
-// Layouts are spelled out here rather than derived by partitioning a TiledMMA or TiledCopy, which
-// takes nvcc several times as long as the rest of a kernel.
+// The layouts are spelled out here, because partitioning a TiledMMA or TiledCopy takes nvcc several
+// times as long as the rest of a kernel. tests/layouts.cu checks them against CuTe's.
 #pragma once
 
 #include "tile/numeric.cuh"
@@ -13,7 +13,8 @@ namespace cute_attn {
 
 constexpr int kQuad = 4;
 
-// ((2, 2), kDown, kAcross) atoms. Those side by side are adjacent, as wgmma needs them.
+// A fragment has kDown x kAcross atoms. Atoms that lie side by side are adjacent in the registers,
+// as wgmma needs them.
 template <class Value, int kDown, int kAcross>
 using Fragment = Tensor<ArrayEngine<Value, 4 * kDown * kAcross>,
                         Layout<Shape<Shape<_2, _2>, Int<kDown>, Int<kAcross>>,
@@ -33,19 +34,19 @@ struct Matrix {
 
   CUTE_DEVICE Value& operator()(int r, int c) const { return kTransposed ? at(c, r) : at(r, c); }
 
-  // Compile-time constants once loops are unrolled.
+  // These offsets are compile-time constants once the loops are unrolled.
   CUTE_DEVICE static int row_offset(int r) { return kTransposed ? across(r) : down(r); }
   CUTE_DEVICE static int column_offset(int c) { return kTransposed ? down(c) : across(c); }
 
   CUTE_DEVICE int row(int r) const { return first_row + row_offset(r); }
   CUTE_DEVICE int column(int c) const { return first_column + column_offset(c); }
 
-  // How many of the thread's columns lie before `limit`, were the tile endless.
+  // Returns how many of the thread's columns lie before `limit`, as if the tile had no end.
   CUTE_DEVICE int columns_before(int limit) const {
     static_assert(!kTransposed, "only the columns of an accumulator come in pairs");
-    const unsigned distance = greater(limit - first_column, 0);
-    const unsigned in_block = lesser(distance % kColumnStep, 16);
-    return distance / kColumnStep * 4 + in_block / 8 * 2 + lesser(in_block % 8, 2);
+    const unsigned distance = max(limit - first_column, 0);
+    const unsigned in_block = min(distance % kColumnStep, 16);
+    return distance / kColumnStep * 4 + in_block / 8 * 2 + min(in_block % 8, 2);
   }
 
   CUTE_DEVICE auto transposed() const {
@@ -84,7 +85,7 @@ struct Matrix {
   }
 };
 
-// `fragment` as a Matrix, for a warp whose first atom is at (atom_row, atom_column) of the tile.
+// Views `fragment` as a Matrix, for a warp whose first atom is at (atom_row, atom_column).
 template <int kRowStep, int kColumnStep, class Tensor>
 CUTE_DEVICE auto as_matrix(Tensor& fragment, int atom_row, int atom_column) {
   using Atoms = decltype(fragment.shape());
@@ -101,8 +102,9 @@ CUTE_DEVICE const uint32_t* registers(const Tensor& fragment) {
   return reinterpret_cast<const uint32_t*>(fragment.data());
 }
 
-// Calls visit(r, first, vector) for both rows that a thread has of a warp's 16. A quad's vectors
-// are the 32 columns from `first` on: it transposes the 4 x 4 registers that it has of those.
+// Calls visit(r, first, vector) for both of a thread's rows. The lanes of a quad exchange
+// registers, so that each gets 8 adjacent columns of the 32 from `first` on and can store 16 bytes
+// at once.
 template <class Tensor, class Visit>
 CUTE_DEVICE void for_each_row_vector(const Tensor& fragment, Visit visit) {
   constexpr int kAtoms = sizeof(Tensor) / 8;

@@ -11,34 +11,34 @@
 
 namespace cute_attn {
 
-CUTE_ATTN_HOST_DEVICE constexpr int lesser(int a, int b) { return a < b ? a : b; }
-CUTE_ATTN_HOST_DEVICE constexpr int greater(int a, int b) { return a > b ? a : b; }
+CUTE_ATTN_HOST_DEVICE constexpr int min(int a, int b) { return a < b ? a : b; }
+CUTE_ATTN_HOST_DEVICE constexpr int max(int a, int b) { return a > b ? a : b; }
 
-// These take no negative numbers.
+// The divisions take no negative numbers, so a division by a constant is one shift or product.
 CUTE_ATTN_HOST_DEVICE constexpr int tile_of(unsigned index, unsigned tile) { return index / tile; }
 
-CUTE_ATTN_HOST_DEVICE constexpr int tiles_in(int length, int tile) {
+CUTE_ATTN_HOST_DEVICE constexpr int ceil_div(int length, int tile) {
   return tile_of(length + tile - 1, tile);
 }
 
-CUTE_ATTN_HOST_DEVICE constexpr int padded(int length, int tile) {
-  return tiles_in(length, tile) * tile;
+CUTE_ATTN_HOST_DEVICE constexpr int round_up(int length, int tile) {
+  return ceil_div(length, tile) * tile;
 }
 
-// The sum of cost(n) over the tiles of `length`, of which only the last may be short.
+// Returns the sum of cost(size) over the tiles of `length`, of which only the last may be short.
 template <class Cost>
 constexpr double summed_over_tiles(int length, int tile, Cost cost) {
   return length / tile * cost(tile) + (length % tile ? cost(length % tile) : 0);
 }
 
-// The columns in one panel of a SwizzledTile of this width.
+// Returns the columns in one panel of a SwizzledTile of this width.
 CUTE_ATTN_HOST_DEVICE constexpr int panel_width(int columns) { return columns % 64 == 0 ? 64 : 32; }
 
 // Divides a non-negative int by a multiplication and a shift. The device has no integer division,
 // and its emulation would move block-uniform values into each thread's registers.
-class Divisor {
+class FastDivmod {
  public:
-  constexpr Divisor(int value = 1) : value_(value) {
+  constexpr FastDivmod(int value = 1) : value_(value) {
     while (int64_t{1} << (shift_ - 31) < value) ++shift_;
     if (value > 0) multiplier_ = ((uint64_t{1} << shift_) + value - 1) / value;
   }
@@ -49,8 +49,8 @@ class Divisor {
   }
   CUTE_ATTN_HOST_DEVICE constexpr int remainder(int n) const { return n - quotient(n) * value_; }
 
-  // Removes the lowest digit, in this base, from n.
-  CUTE_ATTN_HOST_DEVICE constexpr int take(int& n) const {
+  // Replaces n by the quotient, and returns the remainder.
+  CUTE_ATTN_HOST_DEVICE constexpr int divmod(int& n) const {
     const int digit = remainder(n);
     n = quotient(n);
     return digit;
@@ -66,7 +66,7 @@ class Divisor {
 struct Range {
   int begin, end;
 
-  CUTE_ATTN_HOST_DEVICE constexpr int size() const { return greater(end - begin, 0); }
+  CUTE_ATTN_HOST_DEVICE constexpr int size() const { return max(end - begin, 0); }
   CUTE_ATTN_HOST_DEVICE constexpr bool empty() const { return end <= begin; }
   CUTE_ATTN_HOST_DEVICE constexpr bool contains(int i) const { return begin <= i && i < end; }
 };
@@ -75,7 +75,7 @@ CUTE_ATTN_HOST_DEVICE constexpr Range tile_range(int tile, int width) {
   return {tile * width, (tile + 1) * width};
 }
 
-// The first index at which a condition that stays true from there on holds; `range.end` if none.
+// Bisects for the first index at which `holds` turns true. Returns `range.end` if it never does.
 template <class Condition>
 CUTE_ATTN_HOST_DEVICE constexpr int first_where(Range range, Condition holds) {
   while (!range.empty()) {
@@ -85,11 +85,11 @@ CUTE_ATTN_HOST_DEVICE constexpr int first_where(Range range, Condition holds) {
   return range.begin;
 }
 
-// One of `parts` runs of nearly equal size.
-CUTE_ATTN_HOST_DEVICE constexpr Range share_of(Range whole, int part, int parts) {
-  const int least = tile_of(whole.size(), parts), longer = whole.size() - least * parts;
-  const int begin = whole.begin + part * least + lesser(part, longer);
-  return {begin, begin + least + (part < longer)};
+// Cuts a range into `count` pieces whose sizes differ by at most 1, and returns one of them.
+CUTE_ATTN_HOST_DEVICE constexpr Range even_split(Range whole, int index, int count) {
+  const int least = tile_of(whole.size(), count), longer = whole.size() - least * count;
+  const int begin = whole.begin + index * least + min(index, longer);
+  return {begin, begin + least + (index < longer)};
 }
 
 }  // namespace cute_attn

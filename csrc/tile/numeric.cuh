@@ -28,7 +28,7 @@ using Wider = conditional_t<is_same_v<Element, float>, double, float>;
 template <class Element>
 constexpr int kVector = 16 / sizeof(Element);
 
-// One MUFU instruction: exp2f adds a range check for subnormal results.
+// This is one MUFU instruction, whereas exp2f adds a range check for subnormal results.
 CUTE_DEVICE float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
@@ -62,18 +62,18 @@ class PreciseExp {
   float fraction_, rounder_, floor_;
 };
 
-// One MUFU instruction, good to 2^-11: finer than a 16-bit score.
+// This is one MUFU instruction. Its error of 2^-11 is below the rounding of a 16-bit score.
 CUTE_DEVICE float fast_tanh(float x) {
   float y;
   asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
 
-// The lowest `count` bits: none below 0, all above 32.
-CUTE_DEVICE uint32_t low_bits(int count) { return __funnelshift_lc(~0u, 0, greater(count, 0)); }
+// Returns a word whose lowest `count` bits are set. `count` is clamped to 0 ... 32.
+CUTE_DEVICE uint32_t low_bits(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }
 
-// The same value, but the compiler cannot hoist what depends on it out of a loop, where it would
-// hold registers all the time.
+// Returns x, but keeps the compiler from hoisting what depends on it out of a loop, where the
+// results would hold registers all the time.
 CUTE_DEVICE int not_hoisted(int x) {
   asm volatile("" : "+r"(x));
   return x;
@@ -88,7 +88,7 @@ CUTE_DEVICE void prefetch_to_l1(const void* global) {
 
 CUTE_DEVICE bool any_lane(bool condition) { return __any_sync(kWholeWarp, condition); }
 
-// Reductions over aligned groups of kLanes lanes. Every lane gets the result.
+// These reduce over aligned groups of kLanes lanes. Every lane gets the result.
 template <int kLanes>
 CUTE_DEVICE float lanes_max(float x) {
   CUTE_UNROLL

@@ -16,8 +16,8 @@ struct TileView {
   Tile& tile;
 };
 
-// Stored as panels of whole height, side by side. Each panel has the 128 or 64-byte swizzle that
-// TMA and wgmma know, which also suits cp.async, ldmatrix and stmatrix.
+// The tile is stored as panels of its whole height, side by side. Each panel has the 128 or 64-byte
+// swizzle that TMA and wgmma know, which also suits cp.async, ldmatrix and stmatrix.
 template <class Element_, int kRows_, int kColumns_>
 struct SwizzledTile {
   using Element = Element_;
@@ -36,8 +36,8 @@ struct SwizzledTile {
     char* base;
     unsigned offset;
 
-    // `down` is a multiple of 8. Within a panel, `across` shares no bit with the cursor's column,
-    // so adding it is an exclusive or, which commutes with the swizzle.
+    // `down` must be a multiple of 8. Within a panel, `across` must have no bit in common with the
+    // cursor's column: adding it is then an exclusive or, which commutes with the swizzle.
     template <class Access = uint128_t>
     CUTE_DEVICE Access& at(int down, int across) const {
       const int step = down * kPanel + across / kPanel * kPanelSize;

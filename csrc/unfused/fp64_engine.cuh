@@ -5,14 +5,14 @@
 
 #include "unfused/phases.cuh"
 
-namespace cute_attn::blocked {
+namespace cute_attn::unfused {
 
 struct Fp64Engine : EngineDefaults {
   static constexpr bool kStoresFloats = true;
   static constexpr Config kShape{.columns = 128, .parts = kFp32Parts};
 
   const Fp64Params& params;
-  bool works_alone;  // One warp's rows are all that a tile has, so each takes tiles of its own.
+  bool works_alone;  // A tile has no more rows than one warp, so each warp takes tiles of its own.
 
   CUTE_DEVICE Worker worker() const {
     if (!works_alone) return EngineDefaults::worker();
@@ -34,7 +34,7 @@ struct Fp64Engine : EngineDefaults {
   template <bool kDepthDownA, bool kDepthDownB, int kTermDepth = 64, class Sum>
   CUTE_DEVICE void multiply(Sum& sum, int input, Position a, Position b, int depth,
                             float /*unit*/) const {
-    constexpr int kAtoms = 4;  // Of 8 columns, summed at a time.
+    constexpr int kAtoms = 4;  // So many atoms of 8 columns are summed at a time.
     const Source &left = params.originals[input], &right = params.originals[input + 1];
     if (!reaches<kDepthDownA>(left, a, first_row())) return;
     const Matrix result = matrix(sum);
@@ -62,7 +62,9 @@ struct Fp64Engine : EngineDefaults {
   }
 
  private:
-  CUTE_DEVICE int first_row() const { return works_alone ? 0 : warp_index() * Stacking::kWarpRows; }
+  CUTE_DEVICE int first_row() const {
+    return works_alone ? 0 : warp_index() * GqaPacking::kWarpRows;
+  }
 
   // Whether the operand has a row, or a column, this far along the product's M or N.
   template <bool kDepthDown>
@@ -71,8 +73,9 @@ struct Fp64Engine : EngineDefaults {
                       : at.row + along - source.first.row < source.length(at.head);
   }
 
-  // For each 8 along M or N, a lane's four of the 16 values of depth from `k` on. An instruction
-  // takes one of them from each lane of a quad; the order of a sum is free.
+  // For each 8 rows along M or N, loads a lane's four of the 16 values of depth from `k` on. An
+  // instruction takes one of them from each lane of a quad, which reorders the sum but not its
+  // terms.
   template <bool kDepthDown, int kCount>
   CUTE_DEVICE static void load(float (&values)[kCount][4], const Source& source, Position at,
                                int along, int k) {
@@ -99,8 +102,8 @@ struct Fp64Engine : EngineDefaults {
 template <bool kBackward>
 CUTE_DEVICE void run_in_fp64(const Fp64Params& params) {
   const Range rows = params.phase == Phase::by_key ? params.chunk.keys : params.chunk.queries;
-  Fp64Engine engine{{}, params, rows.size() <= Stacking::kWarpRows};
+  Fp64Engine engine{{}, params, rows.size() <= GqaPacking::kWarpRows};
   if (needs_fp64(params)) run_phase<fp16, Fp64Engine::kShape, kBackward>(params, engine, engine);
 }
 
-}  // namespace cute_attn::blocked
+}  // namespace cute_attn::unfused

@@ -1,30 +1,30 @@
 // How fp32 values are brought into the range of fp16, in which they travel as two parts.
 //
-// Each of the user's tensors is divided by one power of two, its unit, found from a sample. The
-// parts then hold every value within 2^-23 to 2^6 times the sample's peak to 23 bits. The stage
-// pass checks that this is enough; if not, the call goes on with fp64 products.
+// Each of the user's tensors is divided by one power of two, its unit, which is found from a
+// sample. The parts then hold every value within 2^-23 to 2^6 times the sample's peak to 23 bits.
+// The repack pass checks that this is enough; if not, the call goes on with fp64 products.
 #pragma once
 
 #include "attention/problem.h"
 #include "unfused/source.h"
 
-namespace cute_attn::blocked {
+namespace cute_attn::unfused {
 
 constexpr int kFp32Parts = 2;
 constexpr float kLowPartGain = 2048;  // Keeps the low part as far from underflow as the high one.
 
 struct Magnitudes {
   float units[kUserRoles];
-  float peaks[kUserRoles];  // Of what has been staged so far, and so is the next.
+  float peaks[kUserRoles];  // The peaks cover the chunks that have been repacked so far.
   float delta_peak;
   int needs_fp64;
 };
 
-// Where the sums of unfused fp32 attention are this short, or are those of a matrix and a vector,
-// it is more accurate than split products can be.
+// Where its sums are this short, or are those of a matrix and a vector, PyTorch's own fp32
+// attention is more accurate than split products can be.
 constexpr bool is_too_small_to_split(const Problem& problem) {
   return problem.dtype == Dtype::fp32 &&
-         (lesser(problem.queries, problem.keys) <= 16 || lesser(problem.dim, problem.dim_v) <= 8);
+         (min(problem.queries, problem.keys) <= 16 || min(problem.dim, problem.dim_v) <= 8);
 }
 
-}  // namespace cute_attn::blocked
+}  // namespace cute_attn::unfused

@@ -1,10 +1,10 @@
-// The gradient of an additive mask, after a blocked backward in fp32.
+// The gradient of an additive mask, in an unfused fp32 backward.
 #pragma once
 
 #include "unfused/mask_sum.h"
 #include "unfused/parts.cuh"
 
-namespace cute_attn::blocked {
+namespace cute_attn::unfused {
 
 // Adds a chunk's dS to the gradient, in an order that makes the sums reproducible.
 CUTE_DEVICE void sum_mask_gradient(const MaskSumParams& params) {
@@ -12,25 +12,24 @@ CUTE_DEVICE void sum_mask_gradient(const MaskSumParams& params) {
   const Chunk& chunk = params.chunk;
   const MaskShape& shape = params.shape;
   int index = blockIdx.x * kPassThreads + threadIdx.x;
-  const int lane = params.lanes.take(index);
-  const int key = chunk.keys.begin + params.across.take(index) * kWidth;
-  const int query = chunk.queries.begin + params.down.take(index);
-  const int mask_head = (chunk.heads.begin + params.mask_heads.take(index)) % shape.heads;
+  const int lane = params.lanes.divmod(index);
+  const int key = chunk.keys.begin + params.across.divmod(index) * kWidth;
+  const int query = chunk.queries.begin + params.down.divmod(index);
+  const int mask_head = (chunk.heads.begin + params.mask_heads.divmod(index)) % shape.heads;
   const int entry = params.first_entry() + index;
 
   // The heads that add to this sum are `shape.heads` apart.
   const Range of_entry = tile_range(entry, params.heads_of_entry);
   const int first_head =
-      padded(greater(greater(of_entry.begin, chunk.heads.begin) - mask_head, 0), shape.heads) +
-      mask_head;
-  const Range heads{first_head, lesser(of_entry.end, chunk.heads.end)};
-  const int terms = tiles_in(heads.size(), shape.heads) * params.summed_down * params.summed_across;
+      round_up(max(max(of_entry.begin, chunk.heads.begin) - mask_head, 0), shape.heads) + mask_head;
+  const Range heads{first_head, min(of_entry.end, chunk.heads.end)};
+  const int terms = ceil_div(heads.size(), shape.heads) * params.summed_down * params.summed_across;
 
   double sums[kWidth] = {};
   for (int term = lane; term < terms; term += params.lanes) {
     int rest = term;
-    const int j = key + params.summed_across.take(rest) * kWidth;
-    const int i = query + params.summed_down.take(rest);
+    const int j = key + params.summed_across.divmod(rest) * kWidth;
+    const int i = query + params.summed_down.divmod(rest);
     const int head = first_head + rest * shape.heads;
     const TileWalk walk =
         params.walk<false>(head_in_batch(params.problem, head), tile_of(i, Config::queries),
@@ -55,4 +54,4 @@ CUTE_DEVICE void sum_mask_gradient(const MaskSumParams& params) {
   }
 }
 
-}  // namespace cute_attn::blocked
+}  // namespace cute_attn::unfused

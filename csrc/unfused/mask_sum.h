@@ -3,18 +3,19 @@
 
 #include "unfused/params.h"
 
-namespace cute_attn::blocked {
+namespace cute_attn::unfused {
 
-// A sum is eight keys of one query in the gradient. A few lanes of a warp share its terms.
+// A sum covers eight keys of one query of the gradient. A few lanes of a warp divide its terms.
 struct MaskSumParams : Params {
   static constexpr int kWidth = 8;
 
   float* gradient;
   MaskShape shape;
-  Divisor heads_of_entry;              // Those that one of the mask's batch entries stands for.
-  Divisor across, down, mask_heads;    // The sums that the chunk reaches in each of those entries.
-  Divisor summed_across, summed_down;  // The terms that one head has of a sum.
-  Divisor lanes;
+  FastDivmod heads_of_entry;  // So many heads use one of the mask's batch entries.
+  // These count the sums that the chunk reaches in each of those entries.
+  FastDivmod across, down, mask_heads;
+  FastDivmod summed_across, summed_down;  // These count the terms that one head adds to a sum.
+  FastDivmod lanes;
   int sums;
 
   constexpr MaskSumParams(const Params& params, float* gradient, MaskShape shape, int blocks)
@@ -22,12 +23,12 @@ struct MaskSumParams : Params {
         gradient(gradient),
         shape(shape),
         heads_of_entry(problem.batch / shape.batch * problem.heads),
-        across(shape.keys > 1 ? tiles_in(chunk.keys.size(), kWidth) : 1),
+        across(shape.keys > 1 ? ceil_div(chunk.keys.size(), kWidth) : 1),
         down(shape.queries > 1 ? chunk.queries.size() : 1),
-        mask_heads(lesser(shape.heads, chunk.heads.size())),
-        summed_across(tiles_in(chunk.keys.size(), kWidth) / across),
+        mask_heads(min(shape.heads, chunk.heads.size())),
+        summed_across(ceil_div(chunk.keys.size(), kWidth) / across),
         summed_down(chunk.queries.size() / down) {
-    const int entries = tiles_in(chunk.heads.end, heads_of_entry) - first_entry();
+    const int entries = ceil_div(chunk.heads.end, heads_of_entry) - first_entry();
     sums = entries * mask_heads * down * across;
     constexpr int kThreadsOfAnSm = 2048;
     while (lanes < 32 && sums < blocks * kThreadsOfAnSm / lanes) lanes = 2 * lanes;
@@ -39,4 +40,4 @@ struct MaskSumParams : Params {
   constexpr int threads() const { return sums * lanes; }
 };
 
-}  // namespace cute_attn::blocked
+}  // namespace cute_attn::unfused

@@ -9,7 +9,7 @@
 #include "schedule/walk.h"
 #include "unfused/magnitudes.h"
 
-namespace cute_attn::blocked {
+namespace cute_attn::unfused {
 
 // Heads count through the whole batch. They are whole groups or lie within one, and the other two
 // ranges start on a tile.
@@ -27,7 +27,7 @@ struct HeadInBatch {
 };
 
 CUTE_ATTN_HOST_DEVICE constexpr HeadInBatch head_in_batch(const Problem& problem, int flat_head) {
-  const int head = problem.heads.take(flat_head);
+  const int head = problem.heads.divmod(flat_head);
   return {problem.sequence(flat_head), head};
 }
 
@@ -49,9 +49,9 @@ struct Params {
   Problem problem;
   Phase phase;
   Chunk chunk;
-  Schedule schedule;     // Its heads count from the chunk's first.
-  Divisor column_tiles;  // For each tile of rows in the schedule; of scores, shares of them.
-  Links links;
+  Schedule schedule;        // Its heads count from the chunk's first.
+  FastDivmod column_tiles;  // For each tile of rows in the schedule; of scores, weights of them.
+  SkipList skip_list;
   Source inputs[4];
   int input_count;
   Magnitudes* magnitudes;  // Of an fp32 call; null if it takes fp64 products from the start.
@@ -73,7 +73,7 @@ struct Params {
   float* row_factors;      // Forward: (2, head, query), for the earlier sum and for the result.
 
   CUTE_ATTN_HOST_DEVICE constexpr int key_tiles() const {
-    return tiles_in(chunk.keys.size(), tile_keys);
+    return ceil_div(chunk.keys.size(), tile_keys);
   }
   CUTE_ATTN_HOST_DEVICE constexpr int64_t rows() const {
     return int64_t{chunk.heads.size()} * chunk.queries.size();
@@ -91,22 +91,22 @@ struct Params {
     const Range seen =
         (kByKey ? band.transposed() : band).tiles_seen_by(tile_range(row, height), width);
     const Range within = kByKey ? chunk.queries : chunk.keys;
-    const Range tiles{greater(seen.begin, tile_of(within.begin, width)),
-                      lesser(seen.end, tiles_in(within.end, width))};
-    return TileWalk::along<true>(tiles, problem.mask, links, sequence.batch, head, row);
+    const Range tiles{max(seen.begin, tile_of(within.begin, width)),
+                      min(seen.end, ceil_div(within.end, width))};
+    return TileWalk::along<true>(tiles, problem.mask, skip_list, sequence.batch, head, row);
   }
 };
 
 struct Fp64Params : Params {
-  Source originals[4];  // The inputs, not staged.
+  Source originals[4];  // The inputs, not repacked.
 };
 
-constexpr int kPassThreads = 256, kSurveyThreads = 1024;
+constexpr int kPassThreads = 256, kSampleThreads = 1024;
 
-struct StageParams {
+struct RepackParams {
   struct Item {
-    Source whole, staged;
-    Divisor vectors, rows;  // Of a row, and of a head.
+    Source whole, repacked;
+    FastDivmod vectors, rows;  // Of a row, and of a head.
     int blocks;
   };
 
@@ -126,7 +126,7 @@ struct Config {
   int parts = 1;
   int stages = 0;
 
-  constexpr int widest() const { return greater(keys, columns); }
+  constexpr int widest() const { return max(keys, columns); }
 
   constexpr Geometry geometry(int threads, int shared_bytes) const {
     return {.dim = dim,
@@ -140,4 +140,4 @@ struct Config {
   }
 };
 
-}  // namespace cute_attn::blocked
+}  // namespace cute_attn::unfused

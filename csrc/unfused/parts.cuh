@@ -4,7 +4,7 @@
 #include "tile/numeric.cuh"
 #include "unfused/params.h"
 
-namespace cute_attn::blocked {
+namespace cute_attn::unfused {
 
 CUTE_DEVICE float power_of_two_below(float x) {
   return __int_as_float(__float_as_int(x) & 0x7f800000);
@@ -39,7 +39,7 @@ CUTE_DEVICE void for_each_part(Values& values, Emit emit) {
   }
 }
 
-// Eight neighbouring values of P or dS; if they are parts, in their unit.
+// Reads eight neighbouring values of P or dS. If they are stored as parts, they come in their unit.
 template <class Element, int kParts>
 CUTE_DEVICE auto read_scores(const Params& params, int which, Position at) {
   const Source& source = params.scores[which];
@@ -77,10 +77,12 @@ CUTE_DEVICE void add_scaled(Sum& sum, const Sum& term, float weight) {
   }
 }
 
-// Adds a product of kDepth to `sum`, less that of the two low parts, which fp32 would round away.
-// Tensor cores truncate, and a long sum in them would drift: multiply(term, part of A, part of B,
-// range of the depth, accumulates) builds short terms, which ordinary additions take up after
-// finish(term). Those of the high parts are at most kTermDepth deep.
+// Adds a product of depth kDepth to `sum`. It leaves out that of the two low parts, which fp32
+// would round away.
+//
+// Tensor cores truncate, so a long sum in them would drift. multiply(term, part of A, part of B,
+// range of the depth, accumulates) therefore builds short terms, and ordinary additions take each
+// up after finish(term). A term of the high parts is at most kTermDepth deep.
 template <int kDepth, int kTermDepth, class Sum, class Multiply, class Finish>
 CUTE_DEVICE void add_split_product(Sum& sum, float unit, Multiply multiply, Finish finish) {
   Sum term;
@@ -93,9 +95,9 @@ CUTE_DEVICE void add_split_product(Sum& sum, float unit, Multiply multiply, Fini
   take_up(unit / kLowPartGain);
   CUTE_UNROLL
   for (int first = 0; first < kDepth; first += kTermDepth) {
-    multiply(term, 0, 0, Range{first, lesser(first + kTermDepth, kDepth)}, false);
+    multiply(term, 0, 0, Range{first, min(first + kTermDepth, kDepth)}, false);
     take_up(unit);
   }
 }
 
-}  // namespace cute_attn::blocked
+}  // namespace cute_attn::unfused

@@ -1,4 +1,4 @@
-// The phases of blocked attention, written once over a family's Engine. Beside EngineDefaults:
+// The phases of unfused attention, written once over a family's Engine. Beside EngineDefaults:
 //
 //   zeros<N>(), matrix(sum)   a 128 x N accumulator; each warp holds 16 whole rows
 //   multiply<kA, kB>(sum, input, a, b, depth, unit)
@@ -11,22 +11,23 @@
 #include "attention/tile_softmax.cuh"
 #include "unfused/parts.cuh"
 
-namespace cute_attn::blocked {
+namespace cute_attn::unfused {
 
 struct Worker {
   unsigned index, count;
 };
 
 struct EngineDefaults {
-  static constexpr bool kComputes = true;       // False for a role that only loads.
-  static constexpr bool kStoresFloats = false;  // Scores go to scratch whole, without `store`.
+  static constexpr bool kComputes = true;  // It is false for a role that only loads.
+  // If set, scores go to scratch as floats, without `store`.
+  static constexpr bool kStoresFloats = false;
 
-  // Who shares the schedule.
+  // Returns this worker's place among those that divide the schedule.
   CUTE_DEVICE static Worker worker() { return {blockIdx.x, gridDim.x}; }
 
-  // `products` multiplies this much depth in all.
+  // Calls `products`, which multiplies so much depth in all.
   template <class Products>
-  CUTE_DEVICE static void in_turn(int /*depth*/, Products products) {
+  CUTE_DEVICE static void in_ping_pong(int /*depth*/, Products products) {
     products();
   }
 
@@ -34,7 +35,7 @@ struct EngineDefaults {
   CUTE_DEVICE static void drain() {}
 };
 
-// Of the product of inputs[input] and the next.
+// Returns the unit of the product of inputs[input] and inputs[input + 1].
 template <Config kConfig, class Engine>
 CUTE_DEVICE float product_unit(const Params& params, int input) {
   if (kConfig.parts == 1 || Engine::kStoresFloats) return 1;
@@ -42,7 +43,7 @@ CUTE_DEVICE float product_unit(const Params& params, int input) {
          unit_of(params.inputs[input + 1].role, params);
 }
 
-// Calls visit(work) for this worker's share of the schedule. Going back and forth over the workers
+// Calls visit(work) for this worker's tiles of the schedule. Going back and forth over the workers
 // evens out work that comes longest first.
 template <class Engine, class Visitor>
 CUTE_DEVICE void for_each_work(const Engine& engine, const Schedule& schedule, Visitor visit) {
@@ -51,7 +52,7 @@ CUTE_DEVICE void for_each_work(const Engine& engine, const Schedule& schedule, V
   for (int first = 0, wave = 0; first < schedule.size(); first += worker.count, ++wave) {
     const int index = first + (wave % 2 ? worker.count - 1 - worker.index : worker.index);
     if (index < schedule.size()) visit(schedule.at(index));
-    if constexpr (Engine::kComputes) __syncwarp();  // Or the compiler takes the loop for divergent.
+    if constexpr (Engine::kComputes) __syncwarp();  // Otherwise ptxas takes the loop for divergent.
   }
 }
 
@@ -108,7 +109,8 @@ CUTE_DEVICE void store_tile_sums(const Params& params, const TileWeights<2>& wei
 template <class Element, Config kConfig, bool kBackward, class Engine>
 CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
   constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys;
-  using Value = conditional_t<kConfig.parts == 1, Element, float>;  // Of the user's tensors.
+  // The user's tensors have this type.
+  using Value = conditional_t<kConfig.parts == 1, Element, float>;
   using Rule = ScoreRule<Value, true, false>;
   const Problem& problem = params.problem;
   const Chunk& chunk = params.chunk;
@@ -120,8 +122,8 @@ CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
 
   for_each_work(engine, params.schedule, [&](Work work) {
     const int head = chunk.heads.begin + work.head, kv_head = problem.kv_head(head);
-    // Neighbouring blocks write neighbouring tiles, which memory likes.
-    const int share = params.column_tiles.take(work.tile);
+    // Neighbouring blocks write neighbouring tiles, which keeps DRAM pages open.
+    const int first_tile = params.column_tiles.divmod(work.tile);
     const int query = chunk.queries.begin + work.tile * kQueries;
     const HeadInBatch own = head_in_batch(problem, head);
     const TileWalk walk = params.walk<false>(own, tile_of(query, kQueries), kQueries, kKeys);
@@ -131,7 +133,7 @@ CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
         workspace.first_tile(problem, own.sequence, own.head) + tile_of(query, kQueries)));
 
     CUTE_NO_UNROLL
-    for (int tile = walk.tiles().begin + share; tile < walk.tiles().end;
+    for (int tile = walk.tiles().begin + first_tile; tile < walk.tiles().end;
          tile += params.column_tiles) {
       const Visit visit = walk.at(tile);
       if (visit.tile < 0) continue;
@@ -140,7 +142,7 @@ CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
         prefetch_to_l1(reinterpret_cast<const char*>(stats) + lane_index() * sizeof(*stats) / 32);
       }
       auto tSrP = engine.template zeros<kKeys>(), tSrdS = engine.template zeros<kKeys>();
-      engine.in_turn(padded(problem.dim, 64) + (kBackward ? problem.dim_v : 0), [&] {
+      engine.in_ping_pong(round_up(problem.dim, 64) + (kBackward ? problem.dim_v : 0), [&] {
         const Position of_queries{head, query, 0}, of_keys{kv_head, key, 0};
         engine.template multiply<false, false>(tSrP, 0, of_queries, of_keys, problem.dim,
                                                score_unit);
@@ -152,7 +154,7 @@ CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
         }
       });
       if constexpr (Engine::kComputes) {
-        const Site site{own.sequence.batch, own.head, query, key, visit.kind};
+        const TileCoord coord{own.sequence.batch, own.head, query, key, visit.kind};
         const Matrix scores = engine.matrix(tSrP);
         auto store = [&](auto& values, int which) {
           if constexpr (kRescales) engine.matrix(values).scale(gains[which]);
@@ -160,16 +162,16 @@ CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
         };
         if constexpr (kBackward) {
           differentiate(
-              problem, rule, site, *stats, scores, engine.matrix(tSrdS), [] {}, NothingStaged{},
+              problem, rule, coord, *stats, scores, engine.matrix(tSrdS), [] {}, NoMaskTile{},
               params.through_softcap);
           store(tSrdS, 1);
           store(tSrP, 0);
         } else {
-          rule.apply(scores, site);
+          rule.apply(scores, coord);
           const auto weights = weigh_tile<Value>(scores, rule.softmax_scale(problem));
-          drop_weights(scores, problem.dropout, site);
+          drop_weights(scores, problem.dropout, coord);
           store(tSrP, 0);
-          // Last, or the fence of that store would wait for this one.
+          // This comes last, or the fence of the store above would wait for it.
           store_tile_sums(params, weights, scores, {head, query, key});
         }
         __syncwarp();
@@ -216,7 +218,7 @@ CUTE_DEVICE void product_phase(const Params& params, Engine& engine) {
   const float units[2] = {product_unit<kConfig, Engine>(params, 0),
                           kByKey ? product_unit<kConfig, Engine>(params, 2) : 1};
   for_each_work(engine, params.schedule, [&](Work work) {
-    const int column_tile = params.column_tiles.take(work.tile);
+    const int column_tile = params.column_tiles.divmod(work.tile);
     const int which = column_tile >= params.products[0].column_tiles;
     const int column = (column_tile - which * params.products[0].column_tiles) * kConfig.columns;
     const int row = (kByKey ? chunk.keys : chunk.queries).begin + work.tile * kRows;
@@ -226,14 +228,14 @@ CUTE_DEVICE void product_phase(const Params& params, Engine& engine) {
 
     auto tCrC = engine.template zeros<kConfig.columns>();
     CUTE_NO_UNROLL
-    for (int head = greater(heads.begin, chunk.heads.begin);
-         head < lesser(heads.end, chunk.heads.end); ++head) {
+    for (int head = max(heads.begin, chunk.heads.begin); head < min(heads.end, chunk.heads.end);
+         ++head) {
       const TileWalk walk =
           params.walk<kByKey>(head_in_batch(problem, head), tile_of(row, kRows), kRows, kWidth);
       CUTE_NO_UNROLL
       for (Visit visit = walk.first(); walk.has(visit); visit = walk.before(visit.tile)) {
         // Neighbouring tiles make one longer product.
-        const int stop = lesser((visit.tile + 1) * kWidth, end);
+        const int stop = min((visit.tile + 1) * kWidth, end);
         visit.tile = walk.start_of_run(visit.tile);
         const int start = visit.tile * kWidth;
         engine.template multiply<kByKey, true>(
@@ -248,7 +250,7 @@ CUTE_DEVICE void product_phase(const Params& params, Engine& engine) {
   });
 }
 
-// The scores may have an engine of their own.
+// The scores may have an engine of their own, with other stages.
 template <class Element, Config kConfig, bool kBackward, class ScoreEngine, class Engine>
 CUTE_DEVICE void run_phase(const Params& params, ScoreEngine score_engine, Engine engine) {
   if (params.phase == Phase::scores) {
@@ -262,4 +264,4 @@ CUTE_DEVICE void run_phase(const Params& params, ScoreEngine score_engine, Engin
   engine.drain();
 }
 
-}  // namespace cute_attn::blocked
+}  // namespace cute_attn::unfused

@@ -4,11 +4,11 @@
 
 #include "unfused/parts.cuh"
 
-namespace cute_attn::blocked {
+namespace cute_attn::unfused {
 
-constexpr int kStagedWidth = kVector<fp16>;
+constexpr int kRepackWidth = kVector<fp16>;
 
-// For magnitudes, whose bits order as they do. A NaN comes out on top.
+// The bits of a magnitude order as it does, with NaN on top, so an integer reduction serves.
 CUTE_DEVICE float warp_peak(float magnitude) {
   return __uint_as_float(__reduce_max_sync(kWholeWarp, __float_as_uint(magnitude)));
 }
@@ -21,8 +21,8 @@ CUTE_DEVICE void raise_peak(float& peak, float magnitude) {
 }
 
 // One block chooses the units, each quarter of it from a sample of one tensor.
-CUTE_DEVICE void survey(const StageParams& params) {
-  constexpr int kThreads = kSurveyThreads / kUserRoles, kDraws = 8;
+CUTE_DEVICE void sample_units(const RepackParams& params) {
+  constexpr int kThreads = kSampleThreads / kUserRoles, kDraws = 8;
   constexpr int kPeakExponent = 9, kMostExponents = 64;
   __shared__ float peaks[kUserRoles];
   const int role = threadIdx.x / kThreads;
@@ -48,7 +48,7 @@ CUTE_DEVICE void survey(const StageParams& params) {
   if (threadIdx.x != 0) return;
 
   Magnitudes found = {};
-  int exponents = 0;  // Far from 1, products of the units would leave fp32's range.
+  int exponents = 0;  // If the units are far from 1, their products would leave fp32's range.
   CUTE_UNROLL
   for (int i = 0; i < kUserRoles; ++i) {
     const int exponent = peaks[i] == 0 ? 0 : (__float_as_int(peaks[i]) >> 23) - 127;
@@ -59,13 +59,14 @@ CUTE_DEVICE void survey(const StageParams& params) {
   *params.magnitudes = found;
 }
 
-// Normal data has the odd value near 0, whose lost digits are far below its neighbours' rounding.
-// Two side by side, or a far smaller one, stand for a row or a column of another magnitude.
+// Returns whether two fp16 parts hold these values well enough. Normal data has the odd value near
+// 0, whose lost digits are far below its neighbours' rounding. Two such values side by side, or one
+// far smaller, suggest a whole row or column of another magnitude.
 template <class Values>
 CUTE_DEVICE bool fit_parts(const Values& values) {
   int doubts = 0;
   CUTE_UNROLL
-  for (int i = 0; i < kStagedWidth; ++i) {
+  for (int i = 0; i < kRepackWidth; ++i) {
     const float magnitude = fabsf(values.data()[i]);
     if (!(magnitude < 65000.f)) doubts += 2;
     if (magnitude < 0x1p-14f) doubts += magnitude < 0x1p-30f ? 2 : 1;
@@ -75,36 +76,37 @@ CUTE_DEVICE bool fit_parts(const Values& values) {
 
 // A thread takes eight values. Rows that a sequence lacks become zeros, as far as a tile reaches.
 template <class Value>
-CUTE_DEVICE void stage(const StageParams& params) {
+CUTE_DEVICE void repack(const RepackParams& params) {
   constexpr int kLongestTile = 256;
   int role = 0, block = blockIdx.x;
   while (block >= params.tensors[role].blocks) block -= params.tensors[role++].blocks;
-  const auto& [whole, staged, vectors, rows, blocks] = params.tensors[role];
+  const auto& [whole, repacked, vectors, rows, blocks] = params.tensors[role];
   int index = block * kPassThreads + threadIdx.x;
-  const int column = vectors.take(index) * kStagedWidth, row = rows.take(index);
-  const Position at{staged.first.head + index, staged.first.row + row, column};
-  const bool needed = index < staged.heads && at.row < padded(whole.length(at.head), kLongestTile);
+  const int column = vectors.divmod(index) * kRepackWidth, row = rows.divmod(index);
+  const Position at{repacked.first.head + index, repacked.first.row + row, column};
+  const bool needed =
+      index < repacked.heads && at.row < round_up(whole.length(at.head), kLongestTile);
   const auto* source = reinterpret_cast<const float4*>(needed ? whole.find<Value>(at) : nullptr);
 
   if constexpr (!is_same_v<Value, float>) {
     if (needed)
-      *reinterpret_cast<float4*>(staged.in_scratch<Value>(at)) = source ? *source : float4{};
+      *reinterpret_cast<float4*>(repacked.in_scratch<Value>(at)) = source ? *source : float4{};
   } else {
     Magnitudes& known = *params.magnitudes;
     const float4 low = source ? source[0] : float4{}, high = source ? source[1] : float4{};
     const float loaded[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
     const float gain = 1 / known.units[role];
-    Tensor values = make_tensor<float>(Int<kStagedWidth>{});
-    Tensor nonzero = make_tensor<float>(Int<kStagedWidth>{});
+    Tensor values = make_tensor<float>(Int<kRepackWidth>{});
+    Tensor nonzero = make_tensor<float>(Int<kRepackWidth>{});
     float peak = 0;
     CUTE_UNROLL
-    for (int i = 0; i < kStagedWidth; ++i) {
+    for (int i = 0; i < kRepackWidth; ++i) {
       values.data()[i] = loaded[i] * gain;
       nonzero.data()[i] = loaded[i] == 0 ? 1 : values.data()[i];
       peak = fmaxf(peak, fabsf(loaded[i]));
     }
     if (!fit_parts(nonzero)) known.needs_fp64 = true;
-    if (needed) write_parts<fp16, kFp32Parts>(values, staged, at);
+    if (needed) write_parts<fp16, kFp32Parts>(values, repacked, at);
     if (role < int(Role::grad_out) || !params.workspace.stats) return;
 
     // The backward bounds dS by these.
@@ -122,4 +124,4 @@ CUTE_DEVICE void stage(const StageParams& params) {
   }
 }
 
-}  // namespace cute_attn::blocked
+}  // namespace cute_attn::unfused

@@ -5,13 +5,13 @@
 #include "attention/tile_softmax.cuh"
 #include "unfused/parts.cuh"
 
-namespace cute_attn::blocked {
+namespace cute_attn::unfused {
 
-// One query's weights in one tile, by a whole warp.
+// A whole warp rescales one query's weights in one tile.
 template <class Element, int kParts>
 CUTE_DEVICE void rescale_weights(const Params& params, Position at, float factor) {
   const Source& weights = params.scores[0];
-  const int end = lesser(at.column + params.tile_keys, weights.first.column + weights.columns);
+  const int end = min(at.column + params.tile_keys, weights.first.column + weights.columns);
   at.column += lane_index() * kVector<Element>;
   if (at.column >= end) return;
   Tensor values = read_scores<Element, kParts>(params, 0, at);
@@ -25,15 +25,15 @@ CUTE_DEVICE void rescale_weights(const Params& params, Position at, float factor
   }
 }
 
-// A lane takes a query, and the warps share its tiles.
+// A lane takes a query, and the warps divide its tiles.
 template <class Element, int kParts>
-CUTE_DEVICE void settle(const Params& params) {
+CUTE_DEVICE void rescale_tiles(const Params& params) {
   const Problem& problem = params.problem;
   const Chunk& chunk = params.chunk;
-  const int blocks_per_head = tiles_in(chunk.queries.size(), 32), tile_keys = params.tile_keys;
+  const int blocks_per_head = ceil_div(chunk.queries.size(), 32), tile_keys = params.tile_keys;
   const int head = chunk.heads.begin + blockIdx.x / blocks_per_head;
   const int wanted = chunk.queries.begin + blockIdx.x % blocks_per_head * 32 + lane_index();
-  const int query = lesser(wanted, chunk.queries.end - 1);
+  const int query = min(wanted, chunk.queries.end - 1);
   const int64_t row = params.row_index(head, query);
   const HeadInBatch own = head_in_batch(problem, head);
   const TileWalk walk =
@@ -97,4 +97,4 @@ CUTE_DEVICE void settle(const Params& params) {
   }
 }
 
-}  // namespace cute_attn::blocked
+}  // namespace cute_attn::unfused

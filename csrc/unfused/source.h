@@ -1,9 +1,9 @@
-// The tensors that the products of blocked attention read and write.
+// The tensors that the products of unfused attention read and write.
 #pragma once
 
 #include "attention/lengths.h"
 
-namespace cute_attn::blocked {
+namespace cute_attn::unfused {
 
 // What a tensor holds. The first four are the user's.
 enum class Role { query, key, grad_out, value, weights, probabilities, grad_scores };
@@ -19,7 +19,7 @@ struct Position {
 struct Source {
   Operand operand;
   int batch;
-  Divisor heads;
+  FastDivmod heads;
   int rows, columns;
   Position first = {};
   Lengths lengths = {};
@@ -29,15 +29,15 @@ struct Source {
     int batch, head, row, column;
   };
 
-  // Not of a cache, which only `find` reads.
+  // Returns the index in the operand. A paged cache needs `find`.
   CUTE_ATTN_HOST_DEVICE constexpr Index index(Position at) const {
     int flat = at.head - first.head;
-    const int head = heads.take(flat);
+    const int head = heads.divmod(flat);
     const Span span = lengths.span(flat, rows);
     return {span.entry, head, span.first_row + at.row - first.row, at.column - first.column};
   }
 
-  // The same for scratch, at a fraction of the latency.
+  // Does the same for scratch, at a fraction of the latency.
   CUTE_ATTN_HOST_DEVICE constexpr Index scratch_index(Position at, int part = 0) const {
     return {part, at.head - first.head, at.row - first.row, at.column - first.column};
   }
@@ -48,14 +48,14 @@ struct Source {
     return operand.row<Value>(i.batch, i.head, i.row) + i.column;
   }
 
-  // The bound of an Index's row.
+  // An Index's row must be less than this.
   CUTE_ATTN_HOST_DEVICE constexpr int row_limit() const { return lengths.rows_of_entry(rows); }
 
   CUTE_ATTN_HOST_DEVICE constexpr int length(int head) const {
     return lengths.span(heads.quotient(head - first.head), rows).length;
   }
 
-  // Null if there is no such element.
+  // Returns null if there is no such element.
   template <class Value>
   CUTE_ATTN_HOST_DEVICE Value* find(Position at) const {
     const Index i = index(at);
@@ -65,4 +65,4 @@ struct Source {
   }
 };
 
-}  // namespace cute_attn::blocked
+}  // namespace cute_attn::unfused

@@ -1,4 +1,5 @@
-// Every chore is done once and in time, and every deferred tile has a place of its own.
+// Every warp tile is pre- and postprocessed once and in time, and every deferred tile has a place
+// of its own.
 #include <array>
 #include <set>
 #include <vector>
@@ -11,48 +12,52 @@ using namespace cute_attn;
 
 // With one block, tiles finish in the order of the schedule, and none may have to wait.
 template <bool kPacked>
-void check_chores(const Problem& problem, const Schedule& schedule, int in_flight,
-                  const int* tile_ends = nullptr) {
+void check_pre_post(const Problem& problem, const Schedule& schedule, int in_flight,
+                    const int* tile_ends = nullptr) {
   const Workspace workspace = Workspace::make(problem, 64, 8, 4);
-  Chores chores = Chores::make(problem, workspace);
-  chores.share(schedule, in_flight);
-  chores.tile_ends = tile_ends;
+  PrePost pre_post = PrePost::make(problem, workspace);
+  pre_post.fuse(schedule, in_flight);
+  pre_post.tile_ends = tile_ends;
 
-  enum Stage { untouched, prepared, finalized };
-  std::vector<Stage> strips(chores.strips(), untouched);
-  std::vector<int> finished(chores.kv_heads);
+  enum Stage { untouched, preprocessed, postprocessed };
+  std::vector<Stage> warp_tiles(pre_post.warp_tiles(), untouched);
+  std::vector<int> finished(pre_post.kv_heads);
   auto kv_head_of = [&](int index) {
-    const QueryStrip strip = chores.strip<kPacked>(problem, workspace, index);
-    EXPECT(strip.first_tile * 64 + strip.first == index * QueryStrip::kQueries);
-    return (kPacked ? 0 : strip.sequence.batch) * problem.kv_heads() + problem.kv_head(strip.head);
+    const QueryWarpTile warp_tile = pre_post.warp_tile<kPacked>(problem, workspace, index);
+    EXPECT(warp_tile.first_tile * 64 + warp_tile.first == index * QueryWarpTile::kQueries);
+    return (kPacked ? 0 : warp_tile.sequence.batch) * problem.kv_heads() +
+           problem.kv_head(warp_tile.head);
   };
   auto advance = [&](Range range, Stage to) {
     for (int i = range.begin; i < range.end; ++i) {
-      EXPECT(strips.at(i) == to - 1);
-      EXPECT(finished[kv_head_of(i)] == (to == prepared ? 0 : int{schedule.tiles}));
-      strips[i] = to;
+      EXPECT(warp_tiles.at(i) == to - 1);
+      EXPECT(finished[kv_head_of(i)] == (to == preprocessed ? 0 : int{schedule.tiles}));
+      warp_tiles[i] = to;
     }
   };
 
-  advance({0, chores.strips_of_a_pass()}, prepared);
+  advance({0, pre_post.warp_tiles_of_a_pass()}, preprocessed);
   for (int i = 0; i < schedule.size(); ++i) {
-    const Chores::Share share = chores.share_for<kPacked>(problem, schedule.at<kPacked>(i));
-    const int kv_head = share.kv_head;
-    if (chores.distance > 0) {
-      EXPECT(kv_head < chores.distance || finished[kv_head - chores.distance] == schedule.tiles);
-      advance(chores.prepared_by(share), prepared);
-      advance(chores.finalized_by(share), finalized);
+    const PrePost::Owner owner = pre_post.owner_of<kPacked>(problem, schedule.at<kPacked>(i));
+    const int kv_head = owner.kv_head;
+    if (pre_post.distance > 0) {
+      EXPECT(kv_head < pre_post.distance ||
+             finished[kv_head - pre_post.distance] == schedule.tiles);
+      advance(pre_post.preprocessed_by(owner), preprocessed);
+      advance(pre_post.postprocessed_by(owner), postprocessed);
     }
-    const Range own = tile_range(kv_head, chores.strips_per_kv_head);
-    for (int strip = own.begin; strip < own.end; ++strip) EXPECT(strips[strip] == prepared);
+    const Range own = tile_range(kv_head, pre_post.warp_tiles_per_kv_head);
+    for (int warp_tile = own.begin; warp_tile < own.end; ++warp_tile)
+      EXPECT(warp_tiles[warp_tile] == preprocessed);
     ++finished[kv_head];
   }
-  advance({chores.strips() - chores.strips_of_a_pass(), chores.strips()}, finalized);
-  for (Stage stage : strips) EXPECT(stage == finalized);
+  advance({pre_post.warp_tiles() - pre_post.warp_tiles_of_a_pass(), pre_post.warp_tiles()},
+          postprocessed);
+  for (Stage stage : warp_tiles) EXPECT(stage == postprocessed);
 }
 
 // Three sequences, between these offsets.
-void check_packed_chores(std::array<int, 4> queries, std::array<int, 4> keys, int in_flight) {
+void check_packed_pre_post(std::array<int, 4> queries, std::array<int, 4> keys, int in_flight) {
   Problem problem{Dtype::bf16, 3, 24, 2, 1000, 1000};
   problem.query_lengths = {queries.data(), 1000}, problem.key_lengths = {keys.data(), 1000};
   Schedule schedule = Schedule::make(1, problem.kv_heads(), 1000 / 128 + 3, true, false, 4);
@@ -60,7 +65,7 @@ void check_packed_chores(std::array<int, 4> queries, std::array<int, 4> keys, in
   std::vector<PackedTile> list;  // As the pack pass makes it; the tail may have any order.
   int ends[3], tiles = 0;
   for (int batch = 0; batch < 3; ++batch) {
-    tiles = greater(tiles_in(keys[batch + 1] - keys[batch], 128), 1);
+    tiles = max(ceil_div(keys[batch + 1] - keys[batch], 128), 1);
     for (int tile = 0; tile < tiles; ++tile) list.push_back({batch, tile});
     ends[batch] = list.size();
   }
@@ -68,7 +73,7 @@ void check_packed_chores(std::array<int, 4> queries, std::array<int, 4> keys, in
   list.resize(schedule.tiles, {2, tiles});
   for (int i = schedule.tiles - 1; i >= 0; --i) list.push_back(list[i]);
   schedule.packed_tiles = list.data();
-  check_chores<true>(problem, schedule, in_flight, ends);
+  check_pre_post<true>(problem, schedule, in_flight, ends);
 }
 
 // The second launch finds its tiles by queries, and the first wrote them by keys.
@@ -79,7 +84,7 @@ void check_deferred(const Band& band) {
   std::set<int> places;
   for (int key_tile = 0; key_tile < scores.key_tiles; ++key_tile) {
     const Range visited = band.transposed().tiles_seen_by(tile_range(key_tile, kKeys), kQueries);
-    for (int tile = 0; tile <= tiles_in(band.rows, kQueries); ++tile) {
+    for (int tile = 0; tile <= ceil_div(band.rows, kQueries); ++tile) {
       EXPECT(visited.contains(tile) ==
              band.tiles_seen_by(tile_range(tile, kQueries), kKeys).contains(key_tile));
       for (int head = 0; head < kHeads && visited.contains(tile); ++head) {
@@ -97,9 +102,9 @@ int main() {
       for (int flags = 0; flags < 4; ++flags) {
         for (int in_flight : {1, 7, 30, 1000}) {
           const Problem problem{Dtype::bf16, 3, 12, flags & 1 ? 3 : 1, queries, keys};
-          check_chores<false>(
+          check_pre_post<false>(
               problem,
-              Schedule::make(3, problem.kv_heads(), tiles_in(keys, 128), flags & 2, false, 4),
+              Schedule::make(3, problem.kv_heads(), ceil_div(keys, 128), flags & 2, false, 4),
               in_flight);
         }
       }
@@ -109,7 +114,7 @@ int main() {
       {0, 129, 258, 1000}, {0, 0, 1000, 1000}, {200, 201, 640, 700}, {70, 70, 70, 70}};
   for (const auto& queries : kOffsets) {
     for (const auto& keys : kOffsets) {
-      for (int in_flight : {1, 30, 1000}) check_packed_chores(queries, keys, in_flight);
+      for (int in_flight : {1, 30, 1000}) check_packed_pre_post(queries, keys, in_flight);
     }
   }
   for (int queries = 1; queries < 20; ++queries) {

@@ -9,9 +9,9 @@ using namespace cute_attn;
 
 template <class Sees>
 void check_tiles(const Band& band, int height, int width, Sees sees) {
-  for (int row_tile = 0; row_tile < tiles_in(band.rows, height); ++row_tile) {
+  for (int row_tile = 0; row_tile < ceil_div(band.rows, height); ++row_tile) {
     const Range rows = tile_range(row_tile, height);
-    for (int tile = 0; tile <= tiles_in(band.columns, width); ++tile) {
+    for (int tile = 0; tile <= ceil_div(band.columns, width); ++tile) {
       int visible = 0;
       for (int row = rows.begin; row < rows.end; ++row) {
         for (int column = tile * width; column < (tile + 1) * width; ++column) {

@@ -27,13 +27,13 @@ bool throws(std::string_view part, Call call) {
   return false;
 }
 
-void check_stacking(const Plan& plan) {
+void check_gqa_packing(const Plan& plan) {
   const Problem& problem = plan.problem;
-  const auto& [rows, heads, stacks, splits] = plan.stacking;
-  EXPECT(rows * heads == plan.variant->geometry.queries && rows % Stacking::kWarpRows == 0);
+  const auto& [rows, heads, packs, splits] = plan.gqa;
+  EXPECT(rows * heads == plan.variant->geometry.queries && rows % GqaPacking::kWarpRows == 0);
   EXPECT(heads == 1 || rows >= problem.queries);
-  EXPECT(stacks * heads >= problem.group && plan.schedule.heads == stacks * problem.kv_heads());
-  EXPECT(plan.schedule.tiles == splits * tiles_in(problem.queries, rows));
+  EXPECT(packs * heads >= problem.group && plan.schedule.heads == packs * problem.kv_heads());
+  EXPECT(plan.schedule.tiles == splits * ceil_div(problem.queries, rows));
 }
 
 void check(const Variant& variant, const Problem& problem, const Card& card) {
@@ -46,28 +46,28 @@ void check(const Variant& variant, const Problem& problem, const Card& card) {
   if (variant.pass == Pass::mask_gradient) return;
 
   Plan plan(variant, problem, card);
-  if (plan.is_blocked()) return;
+  if (plan.is_unfused()) return;
   EXPECT(plan.blocks == plan.schedule.size() || plan.blocks == card.sms * variant.blocks_per_sm);
   EXPECT(!problem.is_cached() || geometry.decodes);
   const int batch = problem.batch, tiles = plan.schedule.batch * plan.schedule.tiles;
   if (geometry.decodes) {
-    check_stacking(plan);
+    check_gqa_packing(plan);
   } else if (variant.pass == Pass::forward) {
     EXPECT(plan.schedule.heads == problem.heads);
-    EXPECT(tiles == batch * tiles_in(problem.queries, geometry.queries));
+    EXPECT(tiles == batch * ceil_div(problem.queries, geometry.queries));
   } else if (geometry.is_fp64()) {
-    EXPECT(plan.blocks == batch * (2 * problem.kv_heads() * tiles_in(problem.keys, 16) +
-                                   problem.heads * tiles_in(problem.queries, 16)));
+    EXPECT(plan.blocks == batch * (2 * problem.kv_heads() * ceil_div(problem.keys, 16) +
+                                   problem.heads * ceil_div(problem.queries, 16)));
     EXPECT(plan.workspace.dim == 0 && !problem.is_packed());
   } else {
     EXPECT(plan.schedule.heads == problem.kv_heads());
-    EXPECT(tiles == batch * (geometry.whole_heads ? 1 : tiles_in(problem.keys, geometry.keys)));
-    EXPECT(geometry.queries % QueryStrip::kQueries == 0);
+    EXPECT(tiles == batch * (geometry.whole_heads ? 1 : ceil_div(problem.keys, geometry.keys)));
+    EXPECT(geometry.queries % QueryWarpTile::kQueries == 0);
     EXPECT(!geometry.all_keys || problem.keys <= geometry.keys);
     EXPECT(!geometry.accumulates_grad_q() || plan.workspace.dim >= problem.dim);
     EXPECT(!geometry.defers ||
            2 * plan.deferral.heads * plan.deferral.head_elements <=
-               blocked::kScratchLimit + 4 * problem.query_count() * problem.dim);
+               unfused::kScratchLimit + 4 * problem.query_count() * problem.dim);
     EXPECT(plan.place(nullptr) >= 4 * problem.query_count() * plan.workspace.dim);
   }
 }
@@ -81,9 +81,9 @@ void check_chunks(const Variant& variant, const Problem& problem) {
       4 * heads *
       (double(problem.queries) * problem.dim +
        double(problem.keys) * (problem.dim + problem.dim_v) / problem.group);
-  EXPECT(plan.place(nullptr) <= blocked::kScratchLimit + backward * accumulators);
+  EXPECT(plan.place(nullptr) <= unfused::kScratchLimit + backward * accumulators);
   double area = 0;
-  plan.chunking.for_each(problem, [&](const blocked::Chunk& chunk) {
+  plan.chunking.for_each(problem, [&](const unfused::Chunk& chunk) {
     area += double(chunk.heads.size()) * chunk.queries.size() * chunk.keys.size();
     EXPECT(chunk.queries.begin % variant.geometry.queries == 0 &&
            chunk.keys.begin % variant.geometry.keys == 0);
@@ -94,12 +94,12 @@ void check_chunks(const Variant& variant, const Problem& problem) {
   EXPECT(area == heads * problem.queries * problem.keys);
 }
 
-// At the sizes that test_packed.py counts on. A general variant knows only a batch's chores.
-void check_packed_chores(const Variant& variant) {
+// At the sizes that test_packed.py counts on. A general variant knows only a batch's pre_post.
+void check_packed_pre_post(const Variant& variant) {
   auto check = [&](Problem problem, int query_tokens, int key_tokens) {
     problem.query_lengths = {kOnDevice, query_tokens};
     problem.key_lengths = {kOnDevice, key_tokens};
-    EXPECT((Plan(variant, problem, kCards[3]).chores.distance > 0) == variant.geometry.packed);
+    EXPECT((Plan(variant, problem, kCards[3]).pre_post.distance > 0) == variant.geometry.packed);
   };
   check({Dtype::bf16, 5, 80, 2, 333, 2500}, 753, 7000);
   check({Dtype::bf16, 5, 80, 2, 333, 2500, 64, 64, 1, {.right = 0, .bottom_right = true}}, 753,
@@ -125,7 +125,7 @@ void check_ways_to_grad_q(std::span<const Variant* const> all) {
 void check_arithmetic(const Variant& forward, const Problem& problem, const Card& card,
                       std::span<const Variant* const> all) {
   const bool in_fp64 = forward.geometry.is_fp64();
-  if (blocked::is_too_small_to_split(problem)) {
+  if (unfused::is_too_small_to_split(problem)) {
     EXPECT(in_fp64 != problem.is_packed());
   } else {
     EXPECT(!in_fp64 || card.has_fast_fp64());
@@ -202,7 +202,7 @@ int main() {
   check_ways_to_grad_q(all);
 
   for (const Variant* variant : all) {
-    if (variant->geometry.does_chores) check_packed_chores(*variant);
+    if (variant->geometry.can_fuse_pre_post) check_packed_pre_post(*variant);
     if (variant->geometry.columns == 0) continue;
     for (int queries : {1, 500, 3000, 8192, 163840}) {
       for (int keys : {1, 500, 5000, 163840, 3000000}) {

@@ -47,7 +47,7 @@ void check_walks(Range tiles, const std::array<int, 2>& visible) {
     }
   }
   const Problem problem{.heads = 2, .group = 2, .mask = {.batches = 1, .heads = 2}};
-  const Links links{.data = data[0], .rows = 1, .columns = kTiles};
+  const SkipList skip_list{.data = data[0], .rows = 1, .columns = kTiles};
   auto check = [&](const auto& walk, bool masked) {
     auto step = walk.first();
     for (int head = 0; head < 2; ++head) {
@@ -60,12 +60,12 @@ void check_walks(Range tiles, const std::array<int, 2>& visible) {
     }
     EXPECT(!walk.has(step));
   };
-  check(QueryWalk<true>(problem, links, {}, tiles), true);
-  check(QueryWalk<false>(problem, links, {}, tiles), false);
+  check(QueryWalk<true>(problem, skip_list, {}, tiles), true);
+  check(QueryWalk<false>(problem, skip_list, {}, tiles), false);
 
   // Heads that share their mask go tile by tile.
   const Problem shared{.heads = 2, .group = 2, .mask = {.batches = 1, .heads = 1}};
-  const QueryWalk<true> together(shared, links, {}, tiles);
+  const QueryWalk<true> together(shared, skip_list, {}, tiles);
   auto both = together.first();
   for (int i = 2 * tiles.end - 1; i >= 2 * tiles.begin; --i) {
     if (!(visible[0] >> i / 2 & 1)) continue;
@@ -74,7 +74,7 @@ void check_walks(Range tiles, const std::array<int, 2>& visible) {
   }
   EXPECT(!together.has(both));
 
-  const QueryWalk<false, true> ascending(problem, links, {}, tiles);
+  const QueryWalk<false, true> ascending(problem, skip_list, {}, tiles);
   auto step = ascending.first();
   for (int i = 0; i < 2 * tiles.size(); ++i, step = ascending.after(step)) {
     EXPECT(ascending.has(step) && step.head == i / tiles.size());
@@ -91,12 +91,12 @@ void check_mask_gradient(MaskShape shape, int resident_blocks) {
   for (int index = 0; index < gradient.blocks(); ++index) {
     const auto block = gradient.block(index, problem.longest_band());
     for (int term = block.terms.begin; term < block.terms.end; ++term) {
-      const Site site = gradient.site(block, term);
-      EXPECT(visited.emplace(site.batch, site.head, site.first_query, site.first_key).second);
-      EXPECT(block.batch == site.batch / (6 / shape.batch) &&
-             block.head == site.head % shape.heads);
-      EXPECT(block.query_tile == (shape.queries == 1 ? 0 : site.first_query / 4));
-      EXPECT(block.key_tile == (shape.keys == 1 ? 0 : site.first_key / 4));
+      const TileCoord coord = gradient.coord(block, term);
+      EXPECT(visited.emplace(coord.batch, coord.head, coord.first_query, coord.first_key).second);
+      EXPECT(block.batch == coord.batch / (6 / shape.batch) &&
+             block.head == coord.head % shape.heads);
+      EXPECT(block.query_tile == (shape.queries == 1 ? 0 : coord.first_query / 4));
+      EXPECT(block.key_tile == (shape.keys == 1 ? 0 : coord.first_key / 4));
     }
   }
   EXPECT(visited.size() == 6 * 3 * 3 * 3);
@@ -116,7 +116,7 @@ void check_workspace(int run) {
 }
 
 void check_divisor(int value) {
-  const Divisor divisor(value);
+  const FastDivmod divisor(value);
   for (int n : {0, 1, value - 1, value, INT32_MAX / value * value - 1, INT32_MAX - 1, INT32_MAX}) {
     EXPECT(divisor.quotient(n) == n / value && divisor.remainder(n) == n % value);
   }
@@ -137,17 +137,17 @@ void check_packed_workspace(const std::array<int, 4>& starts) {
     const Sequence sequence = problem.sequence(i % 3);
     EXPECT(sequence.first_token() == starts[i % 3]);
     EXPECT(workspace.first_tile(problem, sequence, i / 3) >= free);
-    free = workspace.first_tile(problem, sequence, i / 3) + tiles_in(sequence.band.rows, 4);
+    free = workspace.first_tile(problem, sequence, i / 3) + ceil_div(sequence.band.rows, 4);
   }
   EXPECT(free <= workspace.tile_count(problem));
 }
 
-void check_shares(Range whole, int parts) {
+void check_even_split(Range whole, int parts) {
   int next = whole.begin;
   for (int part = 0; part < parts; ++part) {
-    const Range share = share_of(whole, part, parts);
-    EXPECT(share.begin == next && share.size() - whole.size() / parts <= 1);
-    next = share.end;
+    const Range piece = even_split(whole, part, parts);
+    EXPECT(piece.begin == next && piece.size() - whole.size() / parts <= 1);
+    next = piece.end;
   }
   EXPECT(next == whole.end);
 }
@@ -156,7 +156,7 @@ int main() {
   for (int i = 0; i < 10000; ++i) {
     const int a = i % 10, b = a + i / 10 % 10, c = b + i / 100 % 10;
     check_packed_workspace({a, b, c, c + i / 1000});
-    check_shares({a, c}, 1 + i / 1000);
+    check_even_split({a, c}, 1 + i / 1000);
   }
   for (int value = 1; value < 100000; ++value) check_divisor(value), check_divisor(value * 21473);
   for (int batch : {1, 2, 5}) {

@@ -10,8 +10,8 @@
 namespace cute_attn::sm80 {
 
 template <class Element, auto kConfig>
-struct BlockedEngine : blocked::EngineDefaults {
-  static constexpr blocked::Config kShape = kConfig.shape;
+struct UnfusedEngine : unfused::EngineDefaults {
+  static constexpr unfused::Config kShape = kConfig.shape;
   static constexpr int kDepth = kConfig.depth, kParts = kShape.parts, kStages = kShape.stages;
   static constexpr int kThreads = 32 * kConfig.warps;
   using Mma = BlockMma<Element, kConfig.warps, kConfig.warps>;
@@ -19,7 +19,7 @@ struct BlockedEngine : blocked::EngineDefaults {
   template <bool kDepthDown, int kSize>
   using Tile = SwizzledTile<Element, kDepthDown ? kDepth : kSize, kDepthDown ? kSize : kDepth>;
 
-  const blocked::Params& params;
+  const unfused::Params& params;
   char* shared_memory;
 
   template <int kColumns>
@@ -33,7 +33,7 @@ struct BlockedEngine : blocked::EngineDefaults {
   }
 
   template <bool kDepthDownA, bool kDepthDownB, int kTermDepth = 64, class Sum>
-  CUTE_DEVICE void multiply(Sum& sum, int input, blocked::Position a, blocked::Position b,
+  CUTE_DEVICE void multiply(Sum& sum, int input, unfused::Position a, unfused::Position b,
                             int depth, float unit) const {
     constexpr int kColumns = 2 * sizeof(Sum) / sizeof(float);
     using A = Tile<kDepthDownA, kShape.queries>;
@@ -46,7 +46,7 @@ struct BlockedEngine : blocked::EngineDefaults {
                   "config.h counts fewer bytes");
     Stage* stages = reinterpret_cast<Stage*>(shared_memory);
     const auto first_a = params.inputs[input].index(a), first_b = params.inputs[input + 1].index(b);
-    const int steps = tiles_in(depth, kDepth);
+    const int steps = ceil_div(depth, kDepth);
     auto load = [&](int step) {
       if (step < steps) {
         Stage& stage = stages[step % kStages];
@@ -77,7 +77,7 @@ struct BlockedEngine : blocked::EngineDefaults {
       if constexpr (kParts == 1) {
         multiply_parts(sum, 0, 0);
       } else {
-        blocked::add_split_product<kDepth, kTermDepth>(
+        unfused::add_split_product<kDepth, kTermDepth>(
             sum, unit,
             [&](Sum& term, int i, int j, Range, bool accumulates) {
               if (!accumulates) term = zeros<kColumns>();
@@ -89,21 +89,21 @@ struct BlockedEngine : blocked::EngineDefaults {
   }
 
   template <class Tensor>
-  CUTE_DEVICE static void store(Tensor fragment, int, const blocked::Source& target,
-                                blocked::Source::Index at) {
+  CUTE_DEVICE static void store(Tensor fragment, int, const unfused::Source& target,
+                                unfused::Source::Index at) {
     store_pairs(Mma::matrix(fragment), rows_at(target, at));
   }
 
  private:
   template <bool kDepthDown>
-  CUTE_DEVICE static auto advanced(blocked::Source::Index at, int steps, int part) {
+  CUTE_DEVICE static auto advanced(unfused::Source::Index at, int steps, int part) {
     (kDepthDown ? at.row : at.column) += steps * kDepth;
     at.batch += part;
     return at;
   }
 
-  CUTE_DEVICE static GlobalRows<Element> rows_at(const blocked::Source& source,
-                                                 blocked::Source::Index at) {
+  CUTE_DEVICE static GlobalRows<Element> rows_at(const unfused::Source& source,
+                                                 unfused::Source::Index at) {
     const auto [batch, head, row, column] = at;
     return head_rows<Element>(source.operand, {batch, 0, source.row_limit()}, head, source.columns)
         .from(row)
@@ -112,11 +112,11 @@ struct BlockedEngine : blocked::EngineDefaults {
 };
 
 template <class Element, auto kConfig, bool kGeneral>
-CUTE_DEVICE void run_blocked(const blocked::Params& params, char* shared_memory) {
-  using Engine = BlockedEngine<Element, kConfig>;
-  if (Engine::kParts > 1 && blocked::needs_fp64(params)) return;
+CUTE_DEVICE void run_unfused(const unfused::Params& params, char* shared_memory) {
+  using Engine = UnfusedEngine<Element, kConfig>;
+  if (Engine::kParts > 1 && unfused::needs_fp64(params)) return;
   const Engine engine{{}, params, shared_memory};
-  blocked::run_phase<Element, Engine::kShape, kConfig.pass == Pass::backward>(params, engine,
+  unfused::run_phase<Element, Engine::kShape, kConfig.pass == Pass::backward>(params, engine,
                                                                               engine);
 }
 

@@ -24,13 +24,13 @@ KINDS = [(torch.bfloat16, 320), (torch.float32, 48), (torch.float32, 136)]
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("dim", [257, 264, 320, 511, 512, 576, 777, 1024])
-def test_wide_heads(blocked, dtype, dim):
-    assert_accurate(operands(blocked, 2, 2, 200, dim, 333, dtype=dtype), is_causal=dim % 2 == 1)
+def test_wide_heads(unfused, dtype, dim):
+    assert_accurate(operands(unfused, 2, 2, 200, dim, 333, dtype=dtype), is_causal=dim % 2 == 1)
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-def test_queries_that_are_their_own_keys(blocked, dtype):
-    query, _, value = operands(blocked, 4, 8, 1024, 512, dtype=dtype)
+def test_queries_that_are_their_own_keys(unfused, dtype):
+    query, _, value = operands(unfused, 4, 8, 1024, 512, dtype=dtype)
     assert_accurate([query, query, value])
 
 
@@ -38,21 +38,21 @@ def test_queries_that_are_their_own_keys(blocked, dtype):
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_a_dominant_key_in_another_chunk(dtype):
     query, _, value = operands("cuda", 1, 2, 700, 512, dtype=dtype)
-    with library.restricted("blocked", scratch_kib=300):
+    with library.restricted("unfused", scratch_kib=300):
         assert cute_attn.explain(query, query, value).forward.splits > 2
         assert_accurate([query, query, value])
 
 
 @pytest.mark.parametrize("dim", [1, 7, 16, 64, 65, 128, 256, 500, 1024])
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_fp32(blocked, dim, is_causal):
+def test_fp32(unfused, dim, is_causal):
     assert_accurate(
-        operands(blocked, 2, 4, 300, dim, 450, dtype=torch.float32), is_causal=is_causal
+        operands(unfused, 2, 4, 300, dim, 450, dtype=torch.float32), is_causal=is_causal
     )
 
 
-def test_fp32_does_not_drift_over_a_long_sum(blocked):
-    inputs = operands(blocked, 1, 1, 8192, 64, dtype=torch.float32)
+def test_fp32_does_not_drift_over_a_long_sum(unfused):
+    inputs = operands(unfused, 1, 1, 8192, 64, dtype=torch.float32)
     assert_accurate(inputs)
     inputs[2] += 3  # Truncation would show most in an output whose sum keeps its sign.
     assert_within_rule({"out": cute_attn.sdpa(*inputs)}, inputs, None)
@@ -62,11 +62,11 @@ def test_fp32_does_not_drift_over_a_long_sum(blocked):
 @pytest.mark.parametrize(
     "signs", [(1, -1, 0, 0), (-1, 1, 0, 0), (0, 0, 1, -1), (0, 0, -1, 0)], ids=str
 )
-def test_fp32_over_its_range(blocked, size, signs):
+def test_fp32_over_its_range(unfused, size, signs):
     """Powers of two change no digit, in whatever tensors they are."""
     tensors = [
-        *operands(blocked, 1, 8, 200, 64, dtype=torch.float32),
-        torch.randn(1, 8, 200, 64, device=blocked),
+        *operands(unfused, 1, 8, 200, 64, dtype=torch.float32),
+        torch.randn(1, 8, 200, 64, device=unfused),
     ]
     q, k, v, g = gains = [2.0 ** (size * sign) for sign in signs]
     *scaled, grad_out = (x * gain for x, gain in zip(tensors, gains, strict=True))
@@ -77,40 +77,40 @@ def test_fp32_over_its_range(blocked, size, signs):
 
 
 @pytest.mark.parametrize("gain", [1e4, 1e12, 1e30])
-def test_fp32_rows_of_unlike_magnitude(blocked, gain):
-    inputs = operands(blocked, 1, 8, 200, 64, dtype=torch.float32)
+def test_fp32_rows_of_unlike_magnitude(unfused, gain):
+    inputs = operands(unfused, 1, 8, 200, 64, dtype=torch.float32)
     inputs[2][:, :, 100:] *= gain
     found = {"out": cute_attn.sdpa(*inputs, is_causal=True)[:, :, :100]}
     assert_within_rule(found, inputs, None, slice(100), is_causal=True)
 
 
 @pytest.mark.parametrize("gain", [2.0**10, 2.0**20, 2.0**40])
-def test_fp32_columns_of_unlike_magnitude(blocked, gain):
-    inputs = operands(blocked, 1, 8, 200, 64, dtype=torch.float32)
+def test_fp32_columns_of_unlike_magnitude(unfused, gain):
+    inputs = operands(unfused, 1, 8, 200, 64, dtype=torch.float32)
     inputs[0][..., 3] *= gain
     inputs[1][..., 3] /= gain
     assert_within_rule({"out": cute_attn.sdpa(*inputs)}, inputs, None)
 
 
 @pytest.mark.parametrize("outlier", [200, 1e7])
-def test_fp32_outlier_that_the_sample_misses(blocked, outlier):
-    inputs = operands(blocked, 2, 8, 700, 64, dtype=torch.float32)
+def test_fp32_outlier_that_the_sample_misses(unfused, outlier):
+    inputs = operands(unfused, 2, 8, 700, 64, dtype=torch.float32)
     grad_out = torch.randn_like(inputs[0])
     inputs[2][1, 7, 699, 5] = grad_out[1, 7, 3, 5] = outlier
     found = {name: x[:1] for name, x in named_results(inputs, grad_out).items()}
     assert_within_rule(found, [x[:1] for x in inputs], grad_out[:1])
 
 
-def test_fp32_loss_on_the_lse_alone(blocked):
-    inputs = operands(blocked, 2, 4, 300, 64, dtype=torch.float32)
+def test_fp32_loss_on_the_lse_alone(unfused):
+    inputs = operands(unfused, 2, 4, 300, 64, dtype=torch.float32)
     assert_accurate(inputs, torch.zeros_like(inputs[0]), with_lse=True)
 
 
 @pytest.mark.parametrize("shape", [*itertools.product((1, 2), (1, 3), (1, 150), (1, 300))], ids=str)
 @pytest.mark.parametrize("softcap", [None, 2.0])
-def test_fp32_mask_gradient(blocked, shape, softcap):
-    mask = additive(patchy_mask(shape, blocked), torch.float32) + torch.randn(shape, device=blocked)
-    inputs = operands(blocked, 2, 3, 150, 32, 300, dtype=torch.float32)
+def test_fp32_mask_gradient(unfused, shape, softcap):
+    mask = additive(patchy_mask(shape, unfused), torch.float32) + torch.randn(shape, device=unfused)
+    inputs = operands(unfused, 2, 3, 150, 32, 300, dtype=torch.float32)
     assert_accurate(inputs, attn_mask=mask.requires_grad_(), softcap=softcap, with_lse=True)
 
 
@@ -121,7 +121,7 @@ def test_fp32_mask_gradient_of_many_heads(mask, scratch_kib):
     """Chunks then start and end within the heads that share a plane of the mask."""
     inputs = [x.unflatten(0, (5, 7)) for x in operands("cuda", 35, 6, 49, 32, dtype=torch.float32)]
     bias = torch.randn(*mask, 49, 49, device="cuda", requires_grad=True)
-    with library.restricted("blocked", scratch_kib=scratch_kib):
+    with library.restricted("unfused", scratch_kib=scratch_kib):
         assert_accurate(inputs, attn_mask=bias)
 
 
@@ -137,7 +137,7 @@ def test_in_many_chunks(family, dtype, dim, scratch_kib):
         inputs[0]
     )
     sinks = torch.randn(8, device="cuda", requires_grad=True)
-    with library.restricted(f"^{family}_blocked|mask_gradient", scratch_kib=scratch_kib):
+    with library.restricted(f"^{family}_unfused|mask_gradient", scratch_kib=scratch_kib):
         assert scratch_kib > 2000 or cute_attn.explain(*inputs, enable_gqa=True).forward.splits > 1
         assert_accurate(inputs, enable_gqa=True, is_causal=True, causal_align="bottom_right")
         assert_accurate(
@@ -151,8 +151,8 @@ def test_in_many_chunks(family, dtype, dim, scratch_kib):
 
 
 @pytest.mark.parametrize(("dtype", "dim"), [(torch.bfloat16, 512), (torch.float32, 64)], ids=str)
-def test_memory_at_163840_tokens(blocked, dtype, dim):
-    query, key, value = inputs = operands(blocked, 1, 1, 163840, dim, dtype=dtype)
+def test_memory_at_163840_tokens(unfused, dtype, dim):
+    query, key, value = inputs = operands(unfused, 1, 1, 163840, dim, dtype=dtype)
     scratch, found = 512 << 20, []
     used = peak_bytes(lambda: found.extend(ours(inputs, value, is_causal=True)))
     assert used <= 4 * query.nbytes + 3 * 4 * query.numel() + scratch

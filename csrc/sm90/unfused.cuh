@@ -8,14 +8,14 @@
 
 namespace cute_attn::sm90 {
 
-// For products of kColumns columns.
+// The shared memory for products of kColumns columns.
 template <class Element_, auto kConfig, int kColumns, int kStages>
-struct BlockedShared {
+struct UnfusedShared {
   using Element = Element_;
-  static constexpr blocked::Config kShape = kConfig.shape;
+  static constexpr unfused::Config kShape = kConfig.shape;
   static constexpr int kDepth = kConfig.depth, kRingDepth = kStages * kDepth, kConsumerWarps = 8;
   using Box = SwizzledTile<Element, kDepth, kDepth>;
-  using Staging = SwizzledTile<Element, kWarpRows, kDepth>;
+  using StoreBuffer = SwizzledTile<Element, kWarpRows, kDepth>;
 
   // Boxes side by side are a tile in either orientation.
   struct Stage {
@@ -23,22 +23,22 @@ struct BlockedShared {
     Box b[kShape.parts][kColumns / kDepth];
   };
 
-  static constexpr int kStagingTiles = (kConfig.buffer_bytes - kStages * int{sizeof(Stage)}) /
-                                       (kConsumerWarps * int{sizeof(Staging)});
-  static_assert(kStagingTiles >= 2, "the stages leave too little room");
+  static constexpr int kStoreBuffers = (kConfig.buffer_bytes - kStages * int{sizeof(Stage)}) /
+                                       (kConsumerWarps * int{sizeof(StoreBuffer)});
+  static_assert(kStoreBuffers >= 2, "the stages leave too little room");
 
   Stage stages[kStages];
-  Staging staging[kConsumerWarps][kStagingTiles];
+  StoreBuffer store_buffer[kConsumerWarps][kStoreBuffers];
   Ring<kStages> ring;
 
   CUTE_DEVICE void init() { ring.init(1, kConsumerWarps); }
 };
 
 template <class Shared>
-struct BlockedProducer : blocked::EngineDefaults {
+struct UnfusedProducer : unfused::EngineDefaults {
   static constexpr bool kComputes = false;
 
-  const BlockedParams& params;
+  const UnfusedParams& params;
   Shared& shared;
   unsigned count = 0;
 
@@ -48,7 +48,7 @@ struct BlockedProducer : blocked::EngineDefaults {
   }
 
   template <bool kDepthDownA, bool kDepthDownB, int kTermDepth = 64, int kColumns>
-  CUTE_DEVICE void multiply(Int<kColumns>, int input, blocked::Position a, blocked::Position b,
+  CUTE_DEVICE void multiply(Int<kColumns>, int input, unfused::Position a, unfused::Position b,
                             int depth, float /*unit*/) {
     constexpr int kDepth = Shared::kDepth, kParts = Shared::kShape.parts,
                   kRows = Shared::kShape.queries;
@@ -58,7 +58,7 @@ struct BlockedProducer : blocked::EngineDefaults {
       auto& stage = shared.stages[shared.ring.stage(count)];
       uint64_t* barrier = shared.ring.acquire(count).arrive_expecting(kParts * (kRows + kColumns) *
                                                                       kDepth * kElementBytes);
-      auto load = [&](auto& boxes, int size, const TensorMap& map, blocked::Source::Index at,
+      auto load = [&](auto& boxes, int size, const TensorMap& map, unfused::Source::Index at,
                       bool depth_down) {
         CUTE_UNROLL
         for (int i = 0; i < kParts * size / kDepth; ++i) {
@@ -75,14 +75,14 @@ struct BlockedProducer : blocked::EngineDefaults {
 };
 
 template <class Shared>
-struct BlockedConsumer : blocked::EngineDefaults {
+struct UnfusedConsumer : unfused::EngineDefaults {
   using Element = typename Shared::Element;
   static constexpr int kDepth = Shared::kDepth, kParts = Shared::kShape.parts;
 
-  const BlockedParams& params;
+  const UnfusedParams& params;
   Shared& shared;
   unsigned warp;
-  const Turns<2>& turns;
+  const PingPong<2>& ping_pong;
   unsigned count = 0, stores = 0;
 
   template <int kColumns>
@@ -98,10 +98,11 @@ struct BlockedConsumer : blocked::EngineDefaults {
   }
 
   template <bool kDepthDownA, bool kDepthDownB, int kTermDepth = 64, class Sum>
-  CUTE_DEVICE void multiply(Sum& sum, int, blocked::Position, blocked::Position, int depth,
+  CUTE_DEVICE void multiply(Sum& sum, int, unfused::Position, unfused::Position, int depth,
                             float unit) {
-    // The products with a low part may truncate all they like. Where there are registers for it,
-    // they have a sum of their own, and run while the high parts' term is taken up.
+    // Truncation does no harm in the products with a low part. Where there are registers for it,
+    // they have an accumulator of their own, and run while the high parts' term is added to the
+    // sum.
     constexpr bool kKeepsLow = kParts > 1 && kTermDepth == kDepth;
     Sum low;
     if constexpr (kKeepsLow) set_zero(low);
@@ -124,12 +125,12 @@ struct BlockedConsumer : blocked::EngineDefaults {
         start_multiply_add(low, a(0), b(1));
         start_multiply_add(low, a(1), b(0));
         finish<2>(term);
-        blocked::add_scaled(sum, term, unit);
+        unfused::add_scaled(sum, term, unit);
         pin(sum);
         finish<0>(low);
         shared.ring.release(count);
       } else {
-        blocked::add_split_product<kDepth, kTermDepth>(
+        unfused::add_split_product<kDepth, kTermDepth>(
             sum, unit,
             [&](Sum& term, int i, int j, Range piece, bool accumulates) {
               if (!accumulates) pin(sum), warpgroup_arrive();
@@ -140,7 +141,7 @@ struct BlockedConsumer : blocked::EngineDefaults {
         shared.ring.release(count);
       }
     }
-    if constexpr (kKeepsLow) blocked::add_scaled(sum, low, unit / blocked::kLowPartGain);
+    if constexpr (kKeepsLow) unfused::add_scaled(sum, low, unit / unfused::kLowPartGain);
     if constexpr (kParts == 1) {
       finish<0>(sum);
       shared.ring.release(count - 1);
@@ -148,27 +149,27 @@ struct BlockedConsumer : blocked::EngineDefaults {
   }
 
   template <class Tensor>
-  CUTE_DEVICE void store(const Tensor& fragment, int which, const blocked::Source&,
-                         blocked::Source::Index at) {
+  CUTE_DEVICE void store(const Tensor& fragment, int which, const unfused::Source&,
+                         unfused::Source::Index at) {
     // A fence is slow, so one serves two slices where there is room for the next two as well.
     using Slice = Fragment<Element, 1, kDepth / 8>;
     constexpr int kSlices = sizeof(Tensor) / sizeof(Slice);
-    constexpr int kGroup = Shared::kStagingTiles >= 4 && kSlices % 2 == 0 ? 2 : 1;
-    constexpr int kGroups = Shared::kStagingTiles / kGroup;
+    constexpr int kGroup = Shared::kStoreBuffers >= 4 && kSlices % 2 == 0 ? 2 : 1;
+    constexpr int kGroups = Shared::kStoreBuffers / kGroup;
     CUTE_UNROLL
     for (int first = 0; first < kSlices; first += kGroup, ++stores) {
-      auto* staging = &shared.staging[warp][stores % kGroups * kGroup];
+      auto* store_buffer = &shared.store_buffer[warp][stores % kGroups * kGroup];
       await_stores<(kGroups - 1) * kGroup>();
       CUTE_UNROLL
       for (int i = 0; i < kGroup; ++i) {
-        store_rows(reinterpret_cast<const Slice*>(fragment.data())[first + i], staging[i].view(),
-                   0);
+        store_rows(reinterpret_cast<const Slice*>(fragment.data())[first + i],
+                   store_buffer[i].view(), 0);
       }
       publish_to_async();
       if (elect_one_sync()) {
         CUTE_UNROLL
         for (int i = 0; i < kGroup; ++i) {
-          store_async(staging[i], params.output_maps[which],
+          store_async(store_buffer[i], params.output_maps[which],
                       {at.batch, at.head, at.row + int(warp) * kWarpRows,
                        at.column + (first + i) * kDepth});
         }
@@ -176,14 +177,14 @@ struct BlockedConsumer : blocked::EngineDefaults {
     }
   }
 
-  // Where the ring holds all of their depth, as it can in fp32, the warpgroups take turns at the
-  // products, and each works on its scores during the other's.
+  // Where the ring holds the products' whole depth, as it can in fp32, the warpgroups play
+  // ping-pong: each works on its scores during the other's products.
   template <class Products>
-  CUTE_DEVICE void in_turn(int depth, Products products) const {
+  CUTE_DEVICE void in_ping_pong(int depth, Products products) const {
     const bool alternates = kParts > 1 && depth <= Shared::kRingDepth;
-    if (alternates) turns.take();
+    if (alternates) ping_pong.take();
     products();
-    if (alternates) turns.pass();
+    if (alternates) ping_pong.pass();
   }
 
   CUTE_DEVICE void drain() const { await_stores(); }
@@ -197,29 +198,29 @@ struct BlockedConsumer : blocked::EngineDefaults {
 };
 
 template <class Element, auto kConfig, bool kGeneral>
-CUTE_DEVICE void run_blocked(const BlockedParams& params, char* shared_memory) {
-  constexpr blocked::Config kShape = kConfig.shape;
-  using ForScores = BlockedShared<Element, kConfig, kShape.keys, kConfig.score_stages>;
-  using ForProducts = BlockedShared<Element, kConfig, kShape.columns, kShape.stages>;
-  static_assert(greater(sizeof(ForScores), sizeof(ForProducts)) <= kConfig.geometry().shared_bytes,
+CUTE_DEVICE void run_unfused(const UnfusedParams& params, char* shared_memory) {
+  constexpr unfused::Config kShape = kConfig.shape;
+  using ForScores = UnfusedShared<Element, kConfig, kShape.keys, kConfig.score_stages>;
+  using ForProducts = UnfusedShared<Element, kConfig, kShape.columns, kShape.stages>;
+  static_assert(max(sizeof(ForScores), sizeof(ForProducts)) <= kConfig.geometry().shared_bytes,
                 "config.h counts fewer bytes");
   ForScores& for_scores = *reinterpret_cast<ForScores*>(shared_memory);
   ForProducts& for_products = *reinterpret_cast<ForProducts*>(shared_memory);
   auto run = [&](auto... engines) {
-    blocked::run_phase<Element, kShape, kConfig.pass == Pass::backward>(params, engines...);
+    unfused::run_phase<Element, kShape, kConfig.pass == Pass::backward>(params, engines...);
   };
-  if (kShape.parts > 1 && blocked::needs_fp64(params)) return;
+  if (kShape.parts > 1 && unfused::needs_fp64(params)) return;
   specialize<2, 40>(
-      [&] { params.phase == blocked::Phase::scores ? for_scores.init() : for_products.init(); },
+      [&] { params.phase == unfused::Phase::scores ? for_scores.init() : for_products.init(); },
       [&](unsigned warp) {
         if (warp != 0 || !elect_one_sync()) return;
-        run(BlockedProducer<ForScores>{{}, params, for_scores},
-            BlockedProducer<ForProducts>{{}, params, for_products});
+        run(UnfusedProducer<ForScores>{{}, params, for_scores},
+            UnfusedProducer<ForProducts>{{}, params, for_products});
       },
       [&](unsigned warp) {
-        const Turns<2> turns(warp / 4);
-        run(BlockedConsumer<ForScores>{{}, params, for_scores, warp, turns},
-            BlockedConsumer<ForProducts>{{}, params, for_products, warp, turns});
+        const PingPong<2> ping_pong(warp / 4);
+        run(UnfusedConsumer<ForScores>{{}, params, for_scores, warp, ping_pong},
+            UnfusedConsumer<ForProducts>{{}, params, for_products, warp, ping_pong});
       });
 }
 
