@@ -137,8 +137,7 @@ Problem Call::problem() const {
                  .dim_v = checked_head_dim("value", value),
                  .scale = float(scale),
                  .window = {window_side(left), window_side(right), bottom_right},
-                 .softcap = float(softcap),
-                 .softcap_scale = softcap > 0 ? float(scale / softcap) : 0,
+                 .softcap = Softcap::make(softcap, scale),
                  .deterministic = deterministic.value_or(false)};
   require(!mask || !(packing || cache), "packed sequences and caches take no mask");
   if (packing) unpack(result, *packing, query);
@@ -148,9 +147,9 @@ Problem Call::problem() const {
   }
   if (mask) result.mask = checked_mask(*mask, query, result);
   if (slopes) {
-    result.slopes =
-        checked_vector<float>("slopes", *slopes, query, ScalarType::Float, {result.batch, heads});
-    result.slopes_stride = slopes->stride(0);
+    result.alibi = {
+        checked_vector<float>("slopes", *slopes, query, ScalarType::Float, {result.batch, heads}),
+        int(slopes->stride(0))};
   }
   if (sinks)
     result.sinks = checked_vector<float>("sinks", *sinks, query, ScalarType::Float, {heads});

@@ -31,7 +31,7 @@ CUTE_DEVICE void zero_saturated(const Problem& problem, const Tile& p, const Til
 }
 
 // Turns `products` into the weights that multiplied V, without dropout's gain, and `grads` into the
-// gradient of scale * q . k. If `through_softcap` is false, `grads` becomes the gradient of an
+// gradient of scale * q . k. If `through_transforms` is false, `grads` becomes the gradient of an
 // additive mask. It is not touched before await_grads(), so its product may still be running.
 template <class Element, bool kGeneral, bool kRowsAreKeys, class Tile, int kQueries, class Await,
           class MaskTile = NoMaskTile>
@@ -39,7 +39,7 @@ CUTE_DEVICE void differentiate(const Problem& problem,
                                const ScoreRule<Element, kGeneral, kRowsAreKeys>& rule,
                                const TileCoord& coord, const QueryStats<kQueries>& stats,
                                const Tile& products, const Tile& grads, Await await_grads,
-                               MaskTile add_mask_tile = {}, bool through_softcap = true) {
+                               MaskTile add_mask_tile = {}, bool through_transforms = true) {
   const auto p = rule.by_query(products), ds = rule.by_query(grads);
   auto center = [&](int r, int c, float gain) {
     ds(r, c) = centered(ds(r, c), gain, stats.delta[ds.row(r)]);
@@ -53,7 +53,7 @@ CUTE_DEVICE void differentiate(const Problem& problem,
     center_all();
     ds.for_each([&](int r, int c) { ds(r, c) *= p(r, c); });
   } else {
-    // Centring first lets the softcap's derivative go into it, which saves keeping a third tile.
+    // Centring first lets a transform's derivative go into it, which saves keeping a third tile.
     await_grads();
     constexpr int kRows = decltype(p)::kRows;
     uint32_t dropped[ceil_div(Tile::kRows * Tile::kColumns, 32)] = {};
@@ -66,7 +66,7 @@ CUTE_DEVICE void differentiate(const Problem& problem,
       center_all();
     }
     rule.apply(products, coord, add_mask_tile, [&](int r, int c, float derivative) {
-      if (through_softcap) ds(r, c) *= derivative;
+      if (through_transforms) ds(r, c) *= derivative;
     });
     recompute_probabilities<Element>(p, stats, rule.softmax_scale(problem));
     ds.for_each([&](int r, int c) { ds(r, c) *= p(r, c); });
@@ -79,10 +79,11 @@ CUTE_DEVICE void differentiate(const Problem& problem,
   }
 }
 
-// The same in two halves, for a kernel in which different threads hold the two (query, key)
-// products. The first ping_pong `products` into the weights. If kGeneral it also fills in
-// `factors`: probability times the softcap's derivative, negated where dropped. Otherwise the
-// weights serve as factors.
+// The functions below do the same in two halves, for a kernel in which different threads hold the
+// two (query, key) products.
+
+// Turns `products` into the weights, and fills `factors` with each probability times its score's
+// derivative. In a plain variant the two are equal.
 template <class Element, bool kGeneral, class Tile, int kQueries>
 CUTE_DEVICE void weights_and_factors(const Problem& problem,
                                      const ScoreRule<Element, kGeneral, false>& rule,
@@ -90,24 +91,28 @@ CUTE_DEVICE void weights_and_factors(const Problem& problem,
                                      const Tile& products, const Tile& factors) {
   factors.for_each([&](int r, int c) { factors(r, c) = 1; });
   rule.apply(products, coord, NoMaskTile{},
-             [&](int r, int c, float derivative) { factors(r, c) = fmaxf(derivative, 0); });
+             [&](int r, int c, float derivative) { factors(r, c) *= derivative; });
   recompute_probabilities<Element>(products, stats, rule.softmax_scale(problem));
   factors.for_each([&](int r, int c) { factors(r, c) *= products(r, c); });
   if (kGeneral && problem.dropout.seed) {
     zero_saturated<Element>(problem, products, factors);
-    draw_dropout(products, problem.dropout, coord, [&](int r, int c, bool kept) {
-      if (!kept) products(r, c) = 0, factors(r, c) = -factors(r, c);
-    });
+    drop_weights(products, problem.dropout, coord);
   }
 }
 
-template <bool kGeneral, class Factors, class Tile, int kQueries>
-CUTE_DEVICE void apply_factors(const Problem& problem, const QueryStats<kQueries>& stats,
-                               const Factors& factors, const Tile& grads) {
+// Takes dO . v back through dropout. A weight of 0 was dropped, or is too small to matter.
+template <class Weights, class Tile>
+CUTE_DEVICE void drop_gradients(const Dropout& dropout, const Weights& weights, const Tile& grads) {
+  grads.for_each(
+      [&](int r, int c) { grads(r, c) *= float(weights(r, c)) != 0 ? dropout.gain : 0; });
+}
+
+// Turns the gradient of the probabilities into that of scale * q . k.
+template <class Factors, class Tile, int kQueries>
+CUTE_DEVICE void apply_factors(const QueryStats<kQueries>& stats, const Factors& factors,
+                               const Tile& grads) {
   grads.for_each([&](int r, int c) {
-    const float factor = float(factors(r, c));
-    const float gain = !kGeneral ? 1 : factor > 0 ? problem.dropout.gain : 0;
-    grads(r, c) = fabsf(factor) * centered(grads(r, c), gain, stats.delta[grads.row(r)]);
+    grads(r, c) = float(factors(r, c)) * centered(grads(r, c), 1, stats.delta[grads.row(r)]);
   });
 }
 

@@ -4,6 +4,7 @@
 #include "attention/band.h"
 #include "attention/lengths.h"
 #include "attention/mask.h"
+#include "attention/score_options.h"
 
 namespace cute_attn {
 
@@ -43,9 +44,8 @@ struct Problem {
   // Only general variants read the options. Plain variants are compiled without them.
   Mask mask = {};
   Dropout dropout = {};
-  float softcap = 0, softcap_scale = 0;  // The second is scale / softcap.
-  const float* slopes = nullptr;         // Of ALiBi: (batch, heads), with this batch stride.
-  int slopes_stride = 0;
+  Softcap softcap = {};
+  Alibi alibi = {};
   const float* sinks = nullptr;  // (heads)
   bool deterministic = false;
   bool has_grad_lse = false;
@@ -85,8 +85,12 @@ struct Problem {
   // The softmax applies the scale at no cost, unless something has to see scaled scores first, or
   // the scale would reorder them.
   CUTE_ATTN_HOST_DEVICE constexpr bool scales_early() const {
-    return !(scale > 0) || softcap > 0 || slopes || mask.any_tile() == TileKind::values;
+    return !(scale > 0) || softcap.is_on() || alibi.is_on() || mask.any_tile() == TileKind::values;
   }
+
+  // Whether a transform's derivative separates the gradient of an additive mask from that of the
+  // scaled products.
+  constexpr bool has_score_derivative() const { return softcap.is_on(); }
 
   constexpr bool has_score_options() const {
     return scales_early() || mask.type != Mask::Type::none || dropout.seed;

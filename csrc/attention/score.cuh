@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/masking.cuh"
+#include "attention/score_transforms.cuh"
 
 namespace cute_attn {
 
@@ -18,7 +19,8 @@ struct IgnoreDerivative {
   CUTE_DEVICE void operator()(int, int, float) const {}
 };
 
-// The scores of one strip of rows, tile by tile. Rows are queries, or keys if kRowsAreKeys.
+// Turns the products of one work tile into scores, a step at a time. Rows are queries, or keys if
+// kRowsAreKeys.
 template <class Element, bool kGeneral, bool kRowsAreKeys>
 class ScoreRule {
  public:
@@ -29,7 +31,7 @@ class ScoreRule {
         tile_width_(tile_width),
         covered_(oriented_band().tiles_covered_by(rows, tile_width)) {}
 
-  // What the softmax still has to multiply the scores by.
+  // Returns what the softmax still has to multiply the scores by.
   CUTE_DEVICE static float softmax_scale(const Problem& problem) {
     return kGeneral && problem.scales_early() ? 1.f : problem.scale;
   }
@@ -43,11 +45,11 @@ class ScoreRule {
     }
   }
 
-  // A softcap calls capped(query, key, derivative) for each score.
-  template <class Scores, class MaskTile = NoMaskTile, class Capped = IgnoreDerivative>
+  // The transforms that come before the additive mask call chain(query, key, derivative).
+  template <class Scores, class MaskTile = NoMaskTile, class Chain = IgnoreDerivative>
   CUTE_DEVICE void apply(const Scores& scores, const TileCoord& coord, MaskTile add_mask_tile = {},
-                         Capped capped = {}) const {
-    if constexpr (kGeneral) modify(scores, coord, add_mask_tile, capped);
+                         Chain chain = {}) const {
+    if constexpr (kGeneral) transform(scores, coord, add_mask_tile, chain);
     const int first_row = kRowsAreKeys ? coord.first_key : coord.first_query;
     const int first_column = kRowsAreKeys ? coord.first_query : coord.first_key;
     if (!covered_.contains(tile_of(first_column, tile_width_))) {
@@ -58,43 +60,28 @@ class ScoreRule {
  private:
   CUTE_DEVICE Band oriented_band() const { return kRowsAreKeys ? band_.transposed() : band_; }
 
-  template <class Scores, class MaskTile, class Capped>
-  CUTE_DEVICE void modify(const Scores& tile, const TileCoord& coord, MaskTile add_mask_tile,
-                          Capped capped) const {
+  template <class Scores, class MaskTile, class Chain>
+  CUTE_DEVICE void transform(const Scores& tile, const TileCoord& coord, MaskTile add_mask_tile,
+                             Chain chain) const {
     auto scores = by_query(tile);
     const Problem& problem = problem_;
     scores.first_row = not_hoisted(scores.first_row);
     scores.first_column = not_hoisted(scores.first_column);
     if (problem.scales_early()) {
-      if (problem.softcap > 0) {
-        const float inner = problem.softcap_scale;
-        scores.for_each([&](int r, int c) {
-          const float x = scores(r, c) * inner;
-          const float squashed = is_same_v<Element, float> ? tanhf(x) : fast_tanh(x);
-          scores(r, c) = squashed * problem.softcap;
-          capped(r, c, 1 - squashed * squashed);
-        });
+      if (problem.softcap.is_on()) {
+        apply_softcap<Element>(problem.softcap, scores, chain);
       } else {
         scores.scale(problem.scale);
       }
       if (coord.kind == TileKind::values && !add_mask_tile(tile)) {
         add_mask<Element>(scores, problem.mask, coord, band_);
       }
-      if (problem.slopes) add_alibi(scores, coord);
+      if (problem.alibi.is_on()) {
+        apply_alibi(problem.alibi, scores, coord,
+                    problem.window.diagonal(band_.rows, band_.columns));
+      }
     }
     if (coord.kind == TileKind::bits) mask_bits(scores, problem.mask, coord);
-  }
-
-  template <class Scores>
-  CUTE_DEVICE void add_alibi(const Scores& scores, const TileCoord& coord) const {
-    const float slope = problem_.slopes[coord.batch * problem_.slopes_stride + coord.head];
-    const int diagonal = problem_.window.diagonal(band_.rows, band_.columns);
-    const float distance =
-        coord.first_query + scores.row(0) + diagonal - coord.first_key - scores.column(0);
-    scores.for_each([&](int r, int c) {
-      const float step = scores.row_offset(r) - scores.column_offset(c);
-      scores(r, c) = fmaf(-slope, fabsf(distance + step), scores(r, c));
-    });
   }
 
   const Problem& problem_;

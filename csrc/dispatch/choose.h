@@ -129,7 +129,7 @@ inline const Variant& choose_mask_gradient(const Variant& backward, const Proble
   for (const Variant* variant : available) {
     if (is_short_backward(*variant) && backward.geometry.all_keys &&
         serves(*variant, problem, card) && problem.queries <= variant->geometry.queries &&
-        problem.group == 1 && problem.softcap == 0) {
+        problem.group == 1 && !problem.has_score_derivative()) {
       return *variant;
     }
   }

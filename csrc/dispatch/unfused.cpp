@@ -195,8 +195,8 @@ void run_unfused_backward(const Plan& plan, const BackwardParams& call, Fp32Mask
   ChunkRunner runner(plan, {call.q, call.k, call.grad_out, call.v}, queue);
   chunking.for_each(problem, [&](const Chunk& chunk) {
     Params params = runner.begin(chunk);
-    auto compute_scores = [&](bool through_softcap) {
-      params.through_softcap = through_softcap;
+    auto compute_scores = [&](bool through_transforms) {
+      params.through_transforms = through_transforms;
       runner.launch(params, Phase::scores, runner.blocks_per_row(params),
                     {query, key, grad_out, value});
     };
@@ -206,7 +206,7 @@ void run_unfused_backward(const Plan& plan, const BackwardParams& call, Fp32Mask
       runner.pass("sum_mask_gradient", "fp32", ceil_div(sum.threads(), kPassThreads), kPassThreads,
                   sum);
     }
-    if (!grad_mask.data || problem.softcap > 0) compute_scores(true);
+    if (!grad_mask.data || problem.has_score_derivative()) compute_scores(true);
 
     auto& [first, second] = params.products;
     first = runner.product(call.grad_q, query, chunking.partial_q, chunk.heads, chunk.queries,

@@ -27,7 +27,7 @@ struct Fp64Step {
 
   // dS is meaningless unless `with_grads`.
   CUTE_DEVICE void differentiate(Fp64Scores& tSrP, Fp64Scores& tSrdS, bool with_grads,
-                                 bool through_softcap = true) const {
+                                 bool through_transforms = true) const {
     const Problem& problem = params.problem;
     const Sequence sequence = problem.sequence<false>(coord.batch);
     const Workspace& workspace = params.workspace;
@@ -57,7 +57,7 @@ struct Fp64Step {
     const ScoreRule<float, true, kRowsAreKeys> rule(problem, sequence.band,
                                                     {first, first + kFp64Rows}, kFp64Columns);
     cute_attn::differentiate(
-        problem, rule, origin, *stats, weights, grads, [] {}, NoMaskTile{}, through_softcap);
+        problem, rule, origin, *stats, weights, grads, [] {}, NoMaskTile{}, through_transforms);
   }
 };
 

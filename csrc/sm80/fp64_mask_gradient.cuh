@@ -17,7 +17,7 @@ CUTE_DEVICE void fp64_mask_gradient(const MaskGradientParams& params, char*) {
   for (int term = block.terms.begin; term < block.terms.end; ++term) {
     Fp64Scores tSrP, tSrdS;
     Fp64Step<false>{params, gradient.coord(block, term)}.differentiate(
-        tSrP, tSrdS, /*with_grads=*/true, /*through_softcap=*/false);
+        tSrP, tSrdS, /*with_grads=*/true, /*through_transforms=*/false);
     sum.add(as_matrix<16, 16>(tSrdS, 0, 0));
   }
   store_mask_gradient<float>(gradient, block, sum);

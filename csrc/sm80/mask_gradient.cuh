@@ -136,7 +136,7 @@ CUTE_DEVICE void mask_gradient(const MaskGradientParams& params, char* shared_me
     const Matrix grads = Mma::matrix(tSrdS);
     differentiate(
         problem, rule, coord, stages[(used - 1) % kStages].stats, Mma::matrix(tSrP), grads, [] {},
-        add_kept_mask, /*through_softcap=*/false);
+        add_kept_mask, /*through_transforms=*/false);
     sum.add(grads);
   }
 

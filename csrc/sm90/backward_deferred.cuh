@@ -116,8 +116,7 @@ CUTE_DEVICE void consume(const BackwardParams& params,
         finish<0>(tSrS);
         rings.grad_out.release(count);
         Tensor p = shared.take_over(count);
-        apply_factors<false>(problem, rings.stats[stage], matrix(p, warp).transposed(),
-                             scores.transposed());
+        apply_factors(rings.stats[stage], matrix(p, warp).transposed(), scores.transposed());
         const Tensor ds = rounded<Element>(tSrS);
 
         start_multiply_add(gradient, ds, operand(sQ.transposed()));

@@ -154,8 +154,12 @@ CUTE_DEVICE void consume(const BackwardParams& params, WideBackwardShared<Elemen
         finish<0>(tSrS);
         rings.grad_out.release(count);
         p_ring.wait(count);
+        if (kGeneral && problem.dropout.seed) {
+          Tensor tSrP = load_rows(sP.transposed(), first_row);
+          drop_gradients(problem.dropout, matrix(tSrP, warp % 4), scores);
+        }
         Tensor tSrFactors = load_rows(sFactors.transposed(), first_row);
-        apply_factors<kGeneral>(problem, stats, matrix(tSrFactors, warp % 4), scores);
+        apply_factors(stats, matrix(tSrFactors, warp % 4), scores);
         p_ring.release_as_lanes(count);
         hand_over(ds_ring, count, [&] { put(tSrS, sdS); });
         gradient.add(sQ, sdS);

@@ -63,8 +63,8 @@ struct Params {
   TileSum* tile_sums;  // (key tile, head, query) of the chunk.
   TileSum* row_sums;   // (head, query), over the chunks so far.
   SplitLse* lse;
-  Workspace workspace;          // For its statistics.
-  bool through_softcap = true;  // Or dS is the gradient of an additive mask.
+  Workspace workspace;             // For its statistics.
+  bool through_transforms = true;  // Or dS is the gradient of an additive mask.
 
   // Of the products.
   Product products[2];

@@ -163,7 +163,7 @@ CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
         if constexpr (kBackward) {
           differentiate(
               problem, rule, coord, *stats, scores, engine.matrix(tSrdS), [] {}, NoMaskTile{},
-              params.through_softcap);
+              params.through_transforms);
           store(tSrdS, 1);
           store(tSrP, 0);
         } else {

@@ -1,0 +1,27 @@
+// The options that transform a score. score_transforms.cuh has their arithmetic.
+#pragma once
+
+#include "tile/integer.h"
+
+namespace cute_attn {
+
+// score = cap * tanh(scale * q . k / cap)
+struct Softcap {
+  float cap = 0;
+  float inner = 0;  // This is scale / cap.
+
+  static constexpr Softcap make(double cap, double scale) {
+    return {float(cap), cap > 0 ? float(scale / cap) : 0};
+  }
+  CUTE_ATTN_HOST_DEVICE constexpr bool is_on() const { return cap > 0; }
+};
+
+// score -= slope * |the key's distance from the query's diagonal|
+struct Alibi {
+  const float* slopes = nullptr;  // (batch, heads)
+  int batch_stride = 0;
+
+  CUTE_ATTN_HOST_DEVICE constexpr bool is_on() const { return slopes; }
+};
+
+}  // namespace cute_attn

@@ -1,0 +1,37 @@
+// The arithmetic of each score option. A transform changes a (query, key) tile of scores in place.
+//
+// Where its derivative is not 1, it calls chain(r, c, derivative) for each score. The derivative
+// may have either sign, and that call is all that the backward needs.
+#pragma once
+
+#include "attention/tile_coord.h"
+#include "tile/fragment.cuh"
+
+namespace cute_attn {
+
+// It takes unscaled products, because the scale folds into its inner factor.
+template <class Element, class Scores, class Chain>
+CUTE_DEVICE void apply_softcap(const Softcap& softcap, const Scores& scores, Chain chain) {
+  const float inner = softcap.inner;
+  scores.for_each([&](int r, int c) {
+    const float x = scores(r, c) * inner;
+    const float squashed = is_same_v<Element, float> ? tanhf(x) : fast_tanh(x);
+    scores(r, c) = squashed * softcap.cap;
+    chain(r, c, 1 - squashed * squashed);
+  });
+}
+
+// `diagonal` is the key on the first query's diagonal.
+template <class Scores>
+CUTE_DEVICE void apply_alibi(const Alibi& alibi, const Scores& scores, const TileCoord& coord,
+                             int diagonal) {
+  const float slope = alibi.slopes[coord.batch * alibi.batch_stride + coord.head];
+  const float distance =
+      coord.first_query + scores.row(0) + diagonal - coord.first_key - scores.column(0);
+  scores.for_each([&](int r, int c) {
+    const float step = scores.row_offset(r) - scores.column_offset(c);
+    scores(r, c) = fmaf(-slope, fabsf(distance + step), scores(r, c));
+  });
+}
+
+}  // namespace cute_attn
