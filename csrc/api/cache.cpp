@@ -27,7 +27,7 @@ void append_to_cache(const Call& call, const Tensor& key, const Tensor& value) {
   // Throws now what the attention would throw later.
   if (!has_no_scores(problem))
     plan_for(Pass::forward, problem, scope.queue().device, {call.forced_family()});
-  run_append(problem.dtype, params, scope.queue());
+  run_append(problem.dtypes.query, params, scope.queue());
 }
 
 }  // namespace cute_attn::api

@@ -127,7 +127,7 @@ Problem Call::problem() const {
           " heads do not divide query's ", heads);
   require(query.size(3) > 0 && value.size(3) > 0, "the op takes no head dim of 0");
 
-  Problem result{.dtype = kernel_dtype,
+  Problem result{.dtypes = kernel_dtype,
                  .batch = int(batch),
                  .heads = int(heads),
                  .group = heads > 0 ? int(heads / kv_heads) : 1,

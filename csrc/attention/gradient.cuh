@@ -18,8 +18,8 @@ CUTE_DEVICE float centered(float grad_weight, float dropout_gain, float delta) {
 // the LSE's gradient is a part of it. In fp32 a recomputed probability is too rough for that test.
 template <class Element, class Tile>
 CUTE_DEVICE void zero_saturated(const Problem& problem, const Tile& p, const Tile& grads) {
-  if constexpr (!is_same_v<Element, float>) {
-    constexpr float kSaturated = 1 - (is_same_v<Element, bf16> ? 0x1p-10f : 0x1p-13f);
+  if constexpr (kIsCoarse<Element>) {
+    constexpr float kSaturated = 1 - ElementTraits<Element>::kNegligible;
     float peak = 0;
     CUTE_UNROLL
     for (int r = 0; r < Tile::kRows; ++r) peak = fmaxf(peak, positive_row_max(p, r));

@@ -5,10 +5,9 @@
 #include "attention/lengths.h"
 #include "attention/mask.h"
 #include "attention/score_options.h"
+#include "tile/dtype.h"
 
 namespace cute_attn {
-
-enum class Dtype { fp16, bf16, fp32 };
 
 // One batch entry: where its rows are in the tensors, and which keys its queries see.
 struct Sequence {
@@ -32,7 +31,7 @@ struct Dropout {
 };
 
 struct Problem {
-  Dtype dtype;
+  Dtypes dtypes;
   int batch;
   FastDivmod heads;
   FastDivmod group;   // The GQA group: query heads per K/V head.

@@ -15,7 +15,7 @@ CUTE_DEVICE void apply_softcap(const Softcap& softcap, const Scores& scores, Cha
   const float inner = softcap.inner;
   scores.for_each([&](int r, int c) {
     const float x = scores(r, c) * inner;
-    const float squashed = is_same_v<Element, float> ? tanhf(x) : fast_tanh(x);
+    const float squashed = kIsCoarse<Element> ? fast_tanh(x) : tanhf(x);
     scores(r, c) = squashed * softcap.cap;
     chain(r, c, 1 - squashed * squashed);
   });

@@ -30,7 +30,7 @@ CUTE_DEVICE SplitLse precise_lse(float shift, double rest) {
 template <class Element, bool kWhole = false, class Scores, class Shift, class Offset>
 CUTE_DEVICE void exponentiate(const Scores& scores, float scale, bool any_shift, Shift shift,
                               Offset offset) {
-  if constexpr (is_same_v<Element, float>) {
+  if constexpr (!kIsCoarse<Element>) {
     // A subtraction rounds, so only a far shift takes one.
     auto far_shift = [&](int r) { return is_far(shift(r)) ? shift(r) : 0; };
     bool far = false;

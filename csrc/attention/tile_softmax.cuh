@@ -40,7 +40,7 @@ CUTE_DEVICE auto weigh_tile(const Scores& scores, float scale) {
     const TileReference reference = tile_reference(peak);
     shift[r] = reference.shift, stored_offset[r] = offset[r] = reference.offset;
     true_over_stored[r] = 1;
-    if constexpr (!is_same_v<Element, float>) {
+    if constexpr (kIsCoarse<Element>) {
       const float largest = is_far(peak) ? 1 : fast_exp2(peak * kLog2e - offset[r]);
       true_over_stored[r] = __fdividef(largest, float(Element(largest)));
       stored_offset[r] += __log2f(true_over_stored[r]);

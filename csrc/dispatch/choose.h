@@ -41,8 +41,8 @@ constexpr bool needs_general(const Variant& variant, const Problem& problem) {
 constexpr bool serves(const Variant& variant, const Problem& problem, const Card& card) {
   const Geometry& geometry = variant.geometry;
   const bool needs_blocks =
-      problem.dtype == Dtype::fp32 || max(problem.dim, problem.dim_v) > kWidestFused;
-  return (geometry.parts > 1) == (problem.dtype == Dtype::fp32) &&
+      problem.dtypes.is_fp32() || max(problem.dim, problem.dim_v) > kWidestFused;
+  return (geometry.parts > 1) == (problem.dtypes.is_fp32()) &&
          (needs_blocks || geometry.columns == 0) && geometry.dim >= problem.dim &&
          geometry.dim_v >= problem.dim_v && geometry.shared_bytes <= card.shared_bytes &&
          (variant.family == Family::sm80 || card.capability == 90) &&
@@ -108,7 +108,7 @@ inline const Variant& choose(Pass pass, const Problem& problem, const Card& card
   // The backward must meet the forward's scores again, so both take fp64 products or neither does.
   // Where a call is too small to split, every variant does.
   std::optional<bool> in_fp64;
-  if (problem.dtype == Dtype::fp32 && pass != Pass::mask_gradient && !request.infers &&
+  if (problem.dtypes.is_fp32() && pass != Pass::mask_gradient && !request.infers &&
       !problem.is_cached() && !unfused::is_too_small_to_split(problem)) {
     auto of_both = [&](bool fp64) {
       return fastest(Pass::forward, problem, card, available, request.family, fp64).time +

@@ -69,7 +69,8 @@ constexpr double mean_strip(const Variant& variant, const Problem& problem,
                         : geometry.dim + geometry.dim_v;
   const int products = variant.pass != Pass::backward ? 2 : geometry.defers ? 4 : 5;
   const double tile_flop = products * double(geometry.queries) * geometry.keys * dims;
-  const bool has_narrow_boxes = splits_sectors(variant, problem) && panel_width(geometry.dim) < 64;
+  const bool has_narrow_boxes =
+      splits_sectors(variant, problem) && panel_bytes(geometry.dim * kHalfBytes) < 128;
   return time_of_flop(variant, (strips.steps + overhead(variant, problem, strips)) * tile_flop) *
          (has_narrow_boxes ? kNarrowBoxSlowdown : 1);
 }
@@ -152,7 +153,7 @@ constexpr double unfused_pass(const Variant& variant, const Problem& problem, co
                               const WorkEstimate& strips) {
   constexpr double kLastResort = 1e9;  // On the fp64 engine, it is for what nothing else serves.
   constexpr double kBytesToRepack = 8;
-  const bool is_fp32 = problem.dtype == Dtype::fp32;
+  const bool is_fp32 = problem.dtypes.is_fp32();
   return products(variant, problem, card, strips) + (is_fp32 ? 8 : 2) * kTimeOfAPass +
          is_fp32 * kBytesToRepack * input_elements(problem, variant.pass) / kBytesPerMicrosecond +
          unfused::is_too_small_to_split(problem) * kLastResort;

@@ -53,8 +53,9 @@ void summarize_mask(const Plan& plan, Queue queue) {
   const Mask& mask = plan.problem.mask;
   constexpr int kWarps = passes::kMaskThreads / 32;
   const std::string_view dtype = mask.type == Mask::Type::boolean ? "bool"
-                                 : mask.type == Mask::Type::fp32  ? "fp32"
-                                                                  : name_of(plan.problem.dtype);
+                                 : mask.type == Mask::Type::fp32
+                                     ? "fp32"
+                                     : name_of(plan.problem.dtypes.query);
   run_pass("summarize", dtype, (passes::summary_warps(mask) + kWarps - 1) / kWarps,
            passes::kMaskThreads, plan.problem, queue);
   for (const SkipList& skip_list : {plan.query_skip_list, plan.key_skip_list}) {
@@ -95,7 +96,7 @@ void run_forward(const Plan& plan, ForwardParams params, Queue queue) {
   if (plan.is_unfused()) return run_unfused_forward(plan, params, queue);
   run_variant(*plan.variant, plan.blocks, params, queue);
   if (params.partials.out) {
-    run_pass("combine", name_of(params.problem.dtype),
+    run_pass("combine", name_of(params.problem.dtypes.query),
              ceil_div(params.problem.query_count(), passes::kCombineRows),
              32 * passes::kCombineRows, params, queue);
   }
@@ -105,10 +106,10 @@ void run_backward(const Plan& plan, BackwardParams params, Fp32MaskGradient grad
                   Queue queue) {
   // A small call waits for a chain of loads, which more columns at a time make shorter.
   auto is_wide = [&](int dim) {
-    return params.problem.dtype != Dtype::fp32 && dim > passes::kPrePostColumns;
+    return !params.problem.dtypes.is_fp32() && dim > passes::kPrePostColumns;
   };
   auto run_pre_post = [&](std::string_view name) {
-    run_pass(name, name_of(params.problem.dtype),
+    run_pass(name, name_of(params.problem.dtypes.query),
              ceil_div(plan.pre_post.warp_tiles_of_a_pass(), passes::kPrePostWarps),
              32 * passes::kPrePostWarps, params, queue);
   };
@@ -125,7 +126,7 @@ void run_backward(const Plan& plan, BackwardParams params, Fp32MaskGradient grad
 
 void run_mask_gradient(const MaskGradientPlan& plan, const BackwardParams& params, Queue queue) {
   const MaskGradientParams extended{params, plan.gradient};
-  kernel_of(*plan.variant, params.problem.dtype, queue.device)
+  kernel_of(*plan.variant, params.problem.dtypes.query, queue.device)
       .launch(plan.gradient.blocks(), plan.variant->geometry.threads, &extended, queue.stream);
 }
 

@@ -9,7 +9,7 @@ namespace {
 using Result = passes::PackParams::Result;
 
 Result result_in(const Problem& problem, const Operand& operand, bool of_keys, int dim) {
-  const int per_word = sizeof(uint64_t) / bytes_of(problem.dtype);
+  const int per_word = sizeof(uint64_t) / bytes_of(problem.dtypes.query);
   return {{operand.data, 0, operand.head_stride / per_word, operand.row_stride / per_word},
           of_keys,
           of_keys ? problem.kv_heads() : int{problem.heads},
@@ -29,7 +29,7 @@ void run_pack(const Plan& plan, std::initializer_list<Result> results, Queue que
 
 void make_ragged_views(const Problem& problem, std::initializer_list<Operand*> operands) {
   for (Operand* operand : operands)
-    *operand = Lengths::ragged_view(*operand, bytes_of(problem.dtype));
+    *operand = Lengths::ragged_view(*operand, bytes_of(problem.dtypes.query));
 }
 
 }  // namespace

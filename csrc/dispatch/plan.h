@@ -61,7 +61,7 @@ struct Plan {
 
   bool is_backward() const { return variant->pass == Pass::backward; }
   bool is_unfused() const { return variant->geometry.columns > 0; }
-  bool sums_mask_gradient() const { return is_unfused() && problem.dtype == Dtype::fp32; }
+  bool sums_mask_gradient() const { return is_unfused() && problem.dtypes.is_fp32(); }
   bool skips_tiles() const { return query_skip_list.columns || key_skip_list.columns; }
   bool summarizes_mask() const { return problem.mask.type == Mask::Type::boolean || skips_tiles(); }
 

@@ -61,12 +61,6 @@ class Kernel {
   int shared_bytes_;
 };
 
-constexpr std::string_view name_of(Dtype dtype) {
-  return dtype == Dtype::fp16 ? "fp16" : dtype == Dtype::bf16 ? "bf16" : "fp32";
-}
-
-constexpr int bytes_of(Dtype dtype) { return dtype == Dtype::fp32 ? 4 : 2; }
-
 inline Kernel kernel_of(const Variant& variant, Dtype dtype, int device) {
   return Kernel::find(variant.name, variant.name, name_of(dtype), variant.geometry.shared_bytes,
                       device);

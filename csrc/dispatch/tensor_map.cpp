@@ -18,8 +18,8 @@ struct Extent {
   CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
 
   sm90::TensorMap map(const Operand& operand, int tile_rows) const {
-    auto bytes = [](int64_t stride) { return cuuint64_t(stride) * sm90::kElementBytes; };
-    const cuuint32_t panel = panel_width(tile_dim);
+    auto bytes = [](int64_t stride) { return cuuint64_t(stride) * kHalfBytes; };
+    const cuuint32_t panel = panel_bytes(tile_dim * kHalfBytes) / kHalfBytes;
     const int entries = lengths.pages    ? lengths.page_count
                         : lengths.starts ? lengths.tokens + 1
                                          : batch;
@@ -117,7 +117,7 @@ sm90::UnfusedParams with_tensor_maps(const unfused::Params& params, const Geomet
   for (int i = 0; i < params.input_count / 2; ++i) {
     if (params.phase == unfused::Phase::scores) {
       extended.output_maps[i] = map(params.scores[i], sm90::kWarpRows);
-    } else if (params.problem.dtype != Dtype::fp32) {
+    } else if (!params.problem.dtypes.is_fp32()) {
       extended.output_maps[i] = map(params.products[i].result, sm90::kWarpRows);
     }
   }

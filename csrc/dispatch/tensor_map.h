@@ -13,7 +13,7 @@ sm90::UnfusedParams with_tensor_maps(const unfused::Params& params, const Geomet
 // Launches a variant of either family.
 template <class Params>
 void run_variant(const Variant& variant, int blocks, const Params& params, Queue queue) {
-  const Kernel kernel = kernel_of(variant, params.problem.dtype, queue.device);
+  const Kernel kernel = kernel_of(variant, params.problem.dtypes.query, queue.device);
   if (variant.family == Family::sm90) {
     const auto extended = with_tensor_maps(params, variant.geometry);
     kernel.launch(blocks, variant.geometry.threads, &extended, queue.stream);

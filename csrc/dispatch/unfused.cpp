@@ -140,7 +140,7 @@ class ChunkRunner {
  private:
   static bool is_of_queries(Role role) { return role == Role::query || role == Role::grad_out; }
   bool has_shallow_scores() const { return problem_.dim <= 128; }
-  bool is_fp32() const { return problem_.dtype == Dtype::fp32; }
+  bool is_fp32() const { return problem_.dtypes.is_fp32(); }
 
   Source whole(const Operand& operand, Role role) const {
     const bool of_queries = is_of_queries(role);
@@ -177,7 +177,7 @@ void run_unfused_forward(const Plan& plan, const ForwardParams& call, Queue queu
     params.lse = call.lse;
     runner.launch(params, Phase::scores, runner.blocks_per_row(params), {query, key});
 
-    runner.pass("rescale_tiles", name_of(problem.dtype),
+    runner.pass("rescale_tiles", name_of(problem.dtypes.query),
                 chunk.heads.size() * ceil_div(chunk.queries.size(), 32),
                 32 * min(ceil_div(params.key_tiles(), 4), kPassThreads / 32), params);
 

@@ -9,7 +9,7 @@ namespace cute_attn::passes {
 
 template <class Element>
 CUTE_DEVICE void combine(const ForwardParams& params) {
-  using Real = Wider<Element>;
+  using Real = typename ElementTraits<Element>::Sum;
   constexpr int kInFlight = 16;  // The pass is short, so its time is that of a chain of loads.
   const Problem& problem = params.problem;
   const int splits = params.gqa.splits;
@@ -33,8 +33,8 @@ CUTE_DEVICE void combine(const ForwardParams& params) {
     return lse.rest == -kInfinity ? lse.rest : Real{lse.shift} - shift + lse.rest;
   });
   if (params.lse && lane_index() == 0) {
-    params.lse[index] = is_same_v<Element, float> ? precise_lse(shift, weights.lse())
-                                                  : SplitLse{shift, float(weights.lse())};
+    params.lse[index] = kIsCoarse<Element> ? SplitLse{shift, float(weights.lse())}
+                                           : precise_lse(shift, weights.lse());
   }
 
   for (int first_column = 0; first_column < problem.dim_v; first_column += 4 * 32) {
@@ -57,7 +57,7 @@ CUTE_DEVICE void combine(const ForwardParams& params) {
         sum[2] += weight * partials[i].z, sum[3] += weight * partials[i].w;
       }
     }
-    using Run = conditional_t<is_same_v<Element, float>, float4, uint2>;
+    using Run = conditional_t<sizeof(Element) == 4, float4, uint2>;
     alignas(Run)
         const Element run[4] = {Element(sum[0]), Element(sum[1]), Element(sum[2]), Element(sum[3])};
     if (column < problem.dim_v) {

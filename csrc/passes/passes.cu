@@ -10,7 +10,6 @@
 
 using namespace cute_attn;
 using namespace cute_attn::passes;
-using fp32 = float;
 
 #define CUTE_ATTN_PASS(name, Params, threads)               \
   CUTE_ATTN_ENTRY(name##_fp16, name<fp16>, Params, threads) \

@@ -56,7 +56,7 @@ CUTE_DEVICE void preprocess_stats(const BackwardParams& params, const QueryWarpT
   const SplitLse lse = exists ? params.lse[index] : SplitLse{0, -kInfinity};
 
   // dS subtracts delta from a value that is nearly equal, so fp32 inputs need its sum in fp64.
-  Wider<Element> sums[kRounds] = {}, delta = 0;
+  typename ElementTraits<Element>::Sum sums[kRounds] = {}, delta = 0;
   if (warp_tile.live_rows() > 0) sum_deltas<Element, kLanes, kColumns>(params, warp_tile, sums);
   CUTE_UNROLL
   for (int r = 0; r < kRounds; ++r) delta = r == round ? sums[r] : delta;

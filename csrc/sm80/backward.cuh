@@ -37,8 +37,9 @@ CUTE_DEVICE void add_grad_q(float* rows, const Grad& grad) {
   });
 }
 
-template <class Element, BackwardConfig kConfig, bool kGeneral>
+template <class Types, BackwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
+  using Element = Uniform<Types>;
   constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys, kDim = kConfig.dim;
   constexpr int kThreads = kConfig.geometry().threads;
   using Shared = BackwardShared<Element, kConfig>;

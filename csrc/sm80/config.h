@@ -6,8 +6,6 @@
 
 namespace cute_attn::sm80 {
 
-constexpr int kElementBytes = 2;
-
 struct ForwardConfig {
   using Params = ForwardParams;
   static constexpr Pass pass = Pass::forward;
@@ -29,7 +27,7 @@ struct ForwardConfig {
             .queries = queries,
             .keys = keys,
             .threads = 32 * warps,
-            .shared_bytes = elements * kElementBytes,
+            .shared_bytes = elements * kHalfBytes,
             .decodes = decodes};
   }
 };
@@ -50,7 +48,7 @@ struct ShortForwardConfig {
             .queries = queries,
             .keys = keys,
             .threads = 32 * warps,
-            .shared_bytes = elements * kElementBytes,
+            .shared_bytes = elements * kHalfBytes,
             .all_keys = true};
   }
 };
@@ -112,7 +110,7 @@ struct BackwardConfig {
             .queries = queries,
             .keys = keys,
             .threads = 32 * warps,
-            .shared_bytes = elements * kElementBytes + stats_bytes,
+            .shared_bytes = elements * kHalfBytes + stats_bytes,
             .all_keys = all_keys};
   }
 };
@@ -130,7 +128,7 @@ struct MaskGradientConfig {
 
   constexpr Geometry geometry() const {
     const int stage =
-        (queries + keys) * slice * kElementBytes + queries * kStatsPerQuery * int{sizeof(float)};
+        (queries + keys) * slice * kHalfBytes + queries * kStatsPerQuery * int{sizeof(float)};
     return {.dim = kAnyDim,
             .dim_v = kAnyDim,
             .queries = queries,
@@ -158,7 +156,7 @@ struct ShortBackwardConfig {
             .queries = length,
             .keys = length,
             .threads = 32 * warps,
-            .shared_bytes = elements * kElementBytes + stats_bytes,
+            .shared_bytes = elements * kHalfBytes + stats_bytes,
             .all_keys = true};
   }
 };
@@ -173,7 +171,7 @@ struct UnfusedConfig {
   int blocks_per_sm = 1;
 
   constexpr Geometry geometry() const {
-    const int stage = shape.parts * (shape.queries + shape.widest()) * depth * kElementBytes;
+    const int stage = shape.parts * (shape.queries + shape.widest()) * depth * kHalfBytes;
     return shape.geometry(32 * warps, shape.stages * stage);
   }
 };

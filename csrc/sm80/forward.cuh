@@ -14,21 +14,24 @@
 
 namespace cute_attn::sm80 {
 
-template <class Element, ForwardConfig kConfig>
+template <class Types, ForwardConfig kConfig>
 struct ForwardShared {
   union {
-    SwizzledTile<Element, kConfig.queries, kConfig.dim> q;
-    SwizzledTile<Element, kConfig.queries, kConfig.dim_v> out;
+    SwizzledTile<typename Types::Query, kConfig.queries, kConfig.dim> q;
+    SwizzledTile<typename Types::Output, kConfig.queries, kConfig.dim_v> out;
   };
-  SwizzledTile<Element, kConfig.keys, kConfig.dim> k;
-  SwizzledTile<Element, kConfig.keys, kConfig.dim_v> v;
+  SwizzledTile<typename Types::KeyValue, kConfig.keys, kConfig.dim> k;
+  SwizzledTile<typename Types::KeyValue, kConfig.keys, kConfig.dim_v> v;
 };
 
-template <class Element, ForwardConfig kConfig, bool kGeneral>
+template <class Types, ForwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
+  using Query = typename Types::Query;
+  using KeyValue = typename Types::KeyValue;
+  using Output = typename Types::Output;
   constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys;
   constexpr int kThreads = kConfig.geometry().threads;
-  using Shared = ForwardShared<Element, kConfig>;
+  using Shared = ForwardShared<Types, kConfig>;
   static_assert(sizeof(Shared) == kConfig.geometry().shared_bytes, "config.h counts other bytes");
   static_assert(!kConfig.decodes || kQueries == kConfig.query_warps * GqaPacking::kWarpRows,
                 "a warp must not span two heads");
@@ -42,16 +45,16 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
   const Tile tile(params, work, first_row);
   const TileWalk& walk = tile.walk;
 
-  auto query_rows = [&](const Operand& operand, int dim) {
+  auto query_rows = [&] {
     if constexpr (kConfig.decodes) {
-      return GatheredRows{dim, [&](int row) -> Element* {
+      return GatheredRows{problem.dim, [&](int row) -> Query* {
                             const Tile of_row(params, work, row);
                             if (row >= of_row.live_rows()) return nullptr;
-                            return operand.row<Element>(work.batch, of_row.head,
-                                                        of_row.first_query + row);
+                            return params.q.row<Query>(work.batch, of_row.head,
+                                                       of_row.first_query + row);
                           }};
     } else {
-      return head_rows<Element>(operand, tile.sequence.queries, tile.head, dim)
+      return head_rows<Query>(params.q, tile.sequence.queries, tile.head, problem.dim)
           .from(tile.first_query);
     }
   };
@@ -59,22 +62,22 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
     const int first = visit.tile * kKeys;
     if constexpr (kConfig.decodes) {
       return GatheredRows{dim, [&, first](int row) {
-                            return tile.template key_row<Element>(problem, operand, first + row);
+                            return tile.template key_row<KeyValue>(problem, operand, first + row);
                           }};
     } else {
-      return head_rows<Element>(operand, tile.sequence.keys, tile.kv_head, dim).from(first);
+      return head_rows<KeyValue>(operand, tile.sequence.keys, tile.kv_head, dim).from(first);
     }
   };
 
-  load_async<kThreads>(shared.q, query_rows(params.q, problem.dim));
+  load_async<kThreads>(shared.q, query_rows());
   Visit visit = walk.first();
   if (walk.has(visit)) load_async<kThreads>(shared.k, key_rows(params.k, problem.dim, visit));
 
-  using ScoreMma = BlockMma<Element, kConfig.query_warps, kConfig.query_warps>;
-  using Mma = BlockMma<Element, kConfig.warps, kConfig.query_warps>;
+  using ScoreMma = BlockMma<Query, kConfig.query_warps, kConfig.query_warps>;
+  using Mma = BlockMma<KeyValue, kConfig.warps, kConfig.query_warps>;
   const Range own_rows{first_row, first_row + (kConfig.decodes ? GqaPacking::kWarpRows : kQueries)};
-  const ScoreRule<Element, kGeneral, false> rule(problem, tile.sequence.band,
-                                                 tile.queries(own_rows), kKeys);
+  const ScoreRule<Query, kGeneral, false> rule(problem, tile.sequence.band, tile.queries(own_rows),
+                                               kKeys);
   Tensor tOrO = Mma::template zeros<kQueries, kConfig.dim_v>();  // ((2, 2), queries, dim_v)
   const Matrix output = Mma::matrix(tOrO);
   OnlineSoftmax<decltype(output)::kRows> softmax(rule.softmax_scale(problem));
@@ -105,19 +108,21 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
     if (walk.has(visit)) load_async<kThreads>(shared.k, key_rows(params.k, problem.dim, visit));
     softmax.update(scores, [&](const auto& factors) { output.scale_rows(factors); });
     if constexpr (kGeneral) drop_weights(scores, problem.dropout, coord);
-    Mma::multiply_add(tOrO, rounded<Element>(tSrS), shared.v.transposed());
+    Mma::multiply_add(tOrO, rounded<KeyValue>(tSrS), shared.v.transposed());
     await_loads();
   }
 
   softmax.normalize(output, kGeneral ? problem.dropout.gain : 1);
   if constexpr (kConfig.decodes) {
-    decode_epilogue<Element>(params, tile, softmax, output);
+    decode_epilogue<Output>(params, tile, softmax, output);
   } else {
     if (params.lse)
       softmax.store_lse(params.lse + tile.first_index(problem), output, tile.live_rows());
-    Mma::store(rounded<Element>(tOrO), shared.out);
+    Mma::store(rounded<Output>(tOrO), shared.out);
     __syncthreads();
-    store_tile<kThreads>(shared.out, query_rows(params.out, problem.dim_v));
+    store_tile<kThreads>(
+        shared.out, head_rows<Output>(params.out, tile.sequence.queries, tile.head, problem.dim_v)
+                        .from(tile.first_query));
   }
 }
 

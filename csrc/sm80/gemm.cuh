@@ -11,6 +11,7 @@ namespace cute_attn::sm80 {
 template <class Element, int kWarps, int kRowWarps>
 class BlockMma {
   static constexpr int kColumnWarps = kWarps / kRowWarps;
+  static_assert(sizeof(Element) == kHalfBytes, "the instructions are those for 16 bits");
   using Operation = conditional_t<is_same_v<Element, fp16>, SM80_16x8x16_F32F16F16F32_TN,
                                   SM80_16x8x16_F32BF16BF16F32_TN>;
   // A warp's atoms come in pairs, side by side: a 16 x 16 block, one ldmatrix.x4 of either operand.

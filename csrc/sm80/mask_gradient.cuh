@@ -56,8 +56,9 @@ CUTE_DEVICE void store_mask_gradient(const MaskGradient& gradient, const MaskGra
   }
 }
 
-template <class Element, MaskGradientConfig kConfig, bool kGeneral>
+template <class Types, MaskGradientConfig kConfig, bool kGeneral>
 CUTE_DEVICE void mask_gradient(const MaskGradientParams& params, char* shared_memory) {
+  using Element = Uniform<Types>;
   constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys, kStages = kConfig.stages;
   constexpr int kThreads = kConfig.geometry().threads;
   using Stage = MaskGradientStage<Element, kConfig>;

@@ -22,8 +22,9 @@ struct ShortBackwardShared {
   Rows grad_q, grad_k, grad_v;
 };
 
-template <class Element, ShortBackwardConfig kConfig, bool kGeneral>
+template <class Types, ShortBackwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void short_backward(const MaskGradientParams& params, char* shared_memory) {
+  using Element = Uniform<Types>;
   constexpr int kLength = kConfig.length, kThreads = kConfig.geometry().threads;
   using Shared = ShortBackwardShared<Element, kConfig>;
   using Mma = BlockMma<Element, kConfig.warps, kConfig.warps>;

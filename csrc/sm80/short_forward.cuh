@@ -18,8 +18,9 @@ struct ShortForwardStage {
   SwizzledTile<Element, kConfig.keys, kConfig.dim> k, v;
 };
 
-template <class Element, ShortForwardConfig kConfig, bool kGeneral>
+template <class Types, ShortForwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void short_forward(const ForwardParams& params, char* shared_memory) {
+  using Element = Uniform<Types>;
   constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys;
   constexpr int kThreads = kConfig.geometry().threads;
   using Stage = ShortForwardStage<Element, kConfig>;

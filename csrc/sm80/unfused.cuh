@@ -111,8 +111,9 @@ struct UnfusedEngine : unfused::EngineDefaults {
   }
 };
 
-template <class Element, auto kConfig, bool kGeneral>
+template <class Types, auto kConfig, bool kGeneral>
 CUTE_DEVICE void run_unfused(const unfused::Params& params, char* shared_memory) {
+  using Element = unfused::Part<Uniform<Types>>;
   using Engine = UnfusedEngine<Element, kConfig>;
   if (Engine::kParts > 1 && unfused::needs_fp64(params)) return;
   const Engine engine{{}, params, shared_memory};

@@ -172,8 +172,9 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
   await_stores();
 }
 
-template <class Element, BackwardConfig kConfig, bool kGeneral>
+template <class Types, BackwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
+  using Element = Uniform<Types>;
   using Shared = BackwardShared<Element, kConfig>;
   static_assert(sizeof(Shared) <= kConfig.geometry().shared_bytes, "config.h counts fewer bytes");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);

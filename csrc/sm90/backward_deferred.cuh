@@ -139,8 +139,9 @@ CUTE_DEVICE void consume(const BackwardParams& params,
   await_stores();
 }
 
-template <class Element, DeferredBackwardConfig kConfig, bool kGeneral>
+template <class Types, DeferredBackwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void backward_deferred(const BackwardParams& params, char* shared_memory) {
+  using Element = Uniform<Types>;
   using Shared = DeferredBackwardShared<Element, kConfig>;
   static_assert(!kGeneral, "the second launch knows no mask");
   static_assert(sizeof(Shared) <= kConfig.geometry().shared_bytes, "config.h counts fewer bytes");

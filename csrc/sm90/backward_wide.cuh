@@ -189,8 +189,9 @@ CUTE_DEVICE void consume(const BackwardParams& params, WideBackwardShared<Elemen
   }
 }
 
-template <class Element, WideBackwardConfig kConfig, bool kGeneral>
+template <class Types, WideBackwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void backward_wide(const BackwardParams& params, char* shared_memory) {
+  using Element = Uniform<Types>;
   using Shared = WideBackwardShared<Element, kConfig>;
   static_assert(sizeof(Shared) <= kConfig.geometry().shared_bytes, "config.h counts fewer bytes");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);

@@ -10,7 +10,6 @@ constexpr int kWarpgroupThreads = 128;
 constexpr int kWarpgroupRows = 64;  // The M of every wgmma.
 constexpr int kWarpRows = 16;       // A warp's share of those, and the height of a TMA store.
 constexpr int kBackwardConsumerWarps = 8;
-constexpr int kElementBytes = 2;
 constexpr int kBarrierBytes = 512;  // All the barriers, and the work queue.
 
 // A CUtensorMap over (dim, row, head, batch, a constant), whose box is one panel of a SwizzledTile.
@@ -73,7 +72,7 @@ struct ForwardConfig {
             .queries = queries,
             .keys = keys,
             .threads = (consumers() + 1) * kWarpgroupThreads,
-            .shared_bytes = elements * kElementBytes + kBarrierBytes,
+            .shared_bytes = elements * kHalfBytes + kBarrierBytes,
             .packed = packed,
             .decodes = decodes,
             .stores_contiguously = stores_contiguously,
@@ -109,7 +108,7 @@ struct BackwardConfig {
             .queries = queries,
             .keys = keys,
             .threads = 3 * kWarpgroupThreads + 32 * dq_warps,
-            .shared_bytes = elements * kElementBytes + floats * int{sizeof(float)} + kBarrierBytes,
+            .shared_bytes = elements * kHalfBytes + floats * int{sizeof(float)} + kBarrierBytes,
             .packed = packed,
             .whole_heads = whole_heads,
             .can_fuse_pre_post = !whole_heads};
@@ -148,7 +147,7 @@ struct WideBackwardConfig {
             .queries = queries,
             .keys = keys,
             .threads = 3 * kWarpgroupThreads,
-            .shared_bytes = elements * kElementBytes + floats * int{sizeof(float)} + kBarrierBytes,
+            .shared_bytes = elements * kHalfBytes + floats * int{sizeof(float)} + kBarrierBytes,
             .can_fuse_pre_post = true,
             .stores_through_keys = true};
   }
@@ -178,7 +177,7 @@ struct DeferredBackwardConfig {
             .queries = queries,
             .keys = keys,
             .threads = 3 * kWarpgroupThreads,
-            .shared_bytes = elements * kElementBytes + floats * int{sizeof(float)} + kBarrierBytes,
+            .shared_bytes = elements * kHalfBytes + floats * int{sizeof(float)} + kBarrierBytes,
             .defers = true};
   }
 };

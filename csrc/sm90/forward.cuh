@@ -15,19 +15,19 @@
 
 namespace cute_attn::sm90 {
 
-template <class Element, ForwardConfig kConfig, bool kGeneral, class Shared>
+template <class Types, ForwardConfig kConfig, bool kGeneral, class Shared>
 CUTE_DEVICE void consume(const ForwardParams& params, Shared& shared, unsigned warp) {
   using Tile = QueryTile<kConfig.geometry(), kGeneral>;
-  using Rule = ScoreRule<Element, kGeneral, false>;
+  using Rule = ScoreRule<typename Types::Query, kGeneral, false>;
   using Softmax = OnlineSoftmax<2>;
   const Problem& problem = params.problem;
   const unsigned warpgroup = warp / 4;
   const int first_row = warp * kWarpRows;
   const PingPong<kConfig.consumers()> ping_pong(warpgroup);
 
-  Accumulator<kConfig.keys> tSrS;               // ((2, 2), 1, keys)
-  Accumulator<kConfig.dim_v> tOrO;              // ((2, 2), 1, dim_v)
-  Fragment<Element, 1, kConfig.keys / 8> tSrP;  // The weights of the step before.
+  Accumulator<kConfig.keys> tSrS;                                // ((2, 2), 1, keys)
+  Accumulator<kConfig.dim_v> tOrO;                               // ((2, 2), 1, dim_v)
+  Fragment<typename Types::KeyValue, 1, kConfig.keys / 8> tSrP;  // The weights of the step before.
   const Matrix scores = matrix(tSrS, warp);
   const Matrix output = matrix(tOrO, warp);
   set_zero(tOrO);
@@ -83,7 +83,7 @@ CUTE_DEVICE void consume(const ForwardParams& params, Shared& shared, unsigned w
     pin(tSrS);  // Or the wait for the output moves up among the exponentials.
   };
   auto end_step = [&] {
-    tSrP = rounded<Element>(tSrS);
+    tSrP = rounded<typename Types::KeyValue>(tSrS);
     ++step;
   };
   auto begin_tile = [&](auto with_output) {
@@ -110,12 +110,12 @@ CUTE_DEVICE void consume(const ForwardParams& params, Shared& shared, unsigned w
     const Tile done(params, finished_work, first_row);
     finished.normalize(output, kGeneral ? problem.dropout.gain : 1);
     if constexpr (kConfig.decodes) {
-      decode_epilogue<Element>(params, done, finished, output);
+      decode_epilogue<typename Types::Output>(params, done, finished, output);
     } else {
       const Origin at = query_origin(done, first_row);
       if (kConfig.stores_contiguously && params.splits_sectors) {
         store_adjacent_rows_async(tOrO, output_rows(),
-                                  params.out.row<Element>(at.batch, at.head, at.row),
+                                  params.out.row<typename Types::Output>(at.batch, at.head, at.row),
                                   min(done.live_rows() - first_row, kWarpRows), problem.dim_v);
       } else {
         store_rows_async(tOrO, output_rows(), params.out_map, at);
@@ -185,9 +185,9 @@ CUTE_DEVICE void consume(const ForwardParams& params, Shared& shared, unsigned w
   await_stores();
 }
 
-template <class Element, ForwardConfig kConfig, bool kGeneral>
+template <class Types, ForwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
-  using Shared = ForwardShared<Element, kConfig>;
+  using Shared = ForwardShared<Types, kConfig>;
   static_assert(sizeof(Shared) <= kConfig.geometry().shared_bytes, "config.h counts fewer bytes");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
   if (kConfig.decodes && warp_index() == 1 && lane_index() < 3) {
@@ -198,8 +198,8 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
 
   specialize<kConfig.consumers(), kConfig.producer_registers(kGeneral)>(
       [&] { shared.init(); },
-      [&](unsigned warp) { produce_forward<Element, kConfig, kGeneral>(params, shared, warp); },
-      [&](unsigned warp) { consume<Element, kConfig, kGeneral>(params, shared, warp); });
+      [&](unsigned warp) { produce_forward<kConfig, kGeneral>(params, shared, warp); },
+      [&](unsigned warp) { consume<Types, kConfig, kGeneral>(params, shared, warp); });
 }
 
 }  // namespace cute_attn::sm90

@@ -6,16 +6,18 @@
 
 namespace cute_attn::sm90 {
 
-template <class Element, ForwardConfig kConfig>
+template <class Types, ForwardConfig kConfig>
 struct ForwardShared {
   static constexpr int kConsumerWarps = 4 * kConfig.consumers();
-  using OutputRows = SwizzledTile<Element, kWarpRows, kConfig.dim_v>;
+  using Query = typename Types::Query;
+  using KeyValue = typename Types::KeyValue;
+  using OutputRows = SwizzledTile<typename Types::Output, kWarpRows, kConfig.dim_v>;
 
-  SwizzledTile<Element, kConfig.queries, kConfig.dim> q[kConfig.q_stages];
-  SwizzledTile<Element, kConfig.keys, kConfig.dim> k[kConfig.stages];
-  SwizzledTile<Element, kConfig.keys, kConfig.dim_v> v[kConfig.stages];
+  SwizzledTile<Query, kConfig.queries, kConfig.dim> q[kConfig.q_stages];
+  SwizzledTile<KeyValue, kConfig.keys, kConfig.dim> k[kConfig.stages];
+  SwizzledTile<KeyValue, kConfig.keys, kConfig.dim_v> v[kConfig.stages];
   array<OutputRows, kConfig.has_output_buffer() ? kConsumerWarps : 0> out;
-  MaskTiles<Element, kConfig> mask;
+  MaskTiles<Query, kConfig> mask;
 
   Ring<kConfig.q_stages> q_ring;
   Ring<kConfig.stages> k_ring, v_ring;
@@ -115,7 +117,7 @@ CUTE_DEVICE void produce_packed_q(const ForwardParams& params, Shared& shared) {
 // In a decoding variant, one warp loads K and another V. Each lane has TMA fetch one box from
 // whatever page it is on. Rows are gathered by cp.async where a page is no multiple of 16 rows, and
 // in the tile where a cache's contents end.
-template <class Element, ForwardConfig kConfig, bool kGeneral, bool kValues, class Shared>
+template <ForwardConfig kConfig, bool kGeneral, bool kValues, class Shared>
 CUTE_DEVICE void produce_from_cache(const ForwardParams& params, Shared& shared) {
   const Problem& problem = params.problem;
   const Lengths& lengths = problem.key_lengths;
@@ -155,8 +157,8 @@ CUTE_DEVICE void produce_from_cache(const ForwardParams& params, Shared& shared)
         }
       } else {
         gather_item(buffers, ring, step, kValues ? problem.dim_v : problem.dim, [&](int row) {
-          return tile.template key_row<Element>(problem, kValues ? params.v : params.k,
-                                                rows.begin + row);
+          return tile.template key_row<typename Shared::KeyValue>(
+              problem, kValues ? params.v : params.k, rows.begin + row);
         });
       }
       __syncwarp();
@@ -164,12 +166,12 @@ CUTE_DEVICE void produce_from_cache(const ForwardParams& params, Shared& shared)
   }
 }
 
-template <class Element, ForwardConfig kConfig, bool kGeneral, class Shared>
+template <ForwardConfig kConfig, bool kGeneral, class Shared>
 CUTE_DEVICE void produce_forward(const ForwardParams& params, Shared& shared, unsigned warp) {
   if constexpr (kConfig.decodes) {
     if (warp == 0 && elect_one_sync()) produce_packed_q<kConfig, kGeneral>(params, shared);
-    if (warp == 1) produce_from_cache<Element, kConfig, kGeneral, true>(params, shared);
-    if (warp == 2) produce_from_cache<Element, kConfig, kGeneral, false>(params, shared);
+    if (warp == 1) produce_from_cache<kConfig, kGeneral, true>(params, shared);
+    if (warp == 2) produce_from_cache<kConfig, kGeneral, false>(params, shared);
   } else {
     if (warp == 0 && elect_one_sync()) produce_q_and_k<kConfig, kGeneral>(params, shared);
     if (warp == 1) produce_v<kConfig, kGeneral>(params, shared);

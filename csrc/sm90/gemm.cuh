@@ -74,7 +74,7 @@ class SharedOperand {
   CUTE_DEVICE uint64_t descriptor(int depth) const {
     // The low word holds the address and the stride between panels; the high word the stride
     // between groups of eight rows, and the swizzle. All count 16 bytes.
-    constexpr uint64_t kSwizzle = Tile::kPanel == 64 ? 1 : 2;
+    constexpr uint64_t kSwizzle = Tile::kPanelBytes == 128 ? 1 : 2;
     constexpr uint32_t kPanelStride = Tile::kPanelSize / kVector<Element>;
     constexpr uint64_t kGroupStride = 8 * Tile::kPanel / kVector<Element>;
     return kSwizzle << 62 | kGroupStride << 32 |

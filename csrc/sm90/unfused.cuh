@@ -56,8 +56,8 @@ struct UnfusedProducer : unfused::EngineDefaults {
     CUTE_NO_UNROLL
     for (int k = 0; k < depth; k += kDepth, ++count) {
       auto& stage = shared.stages[shared.ring.stage(count)];
-      uint64_t* barrier = shared.ring.acquire(count).arrive_expecting(kParts * (kRows + kColumns) *
-                                                                      kDepth * kElementBytes);
+      uint64_t* barrier = shared.ring.acquire(count).arrive_expecting(
+          kParts * (kRows + kColumns) * kDepth * sizeof(typename Shared::Element));
       auto load = [&](auto& boxes, int size, const TensorMap& map, unfused::Source::Index at,
                       bool depth_down) {
         CUTE_UNROLL
@@ -197,8 +197,9 @@ struct UnfusedConsumer : unfused::EngineDefaults {
   }
 };
 
-template <class Element, auto kConfig, bool kGeneral>
+template <class Types, auto kConfig, bool kGeneral>
 CUTE_DEVICE void run_unfused(const UnfusedParams& params, char* shared_memory) {
+  using Element = unfused::Part<Uniform<Types>>;
   constexpr unfused::Config kShape = kConfig.shape;
   using ForScores = UnfusedShared<Element, kConfig, kShape.keys, kConfig.score_stages>;
   using ForProducts = UnfusedShared<Element, kConfig, kShape.columns, kShape.stages>;

@@ -31,9 +31,6 @@ constexpr double summed_over_tiles(int length, int tile, Cost cost) {
   return length / tile * cost(tile) + (length % tile ? cost(length % tile) : 0);
 }
 
-// Returns the columns in one panel of a SwizzledTile of this width.
-CUTE_ATTN_HOST_DEVICE constexpr int panel_width(int columns) { return columns % 64 == 0 ? 64 : 32; }
-
 // Divides a non-negative int by a multiplication and a shift. The device has no integer division,
 // and its emulation would move block-uniform values into each thread's registers.
 class FastDivmod {

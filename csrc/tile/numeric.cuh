@@ -3,30 +3,19 @@
 
 #include <cutlass/array.h>
 #include <cutlass/numeric_conversion.h>
-#include <cutlass/numeric_types.h>
 
 #include <cute/tensor.hpp>
 
+#include "tile/element.cuh"
 #include "tile/integer.h"
 
 namespace cute_attn {
 
 using namespace cute;
 
-using fp16 = cutlass::half_t;
-using bf16 = cutlass::bfloat16_t;
-
 constexpr float kLog2e = 1.4426950408889634f;
 constexpr float kInfinity = __builtin_huge_valf();
 constexpr unsigned kWholeWarp = 0xffffffff;
-
-// What sums are kept in where they must not lose a digit of an Element.
-template <class Element>
-using Wider = conditional_t<is_same_v<Element, float>, double, float>;
-
-// Elements in one 16-byte access.
-template <class Element>
-constexpr int kVector = 16 / sizeof(Element);
 
 // This is one MUFU instruction, whereas exp2f adds a range check for subnormal results.
 CUTE_DEVICE float fast_exp2(float x) {

@@ -1,6 +1,7 @@
 // Row-major tiles in shared memory, swizzled against bank conflicts.
 #pragma once
 
+#include "tile/dtype.h"
 #include "tile/numeric.cuh"
 
 namespace cute_attn {
@@ -22,12 +23,12 @@ template <class Element_, int kRows_, int kColumns_>
 struct SwizzledTile {
   using Element = Element_;
   static constexpr int kRows = kRows_, kColumns = kColumns_;
-  static constexpr int kPanel = panel_width(kColumns);
+  static constexpr int kPanelBytes = panel_bytes(kColumns * sizeof(Element));
+  static constexpr int kPanel = kPanelBytes / sizeof(Element);  // This counts columns.
   static constexpr int kPanelSize = kRows * kPanel;
-  static_assert(sizeof(Element) == 2 && kRows % 8 == 0 && kColumns % kPanel == 0,
-                "a tile holds whole swizzle atoms of 16-bit elements");
+  static_assert(kRows % 8 == 0 && kColumns % kPanel == 0, "a tile holds whole swizzle atoms");
 
-  using Swizzled = Swizzle<kPanel == 64 ? 3 : 2, 3, 3>;
+  using Swizzled = Swizzle<kPanelBytes == 128 ? 3 : 2, log_2(unsigned{kVector<Element>}), 3>;
 
   alignas(128) Element data[kRows * kColumns];
 
@@ -46,10 +47,13 @@ struct SwizzledTile {
     }
   };
 
+  // Returns the index in `data` of an element.
+  CUTE_HOST_DEVICE static constexpr unsigned index_of(unsigned row, unsigned column) {
+    return column / kPanel * kPanelSize + Swizzled::apply(row * kPanel + column % kPanel);
+  }
+
   CUTE_DEVICE Cursor cursor(unsigned row, unsigned column) {
-    const unsigned offset =
-        column / kPanel * kPanelSize + Swizzled::apply(row * kPanel + column % kPanel);
-    return {reinterpret_cast<char*>(data), offset * unsigned{sizeof(Element)}};
+    return {reinterpret_cast<char*>(data), index_of(row, column) * unsigned{sizeof(Element)}};
   }
 
   CUTE_DEVICE TileView<SwizzledTile, false> view() { return {*this}; }

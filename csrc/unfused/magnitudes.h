@@ -23,7 +23,7 @@ struct Magnitudes {
 // Where its sums are this short, or are those of a matrix and a vector, PyTorch's own fp32
 // attention is more accurate than split products can be.
 constexpr bool is_too_small_to_split(const Problem& problem) {
-  return problem.dtype == Dtype::fp32 &&
+  return problem.dtypes.is_fp32() &&
          (min(problem.queries, problem.keys) <= 16 || min(problem.dim, problem.dim_v) <= 8);
 }
 

@@ -6,6 +6,10 @@
 
 namespace cute_attn::unfused {
 
+// The type that tensor cores multiply, for tensors of this one.
+template <class Value>
+using Part = conditional_t<is_same_v<Value, fp32>, fp16, Value>;
+
 CUTE_DEVICE float power_of_two_below(float x) {
   return __int_as_float(__float_as_int(x) & 0x7f800000);
 }

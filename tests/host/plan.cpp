@@ -184,7 +184,7 @@ int main() {
                                              problem, card, all)
                       : choose(pass, problem, card, all, {});
               EXPECT(variant.pass == pass);
-              if (pass == Pass::forward && problem.dtype == Dtype::fp32) {
+              if (pass == Pass::forward && problem.dtypes.is_fp32()) {
                 check_arithmetic(variant, problem, card, all);
               }
               check(variant, problem, card);

@@ -1,0 +1,34 @@
+// The types of elements, as the host knows them. element.cuh has them for the device.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "tile/integer.h"
+
+namespace cute_attn {
+
+enum class Dtype : uint8_t { fp16, bf16, fp32 };
+
+constexpr int kHalfBytes = 2;  // This is the size of fp16 and of bf16.
+
+constexpr int bytes_of(Dtype dtype) { return dtype == Dtype::fp32 ? 4 : kHalfBytes; }
+
+constexpr std::string_view name_of(Dtype dtype) {
+  return dtype == Dtype::fp16 ? "fp16" : dtype == Dtype::bf16 ? "bf16" : "fp32";
+}
+
+// The dtypes of a call's tensors. A gradient has that of its tensor.
+struct Dtypes {
+  Dtype query, key_value, output;
+
+  constexpr Dtypes(Dtype all = {}) : query(all), key_value(all), output(all) {}
+  constexpr bool is_fp32() const { return query == Dtype::fp32; }
+};
+
+// Returns the bytes in a row of one panel of a SwizzledTile, which is also the span of its swizzle.
+CUTE_ATTN_HOST_DEVICE constexpr int panel_bytes(int row_bytes) {
+  return row_bytes % 128 == 0 ? 128 : 64;
+}
+
+}  // namespace cute_attn
