@@ -62,21 +62,21 @@ struct MaskGradient {
   }
 
   struct Block {
-    int64_t sheet;  // The index of (split, batch, head).
+    int64_t plane;  // The index of (split, batch, head).
     int batch, head, query_tile, key_tile;
     Range terms;
   };
 
   CUTE_ATTN_HOST_DEVICE constexpr Block block(int index, const Band& band) const {
     const int key_tile = key_tiles.divmod(index), query_tile = query_tiles.divmod(index),
-              sheet = index;
+              plane = index;
     const int head = heads.divmod(index), batch = batches.divmod(index);
     const int per_split = ceil_div(terms(), splits);
     const bool unseen =
         sums_one_tile() &&
         !band.tiles_seen_by(tile_range(query_tile, tile_queries), tile_keys).contains(key_tile);
     const Range own_terms{index * per_split, unseen ? 0 : min((index + 1) * per_split, terms())};
-    return {sheet, batch, head, query_tile, key_tile, own_terms};
+    return {plane, batch, head, query_tile, key_tile, own_terms};
   }
 
   // Along each dim, either the block's coordinate or the term's is 0.

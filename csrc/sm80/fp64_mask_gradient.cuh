@@ -2,8 +2,8 @@
 // one warp.
 #pragma once
 
+#include "schedule/mask_gradient.cuh"
 #include "sm80/fp64_gradient.cuh"
-#include "sm80/mask_gradient.cuh"
 
 namespace cute_attn::sm80 {
 

@@ -10,6 +10,7 @@ namespace cute_attn::sm80 {
 // columns.
 template <class Element, int kWarps, int kRowWarps>
 class BlockMma {
+ public:
   static constexpr int kColumnWarps = kWarps / kRowWarps;
   static_assert(sizeof(Element) == kHalfBytes, "the instructions are those for 16 bits");
   using Operation = conditional_t<is_same_v<Element, fp16>, SM80_16x8x16_F32F16F16F32_TN,
@@ -20,7 +21,14 @@ class BlockMma {
   using Tiled = TiledMMA<MMA_Atom<Operation>, Layout<Shape<Int<kRowWarps>, Int<kColumnWarps>, _1>>,
                          Tile<Int<kRowStep>, PairedColumns, Int<kDepthStep>>>;
 
- public:
+  // These return where a warp's first block lies.
+  CUTE_HOST_DEVICE static constexpr unsigned warp_row(unsigned warp) {
+    return warp % kRowWarps * 16;
+  }
+  CUTE_HOST_DEVICE static constexpr unsigned warp_column(unsigned warp) {
+    return warp / kRowWarps % kColumnWarps * 16;
+  }
+
   template <int kRows, int kColumns>
   CUTE_DEVICE static auto zeros() {
     static_assert(kRows % kRowStep == 0 && kColumns % kColumnStep == 0,
@@ -32,7 +40,8 @@ class BlockMma {
 
   template <class Tensor>
   CUTE_DEVICE static auto matrix(Tensor& fragment) {
-    return as_matrix<kRowStep, kColumnStep>(fragment, warp_row(), warp_column());
+    return as_matrix<kRowStep, kColumnStep>(fragment, warp_row(warp_index()),
+                                            warp_column(warp_index()));
   }
 
   // sum (M, N) += A (M, K) B (N, K). B is a TileView; A is one too, or a 16-bit Fragment.
@@ -83,9 +92,6 @@ class BlockMma {
     uint32_t quarters[4];
   };
 
-  CUTE_DEVICE static unsigned warp_row() { return warp_index() % kRowWarps * 16; }
-  CUTE_DEVICE static unsigned warp_column() { return warp_index() / kRowWarps % kColumnWarps * 16; }
-
   template <class Tensor>
   CUTE_DEVICE static Block* blocks(Tensor& fragment) {
     return reinterpret_cast<Block*>(fragment.data());
@@ -118,14 +124,14 @@ class BlockMma {
           [&a](int m, int k) { return reinterpret_cast<const Block*>(a.data())[m * kSteps + k]; };
     } else {
       const unsigned quarter = lane_index() / 8;
-      return loader<kRowStep>(a, warp_row() + quarter % 2 * 8, quarter / 2 * 8);
+      return loader<kRowStep>(a, warp_row(warp_index()) + quarter % 2 * 8, quarter / 2 * 8);
     }
   }
 
   template <class B>
   CUTE_DEVICE static auto b_loader(const B& b) {
     const unsigned quarter = lane_index() / 8;
-    return loader<kColumnStep>(b, warp_column() + quarter / 2 * 8, quarter % 2 * 8);
+    return loader<kColumnStep>(b, warp_column(warp_index()) + quarter / 2 * 8, quarter % 2 * 8);
   }
 };
 

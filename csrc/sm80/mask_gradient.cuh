@@ -6,6 +6,7 @@
 #pragma once
 
 #include "attention/gradient.cuh"
+#include "schedule/mask_gradient.cuh"
 #include "sm80/config.h"
 #include "sm80/copy.cuh"
 #include "sm80/gemm.cuh"
@@ -34,26 +35,6 @@ CUTE_DEVICE void load_stats(QueryStats<kQueries>& stats, const BackwardParams& p
           workspace.stat(first_tile, query, threadIdx.x / kPerArray)),
       reinterpret_cast<uint128_t*>(&stats)[threadIdx.x],
       query < workspace.tiles * workspace.tile_queries);
-}
-
-template <class Element, class Sum>
-CUTE_DEVICE void store_mask_gradient(const MaskGradient& gradient, const MaskGradient::Block& block,
-                                     const Sum& sum) {
-  auto store = [&](auto* data) {
-    using Value = std::remove_pointer_t<decltype(data)>;
-    sum.for_each([&](int r, int c) {
-      const int row = block.query_tile * gradient.tile_queries + sum.row(r),
-                column = block.key_tile * gradient.tile_keys + sum.column(c);
-      if (row < gradient.rows && column < gradient.columns) {
-        data[(block.sheet * gradient.rows + row) * gradient.columns + column] = Value(sum(r, c));
-      }
-    });
-  };
-  if (gradient.is_fp32) {
-    store(static_cast<float*>(gradient.data));
-  } else {
-    store(static_cast<Element*>(gradient.data));
-  }
 }
 
 template <class Types, MaskGradientConfig kConfig, bool kGeneral>

@@ -21,7 +21,7 @@ CUTE_DEVICE Origin origin_in(Span span, int head, int row) {
 // One thread calls the functions from here on.
 
 CUTE_DEVICE void prefetch_map(const TensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+  prefetch_tma_descriptor(reinterpret_cast<const TmaDescriptor*>(&map));
 }
 
 // The map's box decides how many rows arrive, from `first_row` of the tile on.

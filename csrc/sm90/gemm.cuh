@@ -1,6 +1,7 @@
 // Asynchronous 64-row products of one warpgroup, on wgmma.
 #pragma once
 
+#include <cute/arch/mma_sm90_desc.hpp>
 #include <cute/arch/mma_sm90_gmma.hpp>
 #include <cute/arch/mma_sm90_gmma_ext.hpp>
 
@@ -72,21 +73,24 @@ class SharedOperand {
       : start_(cast_smem_ptr_to_uint(view.tile.data) / 16 + units(first, 0)) {}
 
   CUTE_DEVICE uint64_t descriptor(int depth) const {
-    // The low word holds the address and the stride between panels; the high word the stride
-    // between groups of eight rows, and the swizzle. All count 16 bytes.
-    constexpr uint64_t kSwizzle = Tile::kPanelBytes == 128 ? 1 : 2;
-    constexpr uint32_t kPanelStride = Tile::kPanelSize / kVector<Element>;
-    constexpr uint64_t kGroupStride = 8 * Tile::kPanel / kVector<Element>;
-    return kSwizzle << 62 | kGroupStride << 32 |
-           (start_ + (units(0, depth) + (kPanelStride << 16)));
+    // All offsets count 16 bytes.
+    GmmaDescriptor descriptor;
+    descriptor.bitfield.layout_type_ =
+        uint8_t(Tile::kPanelBytes == 128 ? GMMA::LayoutType::B128 : GMMA::LayoutType::B64);
+    descriptor.bitfield.leading_byte_offset_ = Tile::kPanelSize / kVector<Element>;
+    descriptor.bitfield.stride_byte_offset_ = 8 * Tile::kPanel / kVector<Element>;
+    // The address cannot overflow its field, so one addition to the word saves masking it.
+    descriptor.reg32_[0] = start_ + (units(0, depth) + descriptor.reg32_[0]);
+    return descriptor;
   }
 
  private:
   CUTE_DEVICE static uint32_t units(unsigned index, unsigned depth) {
     const unsigned row = View::kTransposed ? depth : index,
                    column = View::kTransposed ? index : depth;
-    return column / Tile::kPanel * (Tile::kPanelSize / kVector<Element>)+row *
-           (Tile::kPanel / kVector<Element>)+column % Tile::kPanel / kVector<Element>;
+    constexpr int kUnit = kVector<Element>;
+    return column / Tile::kPanel * (Tile::kPanelSize / kUnit) + row * (Tile::kPanel / kUnit) +
+           column % Tile::kPanel / kUnit;
   }
 
   uint32_t start_;

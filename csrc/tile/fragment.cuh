@@ -32,14 +32,26 @@ struct Matrix {
   Value* values;
   int first_row, first_column;
 
-  CUTE_DEVICE Value& operator()(int r, int c) const { return kTransposed ? at(c, r) : at(r, c); }
+  // Returns one lane's view, in a warp whose first atom is at (atom_row, atom_column).
+  CUTE_HOST_DEVICE static constexpr Matrix of_lane(Value* values, unsigned lane, int atom_row,
+                                                   int atom_column) {
+    return {values, int(atom_row + lane / kQuad), int(atom_column + lane % kQuad * 2)};
+  }
+
+  CUTE_HOST_DEVICE constexpr Value& operator()(int r, int c) const {
+    return kTransposed ? at(c, r) : at(r, c);
+  }
 
   // These offsets are compile-time constants once the loops are unrolled.
-  CUTE_DEVICE static int row_offset(int r) { return kTransposed ? across(r) : down(r); }
-  CUTE_DEVICE static int column_offset(int c) { return kTransposed ? down(c) : across(c); }
+  CUTE_HOST_DEVICE static constexpr int row_offset(int r) {
+    return kTransposed ? across(r) : down(r);
+  }
+  CUTE_HOST_DEVICE static constexpr int column_offset(int c) {
+    return kTransposed ? down(c) : across(c);
+  }
 
-  CUTE_DEVICE int row(int r) const { return first_row + row_offset(r); }
-  CUTE_DEVICE int column(int c) const { return first_column + column_offset(c); }
+  CUTE_HOST_DEVICE constexpr int row(int r) const { return first_row + row_offset(r); }
+  CUTE_HOST_DEVICE constexpr int column(int c) const { return first_column + column_offset(c); }
 
   // Returns how many of the thread's columns lie before `limit`, as if the tile had no end.
   CUTE_DEVICE int columns_before(int limit) const {
@@ -49,7 +61,7 @@ struct Matrix {
     return distance / kColumnStep * 4 + in_block / 8 * 2 + min(in_block % 8, 2);
   }
 
-  CUTE_DEVICE auto transposed() const {
+  CUTE_HOST_DEVICE constexpr auto transposed() const {
     using Result = Matrix<Value, kDown, kAcross, kRowStep, kColumnStep, !kTransposed>;
     return Result{values, first_column, first_row};
   }
@@ -78,9 +90,11 @@ struct Matrix {
   }
 
  private:
-  CUTE_DEVICE static int down(int i) { return i / 2 * kRowStep + i % 2 * 8; }
-  CUTE_DEVICE static int across(int j) { return j / 4 * kColumnStep + j / 2 % 2 * 8 + j % 2; }
-  CUTE_DEVICE Value& at(int i, int j) const {
+  CUTE_HOST_DEVICE static constexpr int down(int i) { return i / 2 * kRowStep + i % 2 * 8; }
+  CUTE_HOST_DEVICE static constexpr int across(int j) {
+    return j / 4 * kColumnStep + j / 2 % 2 * 8 + j % 2;
+  }
+  CUTE_HOST_DEVICE constexpr Value& at(int i, int j) const {
     return values[(i / 2 * kAcross + j / 2) * 4 + i % 2 * 2 + j % 2];
   }
 };
@@ -91,8 +105,7 @@ CUTE_DEVICE auto as_matrix(Tensor& fragment, int atom_row, int atom_column) {
   using Atoms = decltype(fragment.shape());
   using Result = Matrix<typename Tensor::value_type, tuple_element_t<1, Atoms>::value,
                         tuple_element_t<2, Atoms>::value, kRowStep, kColumnStep, false>;
-  return Result{fragment.data(), int(atom_row + lane_index() / kQuad),
-                int(atom_column + lane_index() % kQuad * 2)};
+  return Result::of_lane(fragment.data(), lane_index(), atom_row, atom_column);
 }
 
 // The registers of a 16-bit fragment. Two atoms side by side are the four registers of a 16 x 16 A
