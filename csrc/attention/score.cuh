@@ -68,7 +68,7 @@ class ScoreRule {
     scores.first_row = not_hoisted(scores.first_row);
     scores.first_column = not_hoisted(scores.first_column);
     if (problem.scales_early()) {
-      if (problem.softcap.is_on()) {
+      if (problem.softcap.cap > 0) {
         apply_softcap<Element>(problem.softcap, scores, chain);
       } else {
         scores.scale(problem.scale);

@@ -74,14 +74,13 @@ class SharedOperand {
 
   CUTE_DEVICE uint64_t descriptor(int depth) const {
     // All offsets count 16 bytes.
-    GmmaDescriptor descriptor;
-    descriptor.bitfield.layout_type_ =
+    GmmaDescriptor layout;
+    layout.bitfield.layout_type_ =
         uint8_t(Tile::kPanelBytes == 128 ? GMMA::LayoutType::B128 : GMMA::LayoutType::B64);
-    descriptor.bitfield.leading_byte_offset_ = Tile::kPanelSize / kVector<Element>;
-    descriptor.bitfield.stride_byte_offset_ = 8 * Tile::kPanel / kVector<Element>;
-    // The address cannot overflow its field, so one addition to the word saves masking it.
-    descriptor.reg32_[0] = start_ + (units(0, depth) + descriptor.reg32_[0]);
-    return descriptor;
+    layout.bitfield.leading_byte_offset_ = Tile::kPanelSize / kVector<Element>;
+    layout.bitfield.stride_byte_offset_ = 8 * Tile::kPanel / kVector<Element>;
+    // The address cannot overflow its field, so one addition to the low word saves masking it.
+    return uint64_t{layout.reg32_[1]} << 32 | (start_ + (units(0, depth) + layout.reg32_[0]));
   }
 
  private:
