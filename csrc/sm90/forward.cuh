@@ -1,10 +1,8 @@
-// Forward on wgmma. A block takes tiles of queries from the schedule until none is left.
+// Forward on wgmma. Blocks are persistent, and take tiles of queries from the schedule.
 //
-// Producer warps keep Q, K and V coming. Each consumer warpgroup owns 64 queries; in a step it
-// starts Q K^T for one tile of keys and P V for the tile before, and computes the softmax while the
-// second runs. The warpgroups take ping_pong at starting, so one's softmax also hides behind the
-// others' products. Without `overlaps_softmax`, a step is plainly Q K^T, softmax, P V. Queries that
-// see nothing still take one step, fully masked, which keeps the pipeline regular.
+// Producer warps keep Q, K and V coming (forward_loads.cuh). Each consumer warpgroup owns 64
+// queries, and runs one of the schedules at the top of ForwardConsumer. Queries that see nothing
+// still take one step, fully masked, which keeps the pipeline regular.
 #pragma once
 
 #include "attention/dropout.cuh"
@@ -15,175 +13,227 @@
 
 namespace cute_attn::sm90 {
 
-template <class Types, ForwardConfig kConfig, bool kGeneral, class Shared>
-CUTE_DEVICE void consume(const ForwardParams& params, Shared& shared, unsigned warp) {
+template <class Types, ForwardConfig kConfig, bool kGeneral>
+class ForwardConsumer {
+  using Shared = ForwardShared<Types, kConfig>;
   using Tile = QueryTile<kConfig.geometry(), kGeneral>;
   using Rule = ScoreRule<typename Types::Query, kGeneral, false>;
   using Softmax = OnlineSoftmax<2>;
-  const Problem& problem = params.problem;
-  const unsigned warpgroup = warp / 4;
-  const int first_row = warp * kWarpRows;
-  const PingPong<kConfig.consumers()> ping_pong(warpgroup);
+  using Weight = typename Types::KeyValue;
+  using Output = typename Types::Output;
 
-  Accumulator<kConfig.keys> tSrS;                                // ((2, 2), 1, keys)
-  Accumulator<kConfig.dim_v> tOrO;                               // ((2, 2), 1, dim_v)
-  Fragment<typename Types::KeyValue, 1, kConfig.keys / 8> tSrP;  // The weights of the step before.
-  const Matrix scores = matrix(tSrS, warp);
-  const Matrix output = matrix(tOrO, warp);
-  set_zero(tOrO);
-
-  unsigned item = 0;  // Counts tiles of queries.
-  unsigned step = 0;  // Counts tiles of keys: a step uses that item of K, and the one before of V.
-  Work work = shared.queue.pop(item);
-  Tile tile(params, work, first_row);
-  Visit visit{};
-  Softmax softmax(Rule::softmax_scale(problem));
-
-  auto rule_of_tile = [&] {
-    const Range own =
-        kConfig.decodes ? tile_range(warp, kWarpRows) : tile_range(warpgroup, kWarpgroupRows);
-    return Rule(problem, tile.sequence.band, tile.queries(own), kConfig.keys);
-  };
-  auto await_keys = [&](auto& ring, unsigned index) {
-    ring.wait(index);
-    if constexpr (kConfig.decodes) cutlass::arch::fence_view_async_shared();
-  };
-  auto start_output = [&] {
-    await_keys(shared.v_ring, step - 1);
-    start_multiply_add(tOrO, tSrP, operand(shared.v[shared.v_ring.stage(step - 1)].transposed()));
-  };
-  auto finish_output = [&] {
-    finish<0>(tOrO);
-    shared.v_ring.release(step - 1);
-  };
-  // Starts the scores of `visit`, with the output of the step before if there is one, ping_pong the
-  // scores into weights and moves `visit` on. Returns with the output still running.
-  auto weigh = [&](auto with_output, const Rule& rule, auto rescale) {
-    await_keys(shared.k_ring, step);
-    if constexpr (kConfig.overlaps_softmax) ping_pong.take();
-    start_multiply(tSrS,
-                   operand(shared.q[shared.q_ring.stage(item)].view(), warpgroup * kWarpgroupRows),
-                   operand(shared.k[shared.k_ring.stage(step)].view()));
-    if constexpr (with_output) start_output();
-    if constexpr (kConfig.overlaps_softmax) ping_pong.pass();
-    if constexpr (kConfig.borrows_v() && !with_output) {
-      await_stores();
-      shared.v_returned.arrive_as_warp();
-    }
-    const TileCoord coord = tile.coord(visit);
-    visit = tile.step_after(visit);
-    finish<with_output ? 1 : 0>(tSrS);
-    if constexpr (!kConfig.mask_in_shared) shared.k_ring.release(step);
-    if (!tile.walk.has(visit)) shared.q_ring.release(item);
-    rule.apply(scores, coord,
-               shared.mask.template adder<false>(shared.k_ring.stage(step), problem.mask, warp));
-    if constexpr (kConfig.mask_in_shared) shared.k_ring.release(step);
-    softmax.update(scores, rescale);
-    if constexpr (kGeneral) drop_weights(scores, problem.dropout, coord);
-    pin(tSrS);  // Or the wait for the output moves up among the exponentials.
-  };
-  auto end_step = [&] {
-    tSrP = rounded<typename Types::KeyValue>(tSrS);
-    ++step;
-  };
-  auto begin_tile = [&](auto with_output) {
-    visit = tile.first_step();
-    softmax = Softmax(Rule::softmax_scale(problem));
-    if (tile.has_sink(problem)) softmax.add_sink(problem.sinks[tile.head]);
-    shared.q_ring.wait(item);
-    weigh(with_output, rule_of_tile(), [](const auto&) {});
-  };
-  auto output_rows = [&]() -> typename Shared::OutputRows& {
-    if constexpr (!kConfig.borrows_v()) {
-      await_stores();
-      return shared.out[warp];
-    } else {
-      // Each warpgroup borrows the buffer that one of V's next items will take.
-      static_assert(kConfig.consumers() <= kConfig.stages && kConfig.keys >= kWarpgroupRows);
-      const unsigned borrowed = step + warpgroup;
-      shared.v_ring.acquire(borrowed);
-      auto& buffer = shared.v[shared.v_ring.stage(borrowed)];
-      return reinterpret_cast<typename Shared::OutputRows*>(&buffer)[warp % 4];
-    }
-  };
-  auto write_output = [&](Work finished_work, Softmax finished) {
-    const Tile done(params, finished_work, first_row);
-    finished.normalize(output, kGeneral ? problem.dropout.gain : 1);
-    if constexpr (kConfig.decodes) {
-      decode_epilogue<typename Types::Output>(params, done, finished, output);
-    } else {
-      const Origin at = query_origin(done, first_row);
-      if (kConfig.stores_contiguously && params.splits_sectors) {
-        store_adjacent_rows_async(tOrO, output_rows(),
-                                  params.out.row<typename Types::Output>(at.batch, at.head, at.row),
-                                  min(done.live_rows() - first_row, kWarpRows), problem.dim_v);
-      } else {
-        store_rows_async(tOrO, output_rows(), params.out_map, at);
-      }
-      if (params.lse)
-        finished.store_lse(params.lse + done.first_index(problem), output, done.live_rows());
-    }
-    __syncwarp();  // Or the compiler takes the whole loop for divergent.
-    set_zero(tOrO);
-  };
-
-  if constexpr (!kConfig.overlaps_softmax) {
-    auto add_output = [&] { end_step(), start_output(), finish_output(); };
-    for (; !WorkQueue::is_end(work); work = shared.queue.pop(++item)) {
-      tile = Tile(params, work, first_row);
-      begin_tile(false_type{});
-      set_zero(tOrO);
-      add_output();
-      const Rule rule = rule_of_tile();
-      CUTE_NO_UNROLL
-      while (tile.walk.has(visit)) {
-        weigh(false_type{}, rule,
-              [&](const Softmax::Factors& factors) { output.scale_rows(factors); });
-        add_output();
-      }
-      write_output(work, softmax);
-    }
-    return await_stores();
+ public:
+  CUTE_DEVICE ForwardConsumer(const ForwardParams& params, Shared& shared, unsigned warp)
+      : params_(params),
+        shared_(shared),
+        warp_(warp),
+        ping_pong_(warpgroup_),
+        work_(shared.queue.pop(0)),
+        tile_(params, work_, first_row_),
+        softmax_(Rule::softmax_scale(params.problem)) {
+    set_zero(tOrO_);
   }
 
-  begin_tile(false_type{});
-  end_step();
-  while (true) {
-    const Rule rule = rule_of_tile();
-    CUTE_NO_UNROLL
-    while (tile.walk.has(visit)) {
-      // The output can be rescaled only once it has stopped running.
-      Softmax::Factors factors = {1, 1};
-      bool rescale = false;
-      weigh(true_type{}, rule, [&](const Softmax::Factors& needed) {
-        rescale = true, factors[0] = needed[0], factors[1] = needed[1];
-      });
-      finish_output();
-      end_step();  // Before the branch, so that the roundings mingle with the exponentials.
-      if (rescale) output.scale_rows(factors);
-    }
-
-    const Work last = work;
-    work = shared.queue.pop(++item);
-    const Softmax finished = softmax;
-    if (kConfig.overlaps_tiles && !WorkQueue::is_end(work)) {
-      tile = Tile(params, work, first_row);
-      begin_tile(true_type{});
-      finish_output();
+  // The formula as it stands: S = Q K^T, P = softmax(S), O += P V. This needs the fewest registers,
+  // and where there are four consumers, the others' products hide a softmax.
+  CUTE_DEVICE void run_in_sequence() {
+    for (; !WorkQueue::is_end(work_); work_ = shared_.queue.pop(++item_)) {
+      tile_ = Tile(params_, work_, first_row_);
+      compute_first_weights<false>();
+      set_zero(tOrO_);
       end_step();
-      write_output(last, finished);
-      continue;
+      start_output();
+      finish_output();
+
+      const Rule rule = score_rule();
+      CUTE_NO_UNROLL
+      while (tile_.walk.has(visit_)) {
+        compute_weights<false>(rule, [&](const auto& factors) { output().scale_rows(factors); });
+        end_step();
+        start_output();
+        finish_output();
+      }
+      epilogue(work_, softmax_);
     }
-    start_output();
-    finish_output();
-    write_output(last, finished);
-    if (kConfig.overlaps_tiles || WorkQueue::is_end(work)) break;
-    tile = Tile(params, work, first_row);
-    begin_tile(false_type{});
-    end_step();
   }
-  await_stores();
-}
+
+  // P V runs one step behind, under the softmax of the next tile of keys. With `overlaps_tiles`,
+  // that holds from one work tile to the next as well.
+  CUTE_DEVICE void run_overlapped() {
+    compute_first_weights<false>();
+    end_step();
+    while (true) {
+      const Rule rule = score_rule();
+      CUTE_NO_UNROLL
+      while (tile_.walk.has(visit_)) {
+        // The output can be rescaled only once its product has stopped running.
+        Softmax::Factors factors = {1, 1};
+        bool rescales = false;
+        compute_weights<true>(rule, [&](const Softmax::Factors& needed) {
+          rescales = true, factors[0] = needed[0], factors[1] = needed[1];
+        });
+        finish_output();
+        end_step();  // This precedes the branch, so that its roundings mingle with the exp2s.
+        if (rescales) output().scale_rows(factors);
+      }
+
+      // The last P V of this work tile has not started yet.
+      const Work last_work = work_;
+      work_ = shared_.queue.pop(++item_);
+      const Softmax last_softmax = softmax_;
+      if (kConfig.overlaps_tiles && !WorkQueue::is_end(work_)) {
+        tile_ = Tile(params_, work_, first_row_);
+        compute_first_weights<true>();
+        finish_output();
+        end_step();
+        epilogue(last_work, last_softmax);
+        continue;
+      }
+      start_output();
+      finish_output();
+      epilogue(last_work, last_softmax);
+      if (kConfig.overlaps_tiles || WorkQueue::is_end(work_)) break;
+      tile_ = Tile(params_, work_, first_row_);
+      compute_first_weights<false>();
+      end_step();
+    }
+  }
+
+ private:
+  // Starts a work tile. There is no output yet that a new maximum could rescale.
+  template <bool kStartsOutput>
+  CUTE_DEVICE void compute_first_weights() {
+    const Problem& problem = params_.problem;
+    visit_ = tile_.first_step();
+    softmax_ = Softmax(Rule::softmax_scale(problem));
+    if (tile_.has_sink(problem)) softmax_.add_sink(problem.sinks[tile_.head]);
+    shared_.q_ring.wait(item_);
+    compute_weights<kStartsOutput>(score_rule(), [](const auto&) {});
+  }
+
+  // Computes S = Q K^T for the current tile of keys, turns it into weights, and moves on to the
+  // next tile. If kStartsOutput, it starts the P V of the step before and leaves that running.
+  template <bool kStartsOutput, class Rescale>
+  CUTE_DEVICE void compute_weights(const Rule& rule, Rescale rescale) {
+    const Problem& problem = params_.problem;
+    auto& q_ring = shared_.q_ring;
+    auto& k_ring = shared_.k_ring;
+
+    await_keys(k_ring, step_);
+    if constexpr (kConfig.overlaps_softmax) ping_pong_.take();
+    start_multiply(tSrS_,
+                   operand(shared_.q[q_ring.stage(item_)].view(), warpgroup_ * kWarpgroupRows),
+                   operand(shared_.k[k_ring.stage(step_)].view()));
+    if constexpr (kStartsOutput) start_output();
+    if constexpr (kConfig.overlaps_softmax) ping_pong_.pass();
+    if constexpr (kConfig.borrows_v() && !kStartsOutput) {
+      await_stores();
+      shared_.v_returned.arrive_as_warp();
+    }
+    const TileCoord coord = tile_.coord(visit_);
+    visit_ = tile_.step_after(visit_);
+
+    finish<kStartsOutput ? 1 : 0>(tSrS_);
+    if constexpr (!kConfig.mask_in_shared) k_ring.release(step_);
+    if (!tile_.walk.has(visit_)) q_ring.release(item_);
+    rule.apply(scores(), coord,
+               shared_.mask.template adder<false>(k_ring.stage(step_), problem.mask, warp_));
+    if constexpr (kConfig.mask_in_shared) k_ring.release(step_);
+
+    softmax_.update(scores(), rescale);
+    if constexpr (kGeneral) drop_weights(scores(), problem.dropout, coord);
+    pin(tSrS_);  // Otherwise the wait for the output would move up among the exponentials.
+  }
+
+  // Rounds the weights into P. The product that read the last P must have finished.
+  CUTE_DEVICE void end_step() {
+    tSrP_ = rounded<Weight>(tSrS_);
+    ++step_;
+  }
+
+  // Starts O += P V, for the step that ended last.
+  CUTE_DEVICE void start_output() {
+    await_keys(shared_.v_ring, step_ - 1);
+    start_multiply_add(tOrO_, tSrP_,
+                       operand(shared_.v[shared_.v_ring.stage(step_ - 1)].transposed()));
+  }
+
+  CUTE_DEVICE void finish_output() {
+    finish<0>(tOrO_);
+    shared_.v_ring.release(step_ - 1);
+  }
+
+  // Normalises and stores the output and the LSE of a work tile, and clears the accumulator.
+  CUTE_DEVICE void epilogue(Work work, Softmax softmax) {
+    const Problem& problem = params_.problem;
+    const Tile tile(params_, work, first_row_);
+    softmax.normalize(output(), kGeneral ? problem.dropout.gain : 1);
+    if constexpr (kConfig.decodes) {
+      decode_epilogue<Output>(params_, tile, softmax, output());
+    } else {
+      const Origin at = query_origin(tile, first_row_);
+      if (kConfig.stores_contiguously && params_.splits_sectors) {
+        store_adjacent_rows_async(tOrO_, acquire_store_buffer(),
+                                  params_.out.row<Output>(at.batch, at.head, at.row),
+                                  min(tile.live_rows() - first_row_, kWarpRows), problem.dim_v);
+      } else {
+        store_rows_async(tOrO_, acquire_store_buffer(), params_.out_map, at);
+      }
+      if (params_.lse) {
+        softmax.store_lse(params_.lse + tile.first_index(problem), output(), tile.live_rows());
+      }
+    }
+    __syncwarp();  // Otherwise the compiler would take the whole loop for divergent.
+    set_zero(tOrO_);
+  }
+
+  CUTE_DEVICE typename Shared::OutputRows& acquire_store_buffer() {
+    if constexpr (kConfig.borrows_v()) {
+      // Each warpgroup borrows the buffer that one of V's next items will take.
+      static_assert(kConfig.consumers() <= kConfig.stages &&
+                    4 * sizeof(typename Shared::OutputRows) <= sizeof(shared_.v[0]));
+      const unsigned borrowed = step_ + warpgroup_;
+      shared_.v_ring.acquire(borrowed);
+      auto& buffer = shared_.v[shared_.v_ring.stage(borrowed)];
+      return reinterpret_cast<typename Shared::OutputRows*>(&buffer)[warp_ % 4];
+    } else {
+      await_stores();
+      return shared_.out[warp_];
+    }
+  }
+
+  // A decoding variant may have gathered the tile by cp.async, which wgmma sees after a fence.
+  CUTE_DEVICE void await_keys(Ring<kConfig.stages>& ring, unsigned step) {
+    ring.wait(step);
+    if constexpr (kConfig.decodes) cutlass::arch::fence_view_async_shared();
+  }
+
+  CUTE_DEVICE Rule score_rule() const {
+    const Range own_rows =
+        kConfig.decodes ? tile_range(warp_, kWarpRows) : tile_range(warpgroup_, kWarpgroupRows);
+    return Rule(params_.problem, tile_.sequence.band, tile_.queries(own_rows), kConfig.keys);
+  }
+
+  CUTE_DEVICE auto scores() { return matrix(tSrS_, warp_); }
+  CUTE_DEVICE auto output() { return matrix(tOrO_, warp_); }
+
+  const ForwardParams& params_;
+  Shared& shared_;
+  const unsigned warp_, warpgroup_ = warp_ / 4;
+  const int first_row_ = warp_ * kWarpRows;
+  const PingPong<kConfig.consumers()> ping_pong_;
+
+  Accumulator<kConfig.keys> tSrS_;              // ((2, 2), 1, keys): the scores, then the weights.
+  Fragment<Weight, 1, kConfig.keys / 8> tSrP_;  // ((2, 2), 1, keys): the last step's weights.
+  Accumulator<kConfig.dim_v> tOrO_;             // ((2, 2), 1, dim_v)
+
+  unsigned item_ = 0;  // It counts work tiles, which are the items of Q's ring.
+  unsigned step_ = 0;  // It counts tiles of keys, which are the items of K's and V's rings.
+  Work work_;
+  Tile tile_;
+  Visit visit_ = {};
+  Softmax softmax_;
+};
 
 template <class Types, ForwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
@@ -199,7 +249,15 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
   specialize<kConfig.consumers(), kConfig.producer_registers(kGeneral)>(
       [&] { shared.init(); },
       [&](unsigned warp) { produce_forward<kConfig, kGeneral>(params, shared, warp); },
-      [&](unsigned warp) { consume<Types, kConfig, kGeneral>(params, shared, warp); });
+      [&](unsigned warp) {
+        ForwardConsumer<Types, kConfig, kGeneral> consumer(params, shared, warp);
+        if constexpr (kConfig.overlaps_softmax) {
+          consumer.run_overlapped();
+        } else {
+          consumer.run_in_sequence();
+        }
+        await_stores();
+      });
 }
 
 }  // namespace cute_attn::sm90
