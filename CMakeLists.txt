@@ -20,20 +20,18 @@ include(cmake/architectures.cmake)
 include(cmake/jobs.cmake)
 include(cmake/kernels.cmake)
 
-add_library(
-  cute_attn MODULE
-  csrc/api/attention.cpp
-  csrc/api/cache.cpp
-  csrc/api/call.cpp
-  csrc/api/introspection.cpp
-  csrc/api/merge.cpp
-  csrc/api/tensors.cpp
-  csrc/dispatch/unfused.cpp
-  csrc/dispatch/launch.cpp
-  csrc/dispatch/packing.cpp
-  csrc/dispatch/runtime.cpp
-  csrc/dispatch/tensor_map.cpp
-  ${IMAGES_SOURCE})
+# Planning needs neither CUDA nor torch, so tools and tests can link it alone.
+file(GLOB binding_sources CONFIGURE_DEPENDS csrc/api/*.cpp csrc/runtime/*.cpp)
+file(GLOB planning_sources CONFIGURE_DEPENDS csrc/*/*.cpp)
+list(REMOVE_ITEM planning_sources ${binding_sources})
+
+add_executable(plan_dump EXCLUDE_FROM_ALL tools/plan_dump.cpp ${planning_sources})
+target_compile_features(plan_dump PRIVATE cxx_std_20)
+# It hashes the bytes of kernels' parameters, so their padding must be 0.
+target_compile_options(plan_dump PRIVATE -Wall -O1 -ftrivial-auto-var-init=zero)
+target_include_directories(plan_dump PRIVATE csrc)
+
+add_library(cute_attn MODULE ${binding_sources} ${planning_sources} ${IMAGES_SOURCE})
 target_compile_features(cute_attn PRIVATE cxx_std_20)
 target_compile_options(cute_attn PRIVATE -Wall)
 target_compile_definitions(cute_attn PRIVATE TORCH_TARGET_VERSION=0x020a000000000000

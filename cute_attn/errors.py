@@ -2,7 +2,7 @@
 
 import torch
 
-# These are the starts of the messages in csrc/dispatch/errors.h.
+# These are the starts of the messages in csrc/launch/errors.h.
 _UNSUPPORTED, _OUT_OF_MEMORY = "cute_attn: unsupported: ", "CUDA out of memory. cute_attn "
 
 

@@ -21,6 +21,10 @@ def _find() -> Path:
     raise ImportError("cute_attn is not built: run `pip install .` in its checkout")
 
 
+# A variant also tells these of its features as flags, two of them under released names.
+_FLAGS = {name: name for name in ("all_keys", "packed", "decodes", "whole_heads", "defers")}
+_FLAGS |= {"blocked": "unfused", "does_chores": "fuses_pre_post"}
+
 PATH = _find()
 torch.ops.load_library(str(PATH))
 
@@ -62,7 +66,11 @@ def refusal_of_card(index: int) -> str | None:
 
 def build_info() -> dict[str, Any]:
     """The CUDA and CUTLASS versions, the targets and the variants of this build."""
-    return dict(json.loads(torch.ops.cute_attn.build_info()))
+    info: dict[str, Any] = json.loads(torch.ops.cute_attn.build_info())
+    for variant in info["variants"]:
+        variant["fp32"] = variant["arithmetic"] != "half"
+        variant |= {flag: feature in variant["features"] for flag, feature in _FLAGS.items()}
+    return info
 
 
 @contextmanager
@@ -72,6 +80,7 @@ def restricted(variants: str = "", shared_kib: int = 0, scratch_kib: int = 0) ->
     For tests and tuning: `shared_kib=99` runs the tiles of an sm86 on any card, and a small
     `scratch_kib` cuts a small problem into chunks. It acts on the whole process, and does not nest.
     """
+    variants = variants.replace("blocked", "unfused")  # Released programs know them by that word.
     torch.ops.cute_attn.restrict_variants(variants, shared_kib * 1024, scratch_kib * 1024)
     try:
         yield

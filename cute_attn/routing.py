@@ -24,9 +24,7 @@ _IS_ENABLED = {
     torch._C._SDPBackend.EFFICIENT_ATTENTION.value: backends.mem_efficient_sdp_enabled,
     torch._C._SDPBackend.CUDNN_ATTENTION.value: backends.cudnn_sdp_enabled,
 }
-_WIDEST = max(
-    variant["dim"] for variant in library.build_info()["variants"] if "forward" in variant["name"]
-)
+_WIDEST = max(x["dim"] for x in library.build_info()["variants"] if x["pass"] == "forward")
 # Of the classes that implement ops by themselves, these know ours or pass it on.
 _KNOWN_CLASSES = ("FakeTensor", "FunctionalTensor", "DTensor", "NestedTensor")
 

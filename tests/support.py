@@ -13,7 +13,7 @@ from cute_attn import accuracy, library
 
 ROOT = Path(__file__).parent.parent
 HALVES = [torch.float16, torch.bfloat16]
-PASSES = ("forward", "backward", "mask_gradient")
+VARIANTS = library.build_info()["variants"]
 
 
 def operands(
@@ -51,17 +51,17 @@ def only(variant, **limits):
     """Restricts the variant's pass to it, and leaves the other passes free."""
     card = torch.cuda.get_device_properties()
     if variant["shared_bytes"] > card.shared_memory_per_block_optin or (
-        variant["name"].startswith("sm90") and card.major != 9
+        variant["family"] == "sm90" and card.major != 9
     ):
         pytest.skip("this card cannot run the variant")
-    others = [name for name in PASSES if name not in variant["name"]]
-    if (
-        variant["fp32"] and variant["unfused"]
-    ):  # Its backward needs the forward's scores to the bit.
-        others = [f"{variant['name'][:4]}_unfused_{name}" for name in others]
-    if "fp64_mask_gradient" in variant["name"]:  # It follows only a backward in fp64.
-        others = [f"fp64_{name}" for name in others]
-    return library.restricted("|".join([f"^{variant['name']}$", *others]), **limits)
+
+    def goes_with_it(other):
+        if variant["arithmetic"] == "split":  # Its backward needs the forward's scores to the bit.
+            return other["arithmetic"] == "split" and other["family"] == variant["family"]
+        return variant["pass"] != "mask_gradient" or other["arithmetic"] == variant["arithmetic"]
+
+    others = [x for x in VARIANTS if x["pass"] != variant["pass"] and goes_with_it(x)]
+    return library.restricted("|".join(f"^{x['name']}$" for x in [variant, *others]), **limits)
 
 
 @contextmanager

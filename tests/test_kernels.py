@@ -26,7 +26,7 @@ from cute_attn import accuracy, attention, library
 
 def with_test_dims(variant):
     """Those that loop over the head dim get one that takes a few steps."""
-    if "mask_gradient" in variant["name"]:
+    if variant["pass"] == "mask_gradient":
         return variant | {"dim": 72, "dim_v": 40}
     if variant["decodes"] and not variant["fp32"]:
         return variant
@@ -36,7 +36,7 @@ def with_test_dims(variant):
 VARIANTS = [
     pytest.param(with_test_dims(x), id=x["name"])
     for x in library.build_info()["variants"]
-    if "short_backward" not in x["name"]
+    if x["kernel"] != "sm80_short_backward"
 ]
 
 
@@ -44,7 +44,7 @@ def inputs_for(variant, heads, queries, keys, dtype=torch.bfloat16, narrower=0):
     keys = min(keys, variant["keys"]) if variant["all_keys"] else keys
     queries = min(queries, 150) if variant["whole_heads"] and keys > variant["keys"] else queries
     # Where no backward in fp64 is an option, plans take such a forward only if they must.
-    is_forced = "fp64" in variant["name"] and (variant["dim"] > 256 or not has_fast_fp64())
+    is_forced = variant["arithmetic"] == "fp64" and (variant["dim"] > 256 or not has_fast_fp64())
     if is_forced and min(queries, keys) > 16:
         queries, keys = (11, keys) if queries < keys else (queries, 13)
     dtype = torch.float32 if variant["fp32"] else dtype
@@ -55,7 +55,7 @@ def inputs_for(variant, heads, queries, keys, dtype=torch.bfloat16, narrower=0):
 def option_sets(variant, inputs):
     """Between them, they reach every branch of the variant."""
     sets = [{}, {"is_causal": True}]
-    if variant["name"].endswith("_general"):
+    if variant["general"]:
         heads, queries, keys = *inputs[0].shape[1:3], inputs[1].shape[2]
         bias = torch.randn(heads, queries, keys, device="cuda", dtype=inputs[0].dtype)
         slopes, sinks = torch.rand(2, heads, device="cuda")
@@ -89,7 +89,7 @@ def test_one_key_dominates(variant, dtype):
     with only(variant):
         for inputs in (shape(normal, score) for shape in (peaked, sink_like) for score in (9, 23)):
             sets = option_sets(variant, inputs)
-            if variant["name"].endswith("_general"):  # The softcap of the others flattens a peak.
+            if variant["general"]:  # The softcap of the others flattens a peak.
                 sets.append({"dropout_p": 0.1, "enable_gqa": True})
             for options in sets:
                 misses += [x for x in accuracy.errors(*judged(inputs, **options)) if not x.ok]
@@ -106,7 +106,7 @@ def is_known_miss(error, variant):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-@pytest.mark.parametrize("variant", [x for x in VARIANTS if "forward" in x.id])
+@pytest.mark.parametrize("variant", [x for x in VARIANTS if x.values[0]["pass"] == "forward"])
 def test_a_single_key_gives_its_value(variant, dtype):
     query, key, value = inputs_for(variant, 32, 200, 1, dtype)
     with only(variant):
@@ -222,12 +222,14 @@ def test_deferred_grad_q_of_narrow_heads(variant):
         assert_accurate(inputs, is_causal=True, enable_gqa=True)
 
 
-DOING_CHORES = [x for x in VARIANTS if x.values[0]["does_chores"] and not x.values[0]["packed"]]
+FUSING_PRE_POST = [x for x in VARIANTS if x.values[0]["features"] == ["fuses_pre_post"]]
 
 
-def shares_its_chores(inputs, **options):
+def fuses_pre_post(inputs, **options):
     call, _ = attention.bind(*inputs, **options)
-    return json.loads(torch.ops.cute_attn.explain(False, *call))["passes"][1]["chore_distance"] > 0
+    return (
+        json.loads(torch.ops.cute_attn.explain(False, *call))["passes"][1]["pre_post_distance"] > 0
+    )
 
 
 @pytest.mark.gpu
@@ -239,32 +241,30 @@ def shares_its_chores(inputs, **options):
         pytest.param(200, 2000, {"window": (5, 800)}, id="unseen-keys"),
     ],
 )
-@pytest.mark.parametrize("variant", DOING_CHORES)
-def test_enough_heads_to_share_the_chores(variant, queries, keys, band):
+@pytest.mark.parametrize("variant", FUSING_PRE_POST)
+def test_enough_heads_to_fuse_pre_post(variant, queries, keys, band):
     dim, dim_v = variant["dim"] - 8, variant["dim_v"] - 16
     inputs = operands("cuda", 9, 20, queries, dim, keys, dim_v, kv_heads=10)
     options = band | {"enable_gqa": True, "sinks": torch.rand(20, device="cuda").requires_grad_()}
     with only(variant):
-        assert shares_its_chores(inputs, **options)
-        deterministic = variant["name"].endswith("_general")
+        assert fuses_pre_post(inputs, **options)
+        deterministic = variant["general"]
         assert_accurate(inputs, with_lse=True, deterministic=deterministic, **options)
 
 
 @pytest.mark.gpu
 @pytest.mark.sanitize
-@pytest.mark.parametrize("variant", DOING_CHORES[::3])
-def test_chores_of_ragged_heads(variant):
+@pytest.mark.parametrize("variant", FUSING_PRE_POST[::3])
+def test_pre_post_of_ragged_heads(variant):
     inputs = operands("cuda", 1, 40, 19, variant["dim"] - 8, 777, variant["dim_v"] - 16)
     with only(variant):
-        assert shares_its_chores(inputs)
+        assert fuses_pre_post(inputs)
         assert_accurate(inputs)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "variant", [x for x in DOING_CHORES if x.values[0]["name"].endswith("_general")]
-)
-def test_turns_of_tiles_that_take_a_step_or_two(variant):
+@pytest.mark.parametrize("variant", [x for x in FUSING_PRE_POST if x.values[0]["general"]])
+def test_semaphores_of_tiles_that_take_a_step_or_two(variant):
     """Their blocks draw the next tile late, and must not wait for ever to do so."""
     inputs = operands("cuda", 8, 16, 1050, variant["dim"])
     options = {"is_causal": True, "deterministic": True}

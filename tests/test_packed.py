@@ -22,7 +22,7 @@ KINDS = [(torch.bfloat16, dim) for dim in (20, 64, 96, 128, 192, 256, 320)]
 KINDS += [(torch.float16, 128), (torch.float32, 8), (torch.float32, 64)]
 UNEVEN = [300, 1, 0, 129, 64, 517, 17], [300, 70, 5, 0, 191, 400, 17]
 PLAIN = [pytest.param(x, id=x["name"]) for x in library.build_info()["variants"] if x["packed"]]
-DOING_CHORES = [x for x in PLAIN if x.values[0]["does_chores"]]
+FUSING_PRE_POST = [x for x in PLAIN if "fuses_pre_post" in x.values[0]["features"]]
 
 
 def offsets_of(lengths, device):
@@ -100,14 +100,14 @@ def test_plain_variants(variant, dtype):
         assert_packed("cuda", UNEVEN, sizes=sizes, is_causal=True)
 
 
-# host/plan.cpp checks that the sizes of the next two tests leave chores to the backward.
+# host/plan.cpp checks that the sizes of the next two tests fuse the pre- and postprocess.
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize(
     "keys", [[1500, 1900, 1100, 0, 2500], [0, 2500, 2500, 2000, 0]], ids=["inner", "outer"]
 )
-@pytest.mark.parametrize("variant", DOING_CHORES)
-def test_chores_with_empty_sequences(variant, keys, is_causal):
+@pytest.mark.parametrize("variant", FUSING_PRE_POST)
+def test_pre_post_with_empty_sequences(variant, keys, is_causal):
     lengths = [150, 0, 333, 70, 200], keys
     sizes = {"dim": variant["dim"] - 8, "heads": 80, "kv_heads": 40}
     sinks = torch.rand(80, device="cuda", requires_grad=True)
@@ -118,8 +118,8 @@ def test_chores_with_empty_sequences(variant, keys, is_causal):
 @pytest.mark.gpu
 @pytest.mark.sanitize
 @pytest.mark.parametrize("keys", [[2000, 300], [0, 0]], ids=str)
-@pytest.mark.parametrize("variant", DOING_CHORES)
-def test_chores_among_stray_tokens(variant, keys):
+@pytest.mark.parametrize("variant", FUSING_PRE_POST)
+def test_pre_post_among_stray_tokens(variant, keys):
     cu_q, cu_k = offsets_of([70, 19], "cuda"), offsets_of(keys, "cuda")
     owned = [slice(100, 189), *[slice(100, 100 + sum(keys))] * 2]
     inputs = tokens("cuda", 200, 2600, variant["dim"], 20, 20)

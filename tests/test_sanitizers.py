@@ -19,9 +19,9 @@ SANITIZER = shutil.which("compute-sanitizer")
         ("memcheck", "kvcache", ""),
         # In parts that can run side by side.
         ("racecheck", "kernels", "sm90_forward"),
-        ("racecheck", "kernels", "sm90_backward and not chores"),
-        ("racecheck", "kernels", "chores"),
-        ("racecheck", "packed", "chores"),
+        ("racecheck", "kernels", "sm90_backward and not pre_post"),
+        ("racecheck", "kernels", "pre_post"),
+        ("racecheck", "packed", "pre_post"),
         ("racecheck", "kernels", "sm90_unfused"),
         ("racecheck", "kernels", "sm80_unfused"),
         ("racecheck", "kernels", "not sm90 and not unfused"),

@@ -13,12 +13,19 @@ import pytest
 from cute_attn import library
 
 BUILD = library.build_info()
-THREADS = {f"cute_attn_{variant['name']}": variant["threads"] for variant in BUILD["variants"]}
-KERNELS = [
-    f"cute_attn_{variant['name']}_{dtype}"
-    for variant in BUILD["variants"]
-    for dtype in (["fp32"] if variant["fp32"] else ["fp16", "bf16"])
-]
+DTYPES = {"half": ["fp16", "bf16"], "split": ["fp32"], "fp64": ["fp32"]}
+
+
+def kernels(**wanted):
+    """Each entry point of the variants that have these fields, with its variant."""
+    return [
+        pytest.param(
+            f"cute_attn_{variant['name']}_{dtype}", variant, id=f"{variant['name']}_{dtype}"
+        )
+        for variant in BUILD["variants"]
+        for dtype in DTYPES[variant["arithmetic"]]
+        if wanted.items() <= variant.items()
+    ]
 
 
 def cuobjdump(*arguments):
@@ -43,37 +50,31 @@ def listings():
     return found
 
 
-def of_family(family):
-    return [kernel for kernel in KERNELS if kernel.startswith(f"cute_attn_{family}")]
-
-
-@pytest.mark.parametrize("kernel", of_family("sm80"))
-def test_sm80_instructions(listings, kernel):
+@pytest.mark.parametrize(("kernel", "variant"), kernels(family="sm80"))
+def test_sm80_instructions(listings, kernel, variant):
     assert len(listings[kernel]) == len(BUILD["sass"])
     mma = "HMMA.16816.F32.BF16 " if kernel.endswith("bf16") else "HMMA.16816.F32 "
     expected = [mma, "LDSM", "LDGSTS.E.BYPASS.LTC128B.128"]
-    if "fp64" in kernel:
+    if variant["arithmetic"] == "fp64":
         expected = ["DMMA", "LDG.E.128"]
     for code in listings[kernel]:
         assert all(instruction in code for instruction in expected)
 
 
-@pytest.mark.parametrize("kernel", of_family("sm90"))
-def test_sm90_instructions(listings, kernel):
+@pytest.mark.parametrize(("kernel", "variant"), kernels(family="sm90"))
+def test_sm90_instructions(listings, kernel, variant):
     (code,) = listings[kernel]
-    store = "UBLKCP.G.S" if "deferred" in kernel else "UTMASTG"  # dS is contiguous: it has no map.
-    assert "UTMALDG" in code and (store in code or "decode" in kernel)
-    roles = 2 + ("backward" in kernel and THREADS[kernel.rpartition("_")[0]] == 512)
-    assert code.count("USETMAXREG") == roles * (1 + ("deferred" in kernel)), (
-        "setmaxnreg was ignored"
-    )
+    store = "UBLKCP.G.S" if variant["defers"] else "UTMASTG"  # dS is contiguous: it has no map.
+    assert "UTMALDG" in code and (store in code or variant["decodes"])
+    roles = 2 + (variant["pass"] == "backward" and variant["threads"] == 512)
+    assert code.count("USETMAXREG") == roles * (1 + variant["defers"]), "setmaxnreg was ignored"
     # The last wgmma of a batch signals gsb0. Serialised, every one is a batch.
     products = re.findall(r"HGMMA\..*;", code)
     assert products and sum("gsb0" in line for line in products) <= len(products) / 2, "serialised"
 
 
-@pytest.mark.parametrize("kernel", [kernel for kernel in KERNELS if "general" not in kernel])
-def test_plain_variants_do_not_spill(listings, kernel):
+@pytest.mark.parametrize(("kernel", "variant"), kernels(general=False))
+def test_plain_variants_do_not_spill(listings, kernel, variant):
     assert listings[kernel]
     for code in listings[kernel]:
         assert not re.findall(r"\b(?:STL|LDL)\b", code)

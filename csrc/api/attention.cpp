@@ -1,79 +1,69 @@
-// The attention ops: their schemas, and their CUDA implementations. cute_attn/ops.py adds the rest.
+// The attention ops: their schemas, and their CUDA implementations. cute_attn/_ops adds the rest.
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
 #include "api/cache.h"
-#include "dispatch/launch.h"
+#include "runtime/planners.h"
 
 namespace cute_attn::api {
 namespace {
 
-// Gives the plan its scratch memory, which lives as long as the result.
-std::optional<Tensor> allocate_scratch(Plan& plan, const Tensor& like) {
-  const int64_t bytes = plan.place(nullptr);
-  if (bytes == 0) return std::nullopt;
-  Tensor scratch = empty_floats(like, {bytes / int64_t{sizeof(float)}});
-  plan.place(scratch.data_ptr());
-  return scratch;
-}
-
-// Plans first, so that a call that cannot be served launches nothing, not even a copy.
-Plan plan_call(Pass pass, Call& call, Problem problem, int device, bool infers = false) {
-  const Request request{call.forced_family(), infers};
-  Plan plan = plan_for(pass, problem, device, request);
-  if (!call.must_copy_mask()) return plan;
+// It chooses first, so that a call that cannot be served launches nothing, not even a copy.
+Plan plan_call(Call& call, Problem& problem, const Request& request) {
+  const Planner planner = planner_for(call.query.get_device_index());
+  const Choice choice = planner.choose(problem, request);
   call.make_mask_readable(problem);
-  return plan_for(pass, problem, device, request);
+  return planner.plan(problem, request, choice);
 }
 
-// Fills in `lse` if there is one.
-Tensor attend(Call& call, const Problem& problem, const Tensor* lse) {
-  const DeviceScope scope(call.query);
+// torch's allocator keeps freed memory for this stream, so the scratch outlives the launches.
+void run(const Plan& plan, const Tensors& tensors, const Tensor& like, Stream& stream) {
+  if (plan.scratch.bytes() == 0) return plan.run(tensors, nullptr, stream);
+  const Tensor scratch = empty_floats(like, {plan.scratch.bytes() / int64_t{sizeof(float)}});
+  plan.run(tensors, scratch.data_ptr(), stream);
+}
+
+// Fills in `lse` if there is one. The caches stay as they were if the call cannot be served.
+Tensor attend(Call& call, Problem problem, const Tensor* lse,
+              const std::optional<passes::AppendParams>& append = {}) {
+  DeviceScope scope(call.query);
   Output out(call.query, call.value.size(3));
-  if (has_no_scores(problem)) {
+  std::optional<Plan> plan;
+  if (!has_no_scores(problem))
+    plan = plan_call(call, problem, call.forward_request(/*infers=*/!lse));
+  if (append) passes::run_append(problem.dtypes.key_value, *append, scope.stream());
+  if (!plan) {
     if (lse) torch::stable::fill_(*lse, -INFINITY);
     return out.zeros();
   }
 
-  Plan plan = plan_call(Pass::forward, call, problem, scope.queue().device, /*infers=*/!lse);
   const Input q(call.query), k(call.key), v(call.value);
-  const auto scratch = allocate_scratch(plan, call.query);
-  run_forward(plan,
-              {plan.problem, q.operand(), k.operand(), v.operand(), out.operand(),
-               lse ? static_cast<SplitLse*>(lse->data_ptr()) : nullptr, plan.schedule,
-               plan.key_skip_list, plan.gqa, plan.partials},
-              scope.queue());
+  const ForwardCall tensors{problem,       q.operand(),
+                            k.operand(),   v.operand(),
+                            out.operand(), lse ? static_cast<SplitLse*>(lse->data_ptr()) : nullptr};
+  run(*plan, {{tensors}}, call.query, scope.stream());
   return out.finish();
 }
 
 using OutputAndLse = std::tuple<Tensor, Tensor>;
 
-OutputAndLse attend_with_lse(Call call) {
+OutputAndLse attend_with_lse(Call call, const Tensor* new_key = nullptr,
+                             const Tensor* new_value = nullptr) {
   const Problem problem = call.problem();
+  std::optional<passes::AppendParams> append;
+  if (new_key) append = checked_append(call, problem, *new_key, *new_value);
   const Tensor& query = call.query;
   const Tensor lse = empty_floats(query, {query.size(0), query.size(1), query.size(2), 2});
-  return {attend(call, problem, &lse), lse};
+  return {attend(call, problem, &lse, append), lse};
 }
 
-// `result` is contiguous, and shaped like the mask.
-void differentiate_mask(MaskGradientPlan plan, const BackwardParams& params, MaskShape shape,
-                        Tensor result, Queue queue) {
-  MaskGradient& gradient = plan.gradient;
-  if (gradient.is_final(shape)) {
-    gradient.data = result.data_ptr();
-    gradient.is_fp32 = result.scalar_type() == ScalarType::Float;
-    return run_mask_gradient(plan, params, queue);
-  }
-  const Tensor partial = empty_floats(
-      result, {gradient.splits, result.size(0), result.size(1), gradient.rows, gradient.columns});
-  gradient.data = partial.data_ptr();
-  gradient.is_fp32 = true;
-  run_mask_gradient(plan, params, queue);
+// Adds up what a kernel left of a mask's gradient; see MaskPartials.
+void sum_mask_partials(const Tensor& partials, Tensor& grad_mask) {
   std::vector<int64_t> unsummed{0};
-  if (shape.queries == 1) unsummed.push_back(3);
-  if (shape.keys == 1) unsummed.push_back(4);
-  const Tensor sum = allocating([&] { return torch::stable::sum(partial, unsummed); });
-  torch::stable::copy_(result, torch::stable::view(sum, result.sizes()));
+  if (grad_mask.size(2) == 1) unsummed.push_back(3);
+  if (grad_mask.size(3) == 1) unsummed.push_back(4);
+  const Tensor sum = allocating([&] { return torch::stable::sum(partials, unsummed); });
+  torch::stable::copy_(grad_mask, torch::stable::view(sum, grad_mask.sizes()));
 }
 
 // dQ, dK, dV, the mask's gradient, and each query's term of its sink's gradient. The last two are
@@ -95,10 +85,10 @@ Gradients differentiate(Call call, const Tensor& grad_out, std::optional<Tensor>
   require(!mask_needs_grad || problem.mask.any_tile() == TileKind::values,
           "only a float mask has a gradient");
 
-  const DeviceScope scope(query);
-  const Queue queue = scope.queue();
+  DeviceScope scope(query);
   Output grad_q(query, query.size(3)), grad_k(call.key, query.size(3)), grad_v(call.value, dim_v);
-  const MaskShape shape = mask_needs_grad ? call.mask_shape() : MaskShape{};
+  const Request request = call.backward_request(mask_needs_grad);
+  const MaskShape shape = request.mask_gradient.value_or(MaskShape{});
   Tensor grad_mask = empty_of_dtype(mask_needs_grad ? *call.mask : query,
                                     {shape.batch, shape.heads, shape.queries, shape.keys});
   Tensor sink_terms = empty_floats(query, {batch, heads, call.sinks ? queries : 0});
@@ -107,39 +97,31 @@ Gradients differentiate(Call call, const Tensor& grad_out, std::optional<Tensor>
             torch::stable::zero_(sink_terms)};
   }
 
-  Plan plan = plan_call(Pass::backward, call, problem, queue.device);
-  std::optional<MaskGradientPlan> mask_plan;
-  const bool sums_in_fp32 = mask_needs_grad && plan.sums_mask_gradient();
-  if (mask_needs_grad && !sums_in_fp32) mask_plan = plan_mask_gradient(plan, shape, queue.device);
-
+  const Plan plan = plan_call(call, problem, request);
   const Input q(query), k(call.key), v(call.value), o(out), grad_o(grad_out);
   const Tensor packed_lse = as_contiguous(lse);
   if (grad_lse) grad_lse = as_contiguous(*grad_lse);
-  const auto scratch = allocate_scratch(plan, query);
-  const BackwardParams params{
-      .problem = plan.problem,
-      .q = q.operand(),
-      .k = k.operand(),
-      .v = v.operand(),
-      .out = o.operand(),
-      .grad_out = grad_o.operand(),
-      .grad_q = grad_q.operand(),
-      .grad_k = grad_k.operand(),
-      .grad_v = grad_v.operand(),
-      .lse = static_cast<const SplitLse*>(packed_lse.data_ptr()),
-      .grad_lse = grad_lse ? static_cast<const float*>(grad_lse->data_ptr()) : nullptr,
-      .sink_terms = call.sinks ? static_cast<float*>(sink_terms.data_ptr()) : nullptr,
-      .workspace = plan.workspace,
-      .pre_post = plan.pre_post,
-      .schedule = plan.schedule,
-      .query_skip_list = plan.query_skip_list,
-      .key_skip_list = plan.key_skip_list};
-  if (call.packing && call.sinks) torch::stable::zero_(sink_terms);  // For tokens of no sequence.
-  Fp32MaskGradient fp32_grad_mask;
-  if (sums_in_fp32)
-    fp32_grad_mask = {static_cast<float*>(torch::stable::zero_(grad_mask).data_ptr()), shape};
-  run_backward(plan, params, fp32_grad_mask, queue);
-  if (mask_plan) differentiate_mask(*mask_plan, params, shape, grad_mask, queue);
+  std::optional<Tensor> mask_partials;
+  if (plan.mask_partials) {
+    const auto [splits, rows, columns] = *plan.mask_partials;
+    mask_partials = empty_floats(query, {splits, shape.batch, shape.heads, rows, columns});
+  }
+  if (call.packing && call.sinks)
+    torch::stable::zero_(sink_terms);  // Some tokens may have no sequence.
+
+  const ForwardCall forward{problem,     q.operand(),
+                            k.operand(), v.operand(),
+                            o.operand(), static_cast<SplitLse*>(packed_lse.data_ptr())};
+  const BackwardCall backward{forward,
+                              grad_o.operand(),
+                              grad_q.operand(),
+                              grad_k.operand(),
+                              grad_v.operand(),
+                              grad_lse ? static_cast<const float*>(grad_lse->data_ptr()) : nullptr,
+                              call.sinks ? static_cast<float*>(sink_terms.data_ptr()) : nullptr};
+  run(plan, {backward, (mask_partials ? *mask_partials : grad_mask).data_ptr()}, query,
+      scope.stream());
+  if (mask_partials) sum_mask_partials(*mask_partials, grad_mask);
   return {grad_q.finish(), grad_k.finish(), grad_v.finish(), grad_mask, sink_terms};
 }
 
@@ -183,8 +165,8 @@ struct OpsOver {
             "the op takes both a new key and value, or neither");
     Call call{std::move(arguments)..., std::nullopt,
               Cache{counts, pages, new_key ? new_key->size(2) : 0}};
-    if (new_key) append_to_cache(call, *new_key, *new_value);
-    return attend_with_lse(std::move(call));
+    return new_key ? attend_with_lse(std::move(call), &*new_key, &*new_value)
+                   : attend_with_lse(std::move(call));
   }
 };
 

@@ -1,11 +1,13 @@
-// Writes to a K/V cache.
+// The new keys and values of a call that has a K/V cache.
 #pragma once
 
 #include "api/call.h"
+#include "passes/append.h"
 
 namespace cute_attn::api {
 
-// The call's key and value are the caches. They stay as they were if it cannot be served.
-void append_to_cache(const Call& call, const Tensor& key, const Tensor& value);
+// The call's key and value are the caches. Throws unless these tensors fit them.
+passes::AppendParams checked_append(const Call& call, const Problem& problem, const Tensor& key,
+                                    const Tensor& value);
 
 }  // namespace cute_attn::api

@@ -34,6 +34,12 @@ int window_side(int64_t reach) {
   return reach < 0 ? Window::kOpen : std::min<int64_t>(reach, Window::kOpen);
 }
 
+std::optional<Family> forced_family(int64_t family) {
+  if (family == 0) return std::nullopt;
+  require(family == 80 || family == 90, "family is ", family, "; 0, 80 and 90 are accepted");
+  return Family(family);
+}
+
 Mask checked_mask(const Tensor& tensor, const Tensor& query, const Problem& problem) {
   require(tensor.dim() == 4, "the op takes a 4-d mask");
   const ScalarType dtype = tensor.scalar_type();
@@ -49,18 +55,20 @@ Mask checked_mask(const Tensor& tensor, const Tensor& query, const Problem& prob
   auto stride = [&](int dim) { return sizes[dim] == 1 ? 0 : tensor.stride(dim); };
   const uint64_t offsets = reinterpret_cast<uintptr_t>(tensor.data_ptr()) |
                            (stride(0) | stride(1) | stride(2)) * tensor.element_size() | 16;
-  return {.type = dtype == ScalarType::Bool    ? Mask::Type::boolean
-                  : dtype == ScalarType::Float ? Mask::Type::fp32
-                                               : Mask::Type::element,
-          .data = tensor.data_ptr(),
-          .batch_stride = stride(0),
-          .head_stride = stride(1),
-          .query_stride = stride(2),
-          .key_stride = stride(3),
-          .repeat = problem.batch > 0 ? int(problem.batch / sizes[0]) : 1,
-          .batches = stride(0) ? int(sizes[0]) : 1,
-          .heads = stride(1) ? int(sizes[1]) : 1,
-          .alignment = stride(3) == 1 ? int(offsets & -offsets) : 0};
+  Mask mask{.type = dtype == ScalarType::Bool    ? Mask::Type::boolean
+                    : dtype == ScalarType::Float ? Mask::Type::fp32
+                                                 : Mask::Type::element,
+            .data = tensor.data_ptr(),
+            .batch_stride = stride(0),
+            .head_stride = stride(1),
+            .query_stride = stride(2),
+            .key_stride = stride(3),
+            .repeat = problem.batch > 0 ? int(problem.batch / sizes[0]) : 1,
+            .batches = stride(0) ? int(sizes[0]) : 1,
+            .heads = stride(1) ? int(sizes[1]) : 1,
+            .alignment = stride(3) == 1 ? int(offsets & -offsets) : 0};
+  mask.size_summary(problem.queries, problem.keys);
+  return mask;
 }
 
 template <class Value>
@@ -160,14 +168,17 @@ Problem Call::problem() const {
   return result;
 }
 
-std::optional<Family> Call::forced_family() const {
-  if (family == 0) return std::nullopt;
-  require(family == 80 || family == 90, "family is ", family, "; 0, 80 and 90 are accepted");
-  return Family(family);
+Request Call::forward_request(bool infers) const {
+  return {.pass = Pass::forward, .family = forced_family(family), .infers = infers};
 }
 
-MaskShape Call::mask_shape() const {
-  return {int(mask->size(0)), int(mask->size(1)), int(mask->size(2)), int(mask->size(3))};
+Request Call::backward_request(bool mask_needs_grad) const {
+  Request request{.pass = Pass::backward, .family = forced_family(family)};
+  if (mask_needs_grad) {
+    request.mask_gradient = {int(mask->size(0)), int(mask->size(1)), int(mask->size(2)),
+                             int(mask->size(3))};
+  }
+  return request;
 }
 
 bool Call::must_copy_mask() const { return mask && mask->size(3) > 1 && mask->stride(3) > 1; }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "api/tensors.h"
+#include "plan/planner.h"
 
 namespace cute_attn::api {
 
@@ -51,8 +52,8 @@ struct Call {
 
   // Throws if the kernels cannot serve the call.
   Problem problem() const;
-  std::optional<Family> forced_family() const;
-  MaskShape mask_shape() const;
+  Request forward_request(bool infers) const;
+  Request backward_request(bool mask_needs_grad) const;
 
   // The kernels read a mask's keys as neighbours.
   bool must_copy_mask() const;

@@ -4,8 +4,8 @@
 #include <iomanip>
 
 #include "api/call.h"
-#include "dispatch/images.h"
-#include "dispatch/launch.h"
+#include "runtime/images.h"
+#include "runtime/planners.h"
 
 namespace cute_attn::api {
 namespace {
@@ -33,21 +33,20 @@ class Json {
 };
 
 Json described(const Variant& variant) {
-  const Geometry& geometry = variant.geometry;
-  Json json;
-  json.add("name", std::quoted(variant.name))
-      .add("queries", geometry.queries)
-      .add("keys", geometry.keys);
-  json.add("dim", geometry.dim).add("dim_v", geometry.dim_v).add("all_keys", geometry.all_keys);
-  json.add("blocked", geometry.columns > 0)
-      .add("unfused", geometry.columns > 0)
-      .add("fp32", geometry.parts > 1);
-  json.add("packed", geometry.packed)
-      .add("decodes", geometry.decodes)
-      .add("whole_heads", geometry.whole_heads)
-      .add("defers", geometry.defers)
-      .add("does_chores", geometry.can_fuse_pre_post);
-  json.add("threads", geometry.threads).add("shared_bytes", geometry.shared_bytes);
+  constexpr const char* kPasses[] = {"forward", "backward", "mask_gradient"};
+  constexpr const char* kArithmetics[] = {"half", "split", "fp64"};
+  Json features, json;
+  for (const Feature& feature : variant.features()) {
+    if (feature.is_on) features.add(std::quoted(feature.name));
+  }
+  json.add("name", std::quoted(variant.name)).add("kernel", std::quoted(variant.kernel));
+  json.add("pass", std::quoted(kPasses[int(variant.pass)]));
+  json.add("family", std::quoted("sm" + std::to_string(int(variant.family))));
+  json.add("arithmetic", std::quoted(kArithmetics[int(variant.arithmetic)]));
+  json.add("general", variant.general).add("features", features.list());
+  json.add("dim", variant.dim).add("dim_v", variant.dim_v);
+  json.add("queries", variant.queries).add("keys", variant.keys);
+  json.add("threads", variant.threads).add("shared_bytes", variant.shared_bytes);
   return json;
 }
 
@@ -66,36 +65,32 @@ std::string build_info() {
       .object();
 }
 
+void add_pass(Json& passes, const Variant& variant, const Summary& summary, int64_t scratch_bytes) {
+  Json json = described(variant);
+  json.add("blocks", summary.blocks).add("splits", summary.splits);
+  json.add("scratch_bytes", scratch_bytes).add("pre_post_distance", summary.pre_post_distance);
+  passes.add(json.object());
+}
+
+void add_passes(Json& passes, const Planner& planner, const Problem& problem,
+                const Request& request) {
+  const Choice choice = planner.choose(problem, request);
+  const Plan plan = planner.plan(problem, request, choice);
+  add_pass(passes, *choice.main, plan.summary, plan.scratch.bytes());
+  if (!choice.mask_gradient) return;
+  const MaskShape shape = *request.mask_gradient;
+  const auto [splits, rows, columns] = plan.mask_partials.value_or(MaskPartials{});
+  add_pass(passes, *choice.mask_gradient, plan.mask_summary,
+           sizeof(float) * splits * shape.batch * shape.heads * rows * columns);
+}
+
 std::string explained(const Call& call, bool mask_needs_grad, bool infers) {
   const Problem problem = call.problem();
   Json passes, copies;
   if (!has_no_scores(problem)) {
-    const int device = call.query.get_device_index();
-    auto add = [&](const Variant& variant, int64_t blocks, int splits, int64_t scratch_bytes,
-                   int chore_distance = 0) {
-      passes.add(described(variant)
-                     .add("blocks", blocks)
-                     .add("splits", splits)
-                     .add("scratch_bytes", scratch_bytes)
-                     .add("chore_distance", chore_distance)
-                     .object());
-    };
-    Plan forward = plan_for(Pass::forward, problem, device, {call.forced_family(), infers});
-    Plan backward = plan_for(Pass::backward, problem, device, {call.forced_family()});
-    std::optional<MaskGradientPlan> mask_plan;
-    if (mask_needs_grad && !backward.sums_mask_gradient())
-      mask_plan = plan_mask_gradient(backward, call.mask_shape(), device);
-    for (Plan* plan : {&forward, &backward}) {
-      add(*plan->variant, plan->blocks, plan->parts(), plan->place(nullptr),
-          plan->pre_post.distance);
-    }
-    if (mask_plan) {
-      const auto& [variant, gradient] = *mask_plan;
-      const int64_t floats = int64_t{gradient.splits} * gradient.batches * gradient.heads *
-                             gradient.rows * gradient.columns;
-      add(*variant, gradient.blocks(), gradient.splits,
-          gradient.is_final(call.mask_shape()) ? 0 : 4 * floats);
-    }
+    const Planner planner = planner_for(call.query.get_device_index());
+    add_passes(passes, planner, problem, call.forward_request(infers));
+    add_passes(passes, planner, problem, call.backward_request(mask_needs_grad));
     if (!is_addressable(call.query)) copies.add(std::quoted("query"));
     if (!is_addressable(call.key)) copies.add(std::quoted("key"));
     if (!is_addressable(call.value)) copies.add(std::quoted("value"));
@@ -115,7 +110,7 @@ struct ExplainOver {
 void require_card(int64_t device) { card_of(device); }
 
 void restrict_variants(std::string pattern, int64_t shared_bytes, int64_t scratch_bytes) {
-  restrict_plans(pattern, shared_bytes, scratch_bytes);
+  restrict_planners(pattern, shared_bytes, scratch_bytes);
 }
 
 }  // namespace

@@ -1,10 +1,11 @@
 // The ops behind cute_attn.merge. They take (partials, rows, dim) outputs and (partials, rows)
 // LSEs.
+#include "passes/merge.h"
+
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
 #include "api/tensors.h"
-#include "dispatch/launch.h"
 
 namespace cute_attn::api {
 namespace {
@@ -18,19 +19,19 @@ Dtype checked_parts(const Tensor& outs, const Tensor& lses) {
 void run(Pass pass, Dtype dtype, std::initializer_list<Tensor> tensors) {
   const Tensor& outs = *tensors.begin();
   if (outs.size(1) == 0) return;
-  const DeviceScope scope(outs);
-  card_of(scope.queue().device);
+  DeviceScope scope(outs);
+  card_of(outs.get_device_index());  // It throws if the build has no code for the card.
   std::vector<Tensor> packed;
   void* data[6] = {};
   for (const Tensor& tensor : tensors) {
     packed.push_back(as_contiguous(tensor));
     data[packed.size() - 1] = packed.back().data_ptr();
   }
-  run_merge(
+  passes::run_merge(
       pass, dtype,
       {int(outs.size(0)), int(outs.size(2)), outs.size(1), data[0], static_cast<float*>(data[1]),
        data[2], static_cast<float*>(data[3]), data[4], static_cast<float*>(data[5])},
-      scope.queue());
+      scope.stream());
 }
 
 std::tuple<Tensor, Tensor> merge(const Tensor& outs, const Tensor& lses) {

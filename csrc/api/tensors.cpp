@@ -23,6 +23,12 @@ cudaStream_t current_stream(int device) {
   return static_cast<cudaStream_t>(stream);
 }
 
+Stream stream_of(int device, const ContextKeeper& context) {
+  // torch binds a context to a thread lazily, and autograd's threads may have none yet.
+  if (!context.found_one()) check_cuda(cudaSetDevice(device), "selecting the device");
+  return {device, current_stream(device)};
+}
+
 // The stable ops allocate through the boxed dispatcher, which takes several times as long.
 Tensor allocate(const Tensor& like, int32_t dtype, std::span<const int64_t> sizes,
                 std::span<const int64_t> strides) {
@@ -54,12 +60,8 @@ Tensor leading_columns(Tensor tensor, int64_t count) {
 
 }  // namespace
 
-DeviceScope::DeviceScope(const Tensor& tensor) : guard_(tensor.get_device_index()) {
-  const int device = tensor.get_device_index();
-  // torch binds a context to a thread lazily, and autograd's threads may have none yet.
-  if (!context_.found_one()) check_cuda(cudaSetDevice(device), "selecting the device");
-  queue_ = {device, current_stream(device)};
-}
+DeviceScope::DeviceScope(const Tensor& tensor)
+    : guard_(tensor.get_device_index()), stream_(stream_of(tensor.get_device_index(), context_)) {}
 
 Tensor empty_floats(const Tensor& like, std::initializer_list<int64_t> sizes) {
   return allocate_contiguous(like, aoti_torch_dtype_float32(), sizes);
@@ -88,7 +90,7 @@ void require_tensor(const char* name, const Tensor& tensor, const Tensor& like, 
   require(std::ranges::equal(tensor.sizes(), sizes), name, "'s shape does not match the others'");
 }
 
-// cute_attn/ops.py predicts these strides for torch.compile.
+// cute_attn/_ops/fakes.py predicts these strides for torch.compile.
 Tensor empty_in_order_of(const Tensor& like, int64_t dim) {
   const auto like_sizes = like.sizes(), like_strides = like.strides();
   auto depth = [&](int i) { return std::pair(like_strides[i] ? like_strides[i] : INT64_MAX, -i); };

@@ -8,7 +8,10 @@
 #include <optional>
 #include <sstream>
 
-#include "dispatch/runtime.h"
+#include "attention/operand.h"
+#include "runtime/device.h"
+#include "runtime/stream.h"
+#include "tile/dtype.h"
 
 namespace cute_attn::api {
 
@@ -57,12 +60,12 @@ inline Tensor as_contiguous(const Tensor& tensor) {
 class DeviceScope {
  public:
   explicit DeviceScope(const Tensor& tensor);
-  Queue queue() const { return queue_; }
+  Stream& stream() { return stream_; }
 
  private:
   ContextKeeper context_;  // It comes first, so that it has the last word after the guard.
   torch::stable::accelerator::DeviceGuard guard_;
-  Queue queue_;
+  Stream stream_;
 };
 
 // Contiguous tensors on `like`'s device.

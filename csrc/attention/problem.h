@@ -56,6 +56,8 @@ struct Problem {
   CUTE_ATTN_HOST_DEVICE constexpr bool is_packed() const { return query_lengths.starts; }
   CUTE_ATTN_HOST_DEVICE constexpr bool is_cached() const { return key_lengths.counts; }
 
+  constexpr bool is_dense() const { return !is_packed() && !is_cached(); }
+
   CUTE_ATTN_HOST_DEVICE constexpr Band longest_band() const {
     return Band::of(queries, keys, window);
   }
@@ -91,6 +93,7 @@ struct Problem {
   // scaled products.
   constexpr bool has_score_derivative() const { return softcap.is_on(); }
 
+  // Returns whether only a general variant can compute these scores.
   constexpr bool has_score_options() const {
     return scales_early() || mask.type != Mask::Type::none || dropout.seed;
   }

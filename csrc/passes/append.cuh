@@ -1,7 +1,7 @@
 // Writes new keys and values behind what a cache holds. A warp takes a row of either.
 #pragma once
 
-#include "passes/config.h"
+#include "passes/append.h"
 #include "tile/numeric.cuh"
 
 namespace cute_attn::passes {

@@ -2,17 +2,17 @@
 #pragma once
 
 #include "attention/softmax.cuh"
-#include "passes/config.h"
+#include "passes/combine.h"
 #include "passes/lse_weights.cuh"
 
 namespace cute_attn::passes {
 
 template <class Element>
-CUTE_DEVICE void combine(const ForwardParams& params) {
+CUTE_DEVICE void combine(const CombineParams& params) {
   using Real = typename ElementTraits<Element>::Sum;
   constexpr int kInFlight = 16;  // The pass is short, so its time is that of a chain of loads.
   const Problem& problem = params.problem;
-  const int splits = params.gqa.splits;
+  const int splits = params.splits;
   const int count = problem.query_count(), index = blockIdx.x * kCombineRows + warp_index();
   if (index >= count) return;
   const int flat_head = index / problem.queries;

@@ -1,8 +1,8 @@
 // Combines attention over disjoint sets of keys, and differentiates that. A warp takes a row.
 #pragma once
 
-#include "passes/config.h"
 #include "passes/lse_weights.cuh"
+#include "passes/merge.h"
 
 namespace cute_attn::passes {
 

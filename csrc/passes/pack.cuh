@@ -4,7 +4,7 @@
 
 #include <cub/block/block_scan.cuh>
 
-#include "passes/config.h"
+#include "passes/pack.h"
 #include "tile/numeric.cuh"
 
 namespace cute_attn::passes {

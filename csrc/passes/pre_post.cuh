@@ -2,7 +2,7 @@
 // warp takes a warp tile, kColumns at a time.
 #pragma once
 
-#include "passes/config.h"
+#include "passes/pre_post.h"
 #include "schedule/pre_post.cuh"
 
 namespace cute_attn::passes {
@@ -12,11 +12,11 @@ namespace cute_attn::passes {
 CUTE_DEVICE int warp_tiles_from_the_end() { return blockIdx.x * kPrePostWarps + warp_index(); }
 
 template <class Element, int kColumns = kPrePostColumns>
-CUTE_DEVICE void preprocess(const BackwardParams& params) {
+CUTE_DEVICE void preprocess(const PrePostParams& params) {
   const PrePost& pre_post = params.pre_post;
   const int thread = blockIdx.x * blockDim.x + threadIdx.x;
-  for (int i = thread; i < params.workspace.counter_count; i += gridDim.x * blockDim.x) {
-    params.workspace.counters[i] = 0;
+  for (int i = thread; i < params.counter_count; i += gridDim.x * blockDim.x) {
+    params.counters[i] = 0;
   }
 
   const int index = pre_post.warp_tiles_of_a_pass() - 1 - warp_tiles_from_the_end();
@@ -32,7 +32,7 @@ CUTE_DEVICE void preprocess(const BackwardParams& params) {
 }
 
 template <class Element, int kColumns = kPrePostColumns>
-CUTE_DEVICE void postprocess(const BackwardParams& params) {
+CUTE_DEVICE void postprocess(const PrePostParams& params) {
   const PrePost& pre_post = params.pre_post;
   if (warp_tiles_from_the_end() >= pre_post.warp_tiles_of_a_pass()) return;
   const QueryWarpTile warp_tile = pre_post.warp_tile<true>(
@@ -47,12 +47,12 @@ CUTE_DEVICE void postprocess(const BackwardParams& params) {
 
 // These are kernels of their own, because their registers would cost narrow heads their occupancy.
 template <class Element>
-CUTE_DEVICE void preprocess_wide(const BackwardParams& params) {
+CUTE_DEVICE void preprocess_wide(const PrePostParams& params) {
   preprocess<Element, 2 * kPrePostColumns>(params);
 }
 
 template <class Element>
-CUTE_DEVICE void postprocess_wide(const BackwardParams& params) {
+CUTE_DEVICE void postprocess_wide(const PrePostParams& params) {
   postprocess<Element, 2 * kPrePostColumns>(params);
 }
 

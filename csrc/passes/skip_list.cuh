@@ -1,7 +1,7 @@
 // Builds a SkipList from the mask's cells.
 #pragma once
 
-#include "passes/config.h"
+#include "passes/summarize.h"
 #include "tile/numeric.cuh"
 
 namespace cute_attn::passes {

@@ -1,7 +1,7 @@
 // Reads a mask once, and writes its bits and cells.
 #pragma once
 
-#include "passes/config.h"
+#include "passes/summarize.h"
 #include "tile/numeric.cuh"
 
 namespace cute_attn::passes {

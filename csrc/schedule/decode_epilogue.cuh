@@ -3,13 +3,13 @@
 #pragma once
 
 #include "attention/softmax.cuh"
-#include "schedule/params.h"
+#include "schedule/query_tile.h"
 
 namespace cute_attn {
 
 // `output` has been normalised. Under split-KV it is a partial result for the combine pass.
 template <class Element, class Tile, class Softmax, class Output>
-CUTE_DEVICE void decode_epilogue(const ForwardParams& params, const Tile& tile,
+CUTE_DEVICE void decode_epilogue(const QueryTileParams& params, const Tile& tile,
                                  const Softmax& softmax, const Output& output) {
   const Problem& problem = params.problem;
   const Partials& partials = params.partials;

@@ -13,7 +13,7 @@
 
 #include <cuda/atomic>
 
-#include "schedule/params.h"
+#include "schedule/backward_params.h"
 #include "schedule/walk.h"
 #include "tile/numeric.cuh"
 
@@ -27,7 +27,7 @@ class DqSemaphore {
   DqSemaphore() = default;
 
   // Waits for the predecessor. `warp` must name the same rows of the tile in every block.
-  CUTE_DEVICE DqSemaphore(const BackwardParams& params, const Sequence& sequence,
+  CUTE_DEVICE DqSemaphore(const KeyTileParams& params, const Sequence& sequence,
                           const TileCoord& coord, int tile_queries, int tile_keys, int warp) {
     const Problem& problem = params.problem;
     const Workspace& workspace = params.workspace;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/tile_coord.h"
+#include "schedule/backward_params.h"
 
 namespace cute_attn {
 
@@ -87,6 +88,10 @@ struct MaskGradient {
     return {block.batch * repeat + term, head, query_tile * tile_queries, key_tile * tile_keys,
             TileKind::values};
   }
+};
+
+struct MaskGradientParams : WorkspaceParams {
+  MaskGradient gradient;
 };
 
 }  // namespace cute_attn

@@ -2,14 +2,15 @@
 // columns in flight at a time.
 #pragma once
 
-#include "schedule/params.h"
+#include "schedule/backward_params.h"
+#include "schedule/pre_post.h"
 #include "schedule/warp_tile.cuh"
 
 namespace cute_attn {
 
 // Computes delta = dO . O. A lane's sums[r] is that of row r * kRowsAtOnce + lane / kLanes.
 template <class Element, int kLanes, int kColumns, class Sum, int kRounds>
-CUTE_DEVICE void sum_deltas(const BackwardParams& params, const QueryWarpTile& warp_tile,
+CUTE_DEVICE void sum_deltas(const WorkspaceParams& params, const QueryWarpTile& warp_tile,
                             Sum (&sums)[kRounds]) {
   constexpr int kRowsAtOnce = 32 / kLanes, kStep = kLanes * kVector<Element>;
   constexpr int kLoads = ceil_div(kColumns, kStep);
@@ -44,7 +45,7 @@ CUTE_DEVICE void sum_deltas(const BackwardParams& params, const QueryWarpTile& w
 
 // Fills in the QueryStats, and the terms of the sinks' gradients.
 template <class Element, int kColumns>
-CUTE_DEVICE void preprocess_stats(const BackwardParams& params, const QueryWarpTile& warp_tile) {
+CUTE_DEVICE void preprocess_stats(const WorkspaceParams& params, const QueryWarpTile& warp_tile) {
   constexpr int kLanes = kColumns <= 32 ? 4 : 8;  // So many lanes work on one row.
   constexpr int kRowsAtOnce = 32 / kLanes, kRounds = QueryWarpTile::kQueries / kRowsAtOnce;
   const Problem& problem = params.problem;
@@ -90,7 +91,7 @@ CUTE_DEVICE void clear_grad_q(const Workspace& workspace, int index) {
 
 // Scales dQ's accumulators, and rounds them into the gradient.
 template <class Element, int kColumns, int kRun>
-CUTE_DEVICE void postprocess_grad_q(const BackwardParams& params, const QueryWarpTile& warp_tile) {
+CUTE_DEVICE void postprocess_grad_q(const WorkspaceParams& params, const QueryWarpTile& warp_tile) {
   using Run = conditional_t<kRun == 4, float4, float>;
   constexpr int kAtoms = kColumns / Workspace::kAtomColumns;
   CUTE_NO_UNROLL

@@ -1,17 +1,32 @@
 // The forward's work tile: a tile of queries, and the tiles of keys that it visits.
 #pragma once
 
+#include "attention/call.h"
 #include "attention/tile_coord.h"
-#include "schedule/params.h"
+#include "schedule/gqa_packing.h"
 #include "schedule/walk.h"
 
 namespace cute_attn {
 
+// The results of each split of the keys.
+struct Partials {
+  float* out;     // (split, query, dim_v)
+  SplitLse* lse;  // (split, query)
+};
+
+// What every forward needs whose work tiles are QueryTiles.
+struct QueryTileParams : ForwardCall {
+  Schedule schedule;
+  SkipList key_skip_list;
+  GqaPacking gqa;
+  Partials partials;
+};
+
 // The tile as seen by the warp that holds `row`. Warps differ only under GQA packing.
-template <Geometry kGeometry, bool kGeneral>
+template <auto kConfig, bool kGeneral>
 struct QueryTile {
-  static constexpr bool kHidesTiles = kGeneral || kGeometry.decodes;
-  static constexpr bool kRagged = kHidesTiles || kGeometry.packed;
+  static constexpr bool kHidesTiles = kGeneral || kConfig.decodes;
+  static constexpr bool kRagged = kHidesTiles || kConfig.packed;
 
   Sequence sequence;
   int head, kv_head;
@@ -21,15 +36,15 @@ struct QueryTile {
   bool is_spare = false;
   TileWalk walk;
 
-  CUTE_ATTN_HOST_DEVICE QueryTile(const ForwardParams& params, Work work, int row = 0)
+  CUTE_ATTN_HOST_DEVICE QueryTile(const QueryTileParams& params, Work work, int row = 0)
       : sequence(params.problem.sequence<kRagged>(work.batch)),
         head(work.head),
         kv_head(params.problem.kv_head(work.head)),
-        first_query(work.tile * kGeometry.queries) {
+        first_query(work.tile * kConfig.queries) {
     const Problem& problem = params.problem;
     const GqaPacking& gqa = params.gqa;
     Range tiles;
-    if constexpr (kGeometry.decodes) {
+    if constexpr (kConfig.decodes) {
       const int level = gqa.rows.quotient(row);
       const int member = gqa.packs.divmod(work.head) * gqa.heads + level;
       kv_head = work.head;
@@ -38,10 +53,10 @@ struct QueryTile {
       split = gqa.splits.divmod(work.tile);
       first_query = (work.tile - level) * gqa.rows;
       const Band& band = sequence.band;
-      tiles = even_split(band.tiles_seen_by(tile_range(work.tile, gqa.rows), kGeometry.keys), split,
+      tiles = even_split(band.tiles_seen_by(tile_range(work.tile, gqa.rows), kConfig.keys), split,
                          gqa.splits);
     } else {
-      tiles = sequence.band.tiles_seen_by(tile_range(work.tile, kGeometry.queries), kGeometry.keys);
+      tiles = sequence.band.tiles_seen_by(tile_range(work.tile, kConfig.queries), kConfig.keys);
     }
     walk = TileWalk::along<kGeneral>(tiles, problem.mask, params.key_skip_list, work.batch, head,
                                      work.tile);
@@ -53,7 +68,7 @@ struct QueryTile {
     if constexpr (!kHidesTiles) return walk.first_or_masked();
     const Visit visit = walk.first();
     return walk.has(visit) ? visit
-                           : Visit{ceil_div(sequence.band.columns, kGeometry.keys), TileKind::open};
+                           : Visit{ceil_div(sequence.band.columns, kConfig.keys), TileKind::open};
   }
   CUTE_ATTN_HOST_DEVICE Visit step_after(Visit visit) const {
     return walk.before(kHidesTiles ? min(visit.tile, walk.tiles().end) : visit.tile);
@@ -75,7 +90,7 @@ struct QueryTile {
   }
 
   CUTE_ATTN_HOST_DEVICE TileCoord coord(Visit visit) const {
-    return {sequence.batch, head, first_query, visit.tile * kGeometry.keys, visit.kind};
+    return {sequence.batch, head, first_query, visit.tile * kConfig.keys, visit.kind};
   }
 
   // Under split-KV, only the first split counts the sink.

@@ -15,11 +15,9 @@ struct Workspace {
 
   float* stats;   // (tile) of QueryStats<tile_queries>
   float* grad_q;  // (tile, tile_queries / 16, dim / 8, atom)
-  // The same for each block that takes whole heads: (block, head of the group, tile).
-  float* carried;
+
   int* semaphores;  // (tile, warp); null unless dQ must be deterministic.
-  int* counters;    // All that the launches need to start at 0.
-  int counter_count;
+
   FastDivmod tile_queries;
   int tiles;  // One head has so many, in a batch entry or in all packed sequences.
   int dim;    // The kernel's head dim, or 0 if the kernel writes dQ itself.

@@ -6,7 +6,7 @@
 
 #include "attention/gradient.cuh"
 #include "schedule/dq_semaphore.cuh"
-#include "sm80/config.h"
+#include "sm80/backward.h"
 #include "sm80/copy.cuh"
 #include "sm80/gemm.cuh"
 
@@ -38,12 +38,12 @@ CUTE_DEVICE void add_grad_q(float* rows, const Grad& grad) {
 }
 
 template <class Types, BackwardConfig kConfig, bool kGeneral>
-CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
+CUTE_DEVICE void backward(const KeyTileParams& params, char* shared_memory) {
   using Element = Uniform<Types>;
   constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys, kDim = kConfig.dim;
-  constexpr int kThreads = kConfig.geometry().threads;
+  constexpr int kThreads = kConfig.spec().threads;
   using Shared = BackwardShared<Element, kConfig>;
-  static_assert(sizeof(Shared) == kConfig.geometry().shared_bytes, "config.h counts other bytes");
+  static_assert(sizeof(Shared) == kConfig.spec().shared_bytes, "the spec counts other bytes");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
 
   const Problem& problem = params.problem;

@@ -1,7 +1,7 @@
 // Block-wide copies between global memory and tiles.
 #pragma once
 
-#include "schedule/params.h"
+#include "attention/lengths.h"
 #include "tile/swizzled_tile.cuh"
 
 namespace cute_attn::sm80 {

@@ -7,9 +7,8 @@
 #include "attention/dropout.cuh"
 #include "attention/score.cuh"
 #include "schedule/decode_epilogue.cuh"
-#include "schedule/query_tile.h"
-#include "sm80/config.h"
 #include "sm80/copy.cuh"
+#include "sm80/forward.h"
 #include "sm80/gemm.cuh"
 
 namespace cute_attn::sm80 {
@@ -25,20 +24,20 @@ struct ForwardShared {
 };
 
 template <class Types, ForwardConfig kConfig, bool kGeneral>
-CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
+CUTE_DEVICE void forward(const QueryTileParams& params, char* shared_memory) {
   using Query = typename Types::Query;
   using KeyValue = typename Types::KeyValue;
   using Output = typename Types::Output;
   constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys;
-  constexpr int kThreads = kConfig.geometry().threads;
+  constexpr int kThreads = kConfig.spec().threads;
   using Shared = ForwardShared<Types, kConfig>;
-  static_assert(sizeof(Shared) == kConfig.geometry().shared_bytes, "config.h counts other bytes");
+  static_assert(sizeof(Shared) == kConfig.spec().shared_bytes, "the spec counts other bytes");
   static_assert(!kConfig.decodes || kQueries == kConfig.query_warps * GqaPacking::kWarpRows,
                 "a warp must not span two heads");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
 
   const Problem& problem = params.problem;
-  using Tile = QueryTile<kConfig.geometry(), kGeneral>;
+  using Tile = QueryTile<kConfig, kGeneral>;
   const Work work = params.schedule.at<kGeneral>(blockIdx.x);
   const int first_row =
       kConfig.decodes ? warp_index() % kConfig.query_warps * GqaPacking::kWarpRows : 0;

@@ -7,9 +7,9 @@
 
 #include "attention/gradient.cuh"
 #include "schedule/mask_gradient.cuh"
-#include "sm80/config.h"
 #include "sm80/copy.cuh"
 #include "sm80/gemm.cuh"
+#include "sm80/mask_gradient.h"
 
 namespace cute_attn::sm80 {
 
@@ -22,7 +22,7 @@ struct MaskGradientStage {
 
 // Gathers the statistics of a tile of queries, whose size need not be the workspace's.
 template <int kQueries>
-CUTE_DEVICE void load_stats(QueryStats<kQueries>& stats, const BackwardParams& params,
+CUTE_DEVICE void load_stats(QueryStats<kQueries>& stats, const WorkspaceParams& params,
                             const TileCoord& coord) {
   constexpr int kPerArray = kQueries / 4;
   if (threadIdx.x >= kStatsPerQuery * kPerArray) return;
@@ -41,11 +41,11 @@ template <class Types, MaskGradientConfig kConfig, bool kGeneral>
 CUTE_DEVICE void mask_gradient(const MaskGradientParams& params, char* shared_memory) {
   using Element = Uniform<Types>;
   constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys, kStages = kConfig.stages;
-  constexpr int kThreads = kConfig.geometry().threads;
+  constexpr int kThreads = kConfig.spec().threads;
   using Stage = MaskGradientStage<Element, kConfig>;
   using Mma = BlockMma<Element, kConfig.warps, kConfig.query_warps>;
-  static_assert(kStages * sizeof(Stage) == kConfig.geometry().shared_bytes,
-                "config.h counts other bytes");
+  static_assert(kStages * sizeof(Stage) == kConfig.spec().shared_bytes,
+                "the spec counts other bytes");
   Stage* stages = reinterpret_cast<Stage*>(shared_memory);
 
   const Problem& problem = params.problem;

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "sm80/mask_gradient.cuh"
+#include "sm80/short_backward.h"
 
 namespace cute_attn::sm80 {
 
@@ -25,10 +26,10 @@ struct ShortBackwardShared {
 template <class Types, ShortBackwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void short_backward(const MaskGradientParams& params, char* shared_memory) {
   using Element = Uniform<Types>;
-  constexpr int kLength = kConfig.length, kThreads = kConfig.geometry().threads;
+  constexpr int kLength = kConfig.length, kThreads = kConfig.spec().threads;
   using Shared = ShortBackwardShared<Element, kConfig>;
   using Mma = BlockMma<Element, kConfig.warps, kConfig.warps>;
-  static_assert(sizeof(Shared) == kConfig.geometry().shared_bytes, "config.h counts other bytes");
+  static_assert(sizeof(Shared) == kConfig.spec().shared_bytes, "the spec counts other bytes");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
 
   const Problem& problem = params.problem;

@@ -6,9 +6,9 @@
 #include "attention/dropout.cuh"
 #include "attention/score.cuh"
 #include "attention/softmax.cuh"
-#include "sm80/config.h"
 #include "sm80/copy.cuh"
 #include "sm80/gemm.cuh"
+#include "sm80/short_forward.h"
 
 namespace cute_attn::sm80 {
 
@@ -19,14 +19,14 @@ struct ShortForwardStage {
 };
 
 template <class Types, ShortForwardConfig kConfig, bool kGeneral>
-CUTE_DEVICE void short_forward(const ForwardParams& params, char* shared_memory) {
+CUTE_DEVICE void short_forward(const ShortForwardParams& params, char* shared_memory) {
   using Element = Uniform<Types>;
   constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys;
-  constexpr int kThreads = kConfig.geometry().threads;
+  constexpr int kThreads = kConfig.spec().threads;
   using Stage = ShortForwardStage<Element, kConfig>;
   using Mma = BlockMma<Element, kConfig.warps, kConfig.warps>;
-  static_assert(2 * sizeof(Stage) == kConfig.geometry().shared_bytes,
-                "config.h counts other bytes");
+  static_assert(kConfig.stages * sizeof(Stage) == kConfig.spec().shared_bytes,
+                "the spec counts other bytes");
   Stage* stages = reinterpret_cast<Stage*>(shared_memory);
 
   const Problem& problem = params.problem;

@@ -2,17 +2,17 @@
 // stages hold 32 of the depth of both operands, in all their parts.
 #pragma once
 
-#include "sm80/config.h"
 #include "sm80/copy.cuh"
 #include "sm80/gemm.cuh"
+#include "sm80/unfused.h"
 #include "unfused/phases.cuh"
 
 namespace cute_attn::sm80 {
 
 template <class Element, auto kConfig>
 struct UnfusedEngine : unfused::EngineDefaults {
-  static constexpr unfused::Config kShape = kConfig.shape;
-  static constexpr int kDepth = kConfig.depth, kParts = kShape.parts, kStages = kShape.stages;
+  static constexpr unfused::Tiling kTiling = kConfig.tiling;
+  static constexpr int kDepth = kConfig.depth, kParts = kTiling.parts, kStages = kTiling.stages;
   static constexpr int kThreads = 32 * kConfig.warps;
   using Mma = BlockMma<Element, kConfig.warps, kConfig.warps>;
 
@@ -24,7 +24,7 @@ struct UnfusedEngine : unfused::EngineDefaults {
 
   template <int kColumns>
   CUTE_DEVICE static auto zeros() {
-    return Mma::template zeros<kShape.queries, kColumns>();
+    return Mma::template zeros<kTiling.queries, kColumns>();
   }
 
   template <class Sum>
@@ -36,14 +36,14 @@ struct UnfusedEngine : unfused::EngineDefaults {
   CUTE_DEVICE void multiply(Sum& sum, int input, unfused::Position a, unfused::Position b,
                             int depth, float unit) const {
     constexpr int kColumns = 2 * sizeof(Sum) / sizeof(float);
-    using A = Tile<kDepthDownA, kShape.queries>;
+    using A = Tile<kDepthDownA, kTiling.queries>;
     using B = Tile<kDepthDownB, kColumns>;
     struct Stage {
       A a[kParts];
       B b[kParts];
     };
-    static_assert(kStages * sizeof(Stage) <= kConfig.geometry().shared_bytes,
-                  "config.h counts fewer bytes");
+    static_assert(kStages * sizeof(Stage) <= kConfig.spec().shared_bytes,
+                  "the spec counts fewer bytes");
     Stage* stages = reinterpret_cast<Stage*>(shared_memory);
     const auto first_a = params.inputs[input].index(a), first_b = params.inputs[input + 1].index(b);
     const int steps = ceil_div(depth, kDepth);
@@ -117,8 +117,8 @@ CUTE_DEVICE void run_unfused(const unfused::Params& params, char* shared_memory)
   using Engine = UnfusedEngine<Element, kConfig>;
   if (Engine::kParts > 1 && unfused::needs_fp64(params)) return;
   const Engine engine{{}, params, shared_memory};
-  unfused::run_phase<Element, Engine::kShape, kConfig.pass == Pass::backward>(params, engine,
-                                                                              engine);
+  unfused::run_phase<Element, Engine::kTiling, kConfig.pass == Pass::backward>(params, engine,
+                                                                               engine);
 }
 
 }  // namespace cute_attn::sm80

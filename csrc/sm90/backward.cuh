@@ -176,7 +176,7 @@ template <class Types, BackwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
   using Element = Uniform<Types>;
   using Shared = BackwardShared<Element, kConfig>;
-  static_assert(sizeof(Shared) <= kConfig.geometry().shared_bytes, "config.h counts fewer bytes");
+  static_assert(sizeof(Shared) <= kConfig.spec().shared_bytes, "the spec counts fewer bytes");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
   auto init = [&] { shared.init(); };
   auto produce = [&](unsigned warp) {

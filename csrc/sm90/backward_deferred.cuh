@@ -63,7 +63,7 @@ struct DeferredBackwardShared {
 };
 
 template <bool kOwnsValues, class Element, DeferredBackwardConfig kConfig>
-CUTE_DEVICE void consume(const BackwardParams& params,
+CUTE_DEVICE void consume(const DeferredBackwardParams& params,
                          DeferredBackwardShared<Element, kConfig>& shared, unsigned warp) {
   const Problem& problem = params.problem;
   const int first_row = warp * kWarpRows;
@@ -140,11 +140,11 @@ CUTE_DEVICE void consume(const BackwardParams& params,
 }
 
 template <class Types, DeferredBackwardConfig kConfig, bool kGeneral>
-CUTE_DEVICE void backward_deferred(const BackwardParams& params, char* shared_memory) {
+CUTE_DEVICE void backward_deferred(const DeferredBackwardParams& params, char* shared_memory) {
   using Element = Uniform<Types>;
   using Shared = DeferredBackwardShared<Element, kConfig>;
   static_assert(!kGeneral, "the second launch knows no mask");
-  static_assert(sizeof(Shared) <= kConfig.geometry().shared_bytes, "config.h counts fewer bytes");
+  static_assert(sizeof(Shared) <= kConfig.spec().shared_bytes, "the spec counts fewer bytes");
   if (params.deferred.is_complete) return deferred_grad_q<Element, kConfig>(params, shared_memory);
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
   specialize<2>(

@@ -20,7 +20,7 @@ struct KeyTile {
   Range keys;
   Walk walk;
 
-  CUTE_DEVICE KeyTile(const BackwardParams& params, Work work)
+  CUTE_DEVICE KeyTile(const BackwardLoadParams& params, Work work)
       : work(work),
         sequence(params.problem.sequence<kRagged>(work.batch)),
         keys(tile_range(work.tile, kConfig.keys)),
@@ -33,7 +33,7 @@ struct KeyTile {
   CUTE_DEVICE Origin query_origin(Step step) const {
     return origin_in(sequence.queries, step.head, step.visit.tile * kConfig.queries);
   }
-  CUTE_DEVICE int64_t workspace_tile(const BackwardParams& params, int head) const {
+  CUTE_DEVICE int64_t workspace_tile(const BackwardLoadParams& params, int head) const {
     return params.workspace.first_tile(params.problem, sequence, head);
   }
   CUTE_DEVICE TileCoord coord(Step step) const {
@@ -86,19 +86,19 @@ struct BackwardRings {
     q.init(1, 32 * kBackwardConsumerWarps);
     grad_out.init(1, kBackwardConsumerWarps);
     finished.init(kBackwardConsumerWarps + dq_warps, 1);
-    queue.init(kBackwardConsumerWarps + dq_warps + 1 + kConfig.geometry().can_fuse_pre_post);
+    queue.init(kBackwardConsumerWarps + dq_warps + 1 + kConfig.can_fuse_pre_post());
   }
 };
 
 template <auto kConfig>
-CUTE_DEVICE bool fuses_pre_post(const BackwardParams& params) {
-  return kConfig.geometry().can_fuse_pre_post && params.pre_post.distance > 0;
+CUTE_DEVICE bool fuses_pre_post(const BackwardLoadParams& params) {
+  return kConfig.can_fuse_pre_post() && params.pre_post.distance > 0;
 }
 
 // Ends a work tile for a consumer warp. Its last kPending stores are not additions to dQ, so they
 // need not land first.
 template <int kPending, class Element, auto kConfig>
-CUTE_DEVICE void end_tile(const BackwardParams& params, BackwardRings<Element, kConfig>& rings,
+CUTE_DEVICE void end_tile(const BackwardLoadParams& params, BackwardRings<Element, kConfig>& rings,
                           Work work, unsigned item, unsigned warp) {
   if (!fuses_pre_post<kConfig>(params)) return;
   FusedPrePost<Element, kConfig>(params, work).process(warp);
@@ -108,7 +108,7 @@ CUTE_DEVICE void end_tile(const BackwardParams& params, BackwardRings<Element, k
 
 // One thread draws the work tiles, and loads Q, dO and the statistics of each step.
 template <bool kGeneral, class Element, auto kConfig>
-CUTE_DEVICE void produce_queries(const BackwardParams& params,
+CUTE_DEVICE void produce_queries(const BackwardLoadParams& params,
                                  BackwardTiles<Element, kConfig>& tiles,
                                  BackwardRings<Element, kConfig>& rings) {
   unsigned count = 0;
@@ -161,7 +161,8 @@ CUTE_DEVICE void produce_queries(const BackwardParams& params,
 
 // One warp loads K and V. It learns of a work tile several steps before their buffers are free.
 template <bool kGeneral, class Element, auto kConfig>
-CUTE_DEVICE void produce_keys(const BackwardParams& params, BackwardTiles<Element, kConfig>& tiles,
+CUTE_DEVICE void produce_keys(const BackwardLoadParams& params,
+                              BackwardTiles<Element, kConfig>& tiles,
                               BackwardRings<Element, kConfig>& rings) {
   // Only wide tiles have a wait worth hiding, and where memory is the bound a prefetch does harm.
   const bool prefetches = kConfig.dim > 128 && params.problem.queries > 256;
@@ -186,7 +187,7 @@ CUTE_DEVICE void produce_keys(const BackwardParams& params, BackwardTiles<Elemen
 
 // One warp clears dQ for the fused preprocess, and reports each work tile as finished.
 template <class Element, auto kConfig>
-CUTE_DEVICE void clear_and_report(const BackwardParams& params,
+CUTE_DEVICE void clear_and_report(const BackwardLoadParams& params,
                                   BackwardRings<Element, kConfig>& rings) {
   for (int item = 0;; ++item) {
     const Work work = rings.queue.pop(item);
@@ -201,12 +202,12 @@ CUTE_DEVICE void clear_and_report(const BackwardParams& params,
 }
 
 template <bool kGeneral, class Element, auto kConfig>
-CUTE_DEVICE void produce_backward(const BackwardParams& params,
+CUTE_DEVICE void produce_backward(const BackwardLoadParams& params,
                                   BackwardTiles<Element, kConfig>& tiles,
                                   BackwardRings<Element, kConfig>& rings, unsigned warp) {
   if (warp == 0 && elect_one_sync()) produce_queries<kGeneral>(params, tiles, rings);
   if (warp == 1) produce_keys<kGeneral>(params, tiles, rings);
-  if (warp == 2 && kConfig.geometry().can_fuse_pre_post) clear_and_report(params, rings);
+  if (warp == 2 && kConfig.can_fuse_pre_post()) clear_and_report(params, rings);
 }
 
 }  // namespace cute_attn::sm90

@@ -9,6 +9,7 @@
 
 #include "attention/gradient.cuh"
 #include "sm90/backward_loads.cuh"
+#include "sm90/backward_wide.h"
 #include "sm90/gemm.cuh"
 
 namespace cute_attn::sm90 {
@@ -91,8 +92,8 @@ CUTE_DEVICE void add_grad_q(WideBackwardShared<Element, kConfig>& shared, int fi
 }
 
 template <bool kOwnsValues, bool kGeneral, class Element, WideBackwardConfig kConfig>
-CUTE_DEVICE void consume(const BackwardParams& params, WideBackwardShared<Element, kConfig>& shared,
-                         unsigned warp) {
+CUTE_DEVICE void consume(const WideBackwardParams& params,
+                         WideBackwardShared<Element, kConfig>& shared, unsigned warp) {
   constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys;
   static_assert(kGeneral == kConfig.passes_weights, "general variants need the third tile");
   const Problem& problem = params.problem;
@@ -190,10 +191,10 @@ CUTE_DEVICE void consume(const BackwardParams& params, WideBackwardShared<Elemen
 }
 
 template <class Types, WideBackwardConfig kConfig, bool kGeneral>
-CUTE_DEVICE void backward_wide(const BackwardParams& params, char* shared_memory) {
+CUTE_DEVICE void backward_wide(const WideBackwardParams& params, char* shared_memory) {
   using Element = Uniform<Types>;
   using Shared = WideBackwardShared<Element, kConfig>;
-  static_assert(sizeof(Shared) <= kConfig.geometry().shared_bytes, "config.h counts fewer bytes");
+  static_assert(sizeof(Shared) <= kConfig.spec().shared_bytes, "the spec counts fewer bytes");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
   specialize<2>(
       [&] { shared.init(); },

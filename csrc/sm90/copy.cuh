@@ -3,6 +3,7 @@
 
 #include <cute/arch/copy_sm90.hpp>
 
+#include "attention/lengths.h"
 #include "sm90/pipeline.cuh"
 #include "tile/fragment.cuh"
 #include "tile/swizzled_tile.cuh"

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "schedule/warp_tile.cuh"
+#include "sm90/backward_deferred.h"
 #include "sm90/copy.cuh"
 #include "sm90/gemm.cuh"
 
@@ -12,7 +13,7 @@ namespace cute_attn::sm90 {
 
 // Returns a tile of dS in the scratch, or null if the band hides it.
 template <class Element, auto kConfig>
-CUTE_DEVICE Element* deferred_tile(const BackwardParams& params, const TileCoord& coord) {
+CUTE_DEVICE Element* deferred_tile(const DeferredBackwardParams& params, const TileCoord& coord) {
   const Problem& problem = params.problem;
   const Range visited = problem.longest_band().transposed().tiles_seen_by(
       {coord.first_key, coord.first_key + kConfig.keys}, kConfig.queries);
@@ -32,7 +33,7 @@ struct DeferredShared {
     SwizzledTile<Element, kConfig.keys, kConfig.queries> grad_scores[2];  // Each consumer has one.
   };
 
-  static constexpr int kStages = (kConfig.geometry().shared_bytes - kBarrierBytes) / sizeof(Stage);
+  static constexpr int kStages = (kConfig.spec().shared_bytes - kBarrierBytes) / sizeof(Stage);
   static_assert(kStages >= 3, "with fewer, memory's latency shows");
   static_assert(2 * kConfig.queries == DeferredScores::kGradQRows);
 
@@ -48,7 +49,7 @@ struct DeferredShared {
 };
 
 template <class Element, auto kConfig>
-CUTE_DEVICE void produce_deferred(const BackwardParams& params,
+CUTE_DEVICE void produce_deferred(const DeferredBackwardParams& params,
                                   DeferredShared<Element, kConfig>& shared) {
   const Problem& problem = params.problem;
   unsigned count = 0;
@@ -79,7 +80,7 @@ CUTE_DEVICE void produce_deferred(const BackwardParams& params,
 }
 
 template <class Element, auto kConfig>
-CUTE_DEVICE void consume_deferred(const BackwardParams& params,
+CUTE_DEVICE void consume_deferred(const DeferredBackwardParams& params,
                                   DeferredShared<Element, kConfig>& shared, unsigned warp) {
   const Problem& problem = params.problem;
   const unsigned warpgroup = warp / 4;
@@ -119,7 +120,7 @@ CUTE_DEVICE void consume_deferred(const BackwardParams& params,
 }
 
 template <class Element, auto kConfig>
-CUTE_DEVICE void deferred_grad_q(const BackwardParams& params, char* shared_memory) {
+CUTE_DEVICE void deferred_grad_q(const DeferredBackwardParams& params, char* shared_memory) {
   auto& shared = *reinterpret_cast<DeferredShared<Element, kConfig>*>(shared_memory);
   specialize<2, 40>([&] { shared.init(); },
                     [&](unsigned warp) {

@@ -16,7 +16,7 @@ namespace cute_attn::sm90 {
 template <class Types, ForwardConfig kConfig, bool kGeneral>
 class ForwardConsumer {
   using Shared = ForwardShared<Types, kConfig>;
-  using Tile = QueryTile<kConfig.geometry(), kGeneral>;
+  using Tile = QueryTile<kConfig, kGeneral>;
   using Rule = ScoreRule<typename Types::Query, kGeneral, false>;
   using Softmax = OnlineSoftmax<2>;
   using Weight = typename Types::KeyValue;
@@ -238,7 +238,7 @@ class ForwardConsumer {
 template <class Types, ForwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
   using Shared = ForwardShared<Types, kConfig>;
-  static_assert(sizeof(Shared) <= kConfig.geometry().shared_bytes, "config.h counts fewer bytes");
+  static_assert(sizeof(Shared) <= kConfig.spec().shared_bytes, "the spec counts fewer bytes");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
   if (kConfig.decodes && warp_index() == 1 && lane_index() < 3) {
     prefetch_map(lane_index() == 0   ? params.k_map

@@ -1,7 +1,7 @@
 // The forward's buffers, and the producer warps that fill them.
 #pragma once
 
-#include "schedule/query_tile.h"
+#include "sm90/forward.h"
 #include "sm90/mask_tiles.cuh"
 
 namespace cute_attn::sm90 {
@@ -49,10 +49,9 @@ CUTE_DEVICE void produce_q_and_k(const ForwardParams& params, Shared& shared) {
   unsigned step = 0;
   for (int item = 0, index = blockIdx.x;; ++item) {
     const Work work = shared.queue.push(
-        item, WorkQueue::work_at<QueryTile<kConfig.geometry(), kGeneral>::kRagged>(params.schedule,
-                                                                                   index));
+        item, WorkQueue::work_at<QueryTile<kConfig, kGeneral>::kRagged>(params.schedule, index));
     if (WorkQueue::is_end(work)) return;
-    const QueryTile<kConfig.geometry(), kGeneral> tile(params, work);
+    const QueryTile<kConfig, kGeneral> tile(params, work);
     auto load_q = [&] {
       load_item(shared.q, shared.q_ring, item, params.q_map, query_origin(tile));
     };
@@ -85,7 +84,7 @@ CUTE_DEVICE void produce_v(const ForwardParams& params, Shared& shared) {
   for (int item = 0;; ++item) {
     const Work work = shared.queue.pop(item);
     if (WorkQueue::is_end(work)) return;
-    const QueryTile<kConfig.geometry(), kGeneral> tile(params, work);
+    const QueryTile<kConfig, kGeneral> tile(params, work);
     Visit visit = tile.first_step();
     if constexpr (!kConfig.overlaps_tiles) shared.v_returned.wait(item);
     CUTE_NO_UNROLL
@@ -108,7 +107,7 @@ CUTE_DEVICE void produce_packed_q(const ForwardParams& params, Shared& shared) {
     uint64_t* barrier = shared.q_ring.acquire(item).arrive_expecting(sizeof(sQ));
     CUTE_NO_UNROLL
     for (int row = 0; row < kConfig.queries; row += kWarpRows) {
-      const QueryTile<kConfig.geometry(), kGeneral> tile(params, work, row);
+      const QueryTile<kConfig, kGeneral> tile(params, work, row);
       load_async(sQ, params.q_map, query_origin(tile, row), barrier, row);
     }
   }
@@ -133,7 +132,7 @@ CUTE_DEVICE void produce_from_cache(const ForwardParams& params, Shared& shared)
   for (int item = 0;; ++item) {
     const Work work = shared.queue.pop(item);
     if (WorkQueue::is_end(work)) return;
-    const QueryTile<kConfig.geometry(), kGeneral> tile(params, work);
+    const QueryTile<kConfig, kGeneral> tile(params, work);
     const int keys = tile.sequence.band.columns;
     if (lengths.pages) {
       // Without this prefetch, the first step in each sector of the block table would wait for it.

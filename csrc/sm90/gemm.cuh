@@ -5,7 +5,7 @@
 #include <cute/arch/mma_sm90_gmma.hpp>
 #include <cute/arch/mma_sm90_gmma_ext.hpp>
 
-#include "sm90/config.h"
+#include "sm90/hardware.h"
 #include "tile/fragment.cuh"
 #include "tile/swizzled_tile.cuh"
 

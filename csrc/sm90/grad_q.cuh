@@ -1,6 +1,7 @@
 // The two policies by which a warp's 16 rows of one step's dQ reach the gradient.
 #pragma once
 
+#include "sm90/backward.h"
 #include "sm90/backward_loads.cuh"
 #include "sm90/gemm.cuh"
 
@@ -50,9 +51,8 @@ class CarriedGradQ {
     is_first_ = tile.work.tile == seen.begin, is_last_ = tile.work.tile == seen.end - 1;
     const int member = coord.head - tile.work.head * params.problem.group;
     const int first_tile = (blockIdx.x * params.problem.group + member) * params.workspace.tiles;
-    carried_ = reinterpret_cast<Atom*>(params.workspace.carried +
-                                       (first_tile * kConfig.queries + queries.begin + first_row) *
-                                           kConfig.dim);
+    carried_ = reinterpret_cast<Atom*>(
+        params.carried + (first_tile * kConfig.queries + queries.begin + first_row) * kConfig.dim);
     if (is_first_) return;
     CUTE_UNROLL
     for (int i = 0; i < kAtoms; i += 4) prefetch_to_l1(carried_[i].lanes + 4 * lane_index());

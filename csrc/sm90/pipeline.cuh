@@ -7,7 +7,8 @@
 
 #include <cute/arch/cluster_sm90.hpp>
 
-#include "sm90/config.h"
+#include "schedule/schedule.h"
+#include "sm90/hardware.h"
 #include "tile/numeric.cuh"
 
 namespace cute_attn::sm90 {

@@ -9,6 +9,7 @@
 #include <cuda/atomic>
 
 #include "schedule/pre_post.cuh"
+#include "sm90/backward_loads.h"
 #include "sm90/copy.cuh"
 
 namespace cute_attn::sm90 {
@@ -19,7 +20,7 @@ class FusedPrePost {
   using Counter = cuda::atomic_ref<int, cuda::thread_scope_device>;
 
  public:
-  CUTE_DEVICE FusedPrePost(const BackwardParams& params, Work work)
+  CUTE_DEVICE FusedPrePost(const BackwardLoadParams& params, Work work)
       : params_(params),
         pre_post_(params.pre_post),
         owner_(pre_post_.owner_of<kPacked>(params.problem, work)) {}
@@ -98,7 +99,7 @@ class FusedPrePost {
     return pre_post_.warp_tile<kPacked>(params_.problem, params_.workspace, index);
   }
 
-  const BackwardParams& params_;
+  const BackwardLoadParams& params_;
   const PrePost& pre_post_;
   PrePost::Owner owner_;
 };

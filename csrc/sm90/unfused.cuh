@@ -4,6 +4,7 @@
 
 #include "sm90/copy.cuh"
 #include "sm90/gemm.cuh"
+#include "sm90/unfused.h"
 #include "unfused/phases.cuh"
 
 namespace cute_attn::sm90 {
@@ -12,15 +13,15 @@ namespace cute_attn::sm90 {
 template <class Element_, auto kConfig, int kColumns, int kStages>
 struct UnfusedShared {
   using Element = Element_;
-  static constexpr unfused::Config kShape = kConfig.shape;
+  static constexpr unfused::Tiling kTiling = kConfig.tiling;
   static constexpr int kDepth = kConfig.depth, kRingDepth = kStages * kDepth, kConsumerWarps = 8;
   using Box = SwizzledTile<Element, kDepth, kDepth>;
   using StoreBuffer = SwizzledTile<Element, kWarpRows, kDepth>;
 
   // Boxes side by side are a tile in either orientation.
   struct Stage {
-    Box a[kShape.parts][kShape.queries / kDepth];
-    Box b[kShape.parts][kColumns / kDepth];
+    Box a[kTiling.parts][kTiling.queries / kDepth];
+    Box b[kTiling.parts][kColumns / kDepth];
   };
 
   static constexpr int kStoreBuffers = (kConfig.buffer_bytes - kStages * int{sizeof(Stage)}) /
@@ -50,8 +51,8 @@ struct UnfusedProducer : unfused::EngineDefaults {
   template <bool kDepthDownA, bool kDepthDownB, int kTermDepth = 64, int kColumns>
   CUTE_DEVICE void multiply(Int<kColumns>, int input, unfused::Position a, unfused::Position b,
                             int depth, float /*unit*/) {
-    constexpr int kDepth = Shared::kDepth, kParts = Shared::kShape.parts,
-                  kRows = Shared::kShape.queries;
+    constexpr int kDepth = Shared::kDepth, kParts = Shared::kTiling.parts,
+                  kRows = Shared::kTiling.queries;
     const auto first_a = params.inputs[input].index(a), first_b = params.inputs[input + 1].index(b);
     CUTE_NO_UNROLL
     for (int k = 0; k < depth; k += kDepth, ++count) {
@@ -77,7 +78,7 @@ struct UnfusedProducer : unfused::EngineDefaults {
 template <class Shared>
 struct UnfusedConsumer : unfused::EngineDefaults {
   using Element = typename Shared::Element;
-  static constexpr int kDepth = Shared::kDepth, kParts = Shared::kShape.parts;
+  static constexpr int kDepth = Shared::kDepth, kParts = Shared::kTiling.parts;
 
   const UnfusedParams& params;
   Shared& shared;
@@ -200,17 +201,17 @@ struct UnfusedConsumer : unfused::EngineDefaults {
 template <class Types, auto kConfig, bool kGeneral>
 CUTE_DEVICE void run_unfused(const UnfusedParams& params, char* shared_memory) {
   using Element = unfused::Part<Uniform<Types>>;
-  constexpr unfused::Config kShape = kConfig.shape;
-  using ForScores = UnfusedShared<Element, kConfig, kShape.keys, kConfig.score_stages>;
-  using ForProducts = UnfusedShared<Element, kConfig, kShape.columns, kShape.stages>;
-  static_assert(max(sizeof(ForScores), sizeof(ForProducts)) <= kConfig.geometry().shared_bytes,
-                "config.h counts fewer bytes");
+  constexpr unfused::Tiling kTiling = kConfig.tiling;
+  using ForScores = UnfusedShared<Element, kConfig, kTiling.keys, kConfig.score_stages>;
+  using ForProducts = UnfusedShared<Element, kConfig, kTiling.columns, kTiling.stages>;
+  static_assert(max(sizeof(ForScores), sizeof(ForProducts)) <= kConfig.spec().shared_bytes,
+                "the spec counts fewer bytes");
   ForScores& for_scores = *reinterpret_cast<ForScores*>(shared_memory);
   ForProducts& for_products = *reinterpret_cast<ForProducts*>(shared_memory);
   auto run = [&](auto... engines) {
-    unfused::run_phase<Element, kShape, kConfig.pass == Pass::backward>(params, engines...);
+    unfused::run_phase<Element, kTiling, kConfig.pass == Pass::backward>(params, engines...);
   };
-  if (kShape.parts > 1 && unfused::needs_fp64(params)) return;
+  if (kTiling.parts > 1 && unfused::needs_fp64(params)) return;
   specialize<2, 40>(
       [&] { params.phase == unfused::Phase::scores ? for_scores.init() : for_products.init(); },
       [&](unsigned warp) {

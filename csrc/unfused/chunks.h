@@ -1,44 +1,44 @@
 // How large a chunk may be, and the scratch memory that holds one.
 #pragma once
 
-#include "tile/arena.h"
+#include "launch/scratch.h"
 #include "unfused/params.h"
 
 namespace cute_attn::unfused {
 
-constexpr int64_t kScratchLimit = int64_t{512} << 20;
 // The rounding of a longer chain of additions would show in the result.
 constexpr int kLongestFp32Sum = 16384;
 
+struct ChunkScratch {
+  // These stay within the limit.
+  Scratch<Magnitudes> magnitudes;
+  Scratch<uint16_t> scores[2];
+  Scratch<uint16_t> repacked[kUserRoles];  // An input that is read in place has none.
+  Scratch<TileSum> tile_sums, row_sums;
+  Scratch<float> row_factors, partial_out;
+  // These go beyond it, and are no larger than the gradients in fp32.
+  Scratch<float> partial_q, partial_k, partial_v;
+};
+
 struct Chunking {
   int heads, queries, keys;  // These are the sizes of the largest chunk.
-  int kv_heads;
 
-  // Within the limit.
-  uint16_t* scores[2];
-  uint16_t* repacked[kUserRoles];  // Null for those that are read in place.
-  Magnitudes* magnitudes;
-  TileSum *tile_sums, *row_sums;
-  float *row_factors, *partial_out;
-  // Beyond it, and no larger than the gradients in fp32.
-  float *partial_q, *partial_k, *partial_v;
-
-  static Chunking make(const Problem& problem, const Geometry& geometry, bool backward,
-                       int64_t limit, int blocks) {
+  static Chunking make(const Problem& problem, const Tiling& tiling, bool backward, int64_t limit,
+                       int blocks) {
     Chunking result{.heads = 1, .queries = problem.queries, .keys = problem.keys};
     auto fits = [&] {
-      Arena arena(nullptr);
-      result.place_chunk(arena, problem, geometry, backward);
+      Arena arena;
+      result.allocate_chunk(arena, problem, tiling, backward);
       const bool short_sums =
-          geometry.parts == 1 || max(result.queries, result.keys) <= kLongestFp32Sum;
+          tiling.parts == 1 || max(result.queries, result.keys) <= kLongestFp32Sum;
       return short_sums && arena.bytes() <= limit;
     };
     // Nearly square chunks leave every product enough tiles to fill the card.
-    while (!fits() && (result.keys > geometry.keys || result.queries > geometry.queries)) {
-      if (result.keys > geometry.keys && result.keys >= result.queries) {
-        result.keys = round_up(ceil_div(result.keys, 2), geometry.keys);
+    while (!fits() && (result.keys > tiling.keys || result.queries > tiling.queries)) {
+      if (result.keys > tiling.keys && result.keys >= result.queries) {
+        result.keys = round_up(ceil_div(result.keys, 2), tiling.keys);
       } else {
-        result.queries = round_up(ceil_div(result.queries, 2), geometry.queries);
+        result.queries = round_up(ceil_div(result.queries, 2), tiling.queries);
       }
     }
     if (result.queries == problem.queries && result.keys == problem.keys) {
@@ -48,20 +48,29 @@ struct Chunking {
         result.heads = most + step;
         if (step <= all - most && fits()) most += step;
       }
-      result.heads = heads_of_a_chunk(problem, geometry, backward, most, blocks);
+      result.heads = heads_of_a_chunk(problem, tiling, backward, most, blocks);
     }
     return result;
   }
 
   int score_columns() const { return round_up(keys, 64); }
 
-  void place(Arena& arena, const Problem& problem, const Geometry& geometry, bool backward) {
-    place_chunk(arena, problem, geometry, backward);
-    const bool splits_keys = backward && keys < problem.keys;
-    const bool splits_group = backward && (queries < problem.queries || heads < problem.group);
-    arena.place(partial_q, splits_keys * int64_t{queries} * problem.dim);
-    arena.place(partial_k, splits_group * int64_t{problem.keys} * problem.dim);
-    arena.place(partial_v, splits_group * int64_t{problem.keys} * problem.dim_v);
+  // A chunk that does not start with a GQA group reaches into one more.
+  int kv_heads(const Problem& problem) const {
+    return min(heads, ceil_div(heads, problem.group) + 1);
+  }
+
+  ChunkScratch allocate(Arena& arena, const Problem& problem, const Tiling& tiling,
+                        bool backward) const {
+    ChunkScratch scratch = allocate_chunk(arena, problem, tiling, backward);
+    if (backward && keys < problem.keys) {
+      scratch.partial_q = arena.allocate<float>(int64_t{queries} * problem.dim);
+    }
+    if (backward && (queries < problem.queries || heads < problem.group)) {
+      scratch.partial_k = arena.allocate<float>(int64_t{problem.keys} * problem.dim);
+      scratch.partial_v = arena.allocate<float>(int64_t{problem.keys} * problem.dim_v);
+    }
+    return scratch;
   }
 
   int count(const Problem& problem) const {
@@ -86,21 +95,21 @@ struct Chunking {
 
  private:
   // Prefers equal chunks of at most `most` heads, unless others fill the card's waves better.
-  static int heads_of_a_chunk(const Problem& problem, const Geometry& geometry, bool backward,
-                              int most, int blocks) {
+  static int heads_of_a_chunk(const Problem& problem, const Tiling& tiling, bool backward, int most,
+                              int blocks) {
     // dK and dV sum over a group, so a backward chunk has whole groups or a divisor of one.
     if (backward && most < problem.group) {
       while (problem.group % most != 0) --most;
       return most;
     }
     const int all = problem.batch * problem.heads, unit = backward ? int{problem.group} : 1;
-    const int rows = ceil_div(problem.queries, geometry.queries);
+    const int rows = ceil_div(problem.queries, tiling.queries);
     const int equal = unit * ceil_div(all / unit, ceil_div(all / unit, most / unit));
     const int filling = int64_t{most} * rows / blocks * blocks / rows / unit * unit;
     if (filling == 0 || problem.longest_band().is_uneven()) return equal;
 
     constexpr double kWavesPerChunk = 0.3;  // A chunk's launches cost as much as so many waves.
-    const int64_t tiles = int64_t{rows} * ceil_div(problem.dim_v, geometry.columns);
+    const int64_t tiles = int64_t{rows} * ceil_div(problem.dim_v, tiling.columns);
     auto of_chunk = [&](int heads) {
       return (heads * tiles + blocks - 1) / blocks + kWavesPerChunk;
     };
@@ -108,22 +117,24 @@ struct Chunking {
     return waves(filling) < waves(equal) ? filling : equal;
   }
 
-  void place_chunk(Arena& arena, const Problem& problem, const Geometry& geometry, bool backward) {
-    kv_heads = min(heads, ceil_div(heads, problem.group) + 1);
-    const int64_t rows = int64_t{heads} * queries, key_rows = int64_t{kv_heads} * keys;
-    const int64_t split = geometry.parts > 1 ? geometry.parts : 0, forward = !backward;
-    const int64_t key_copies = problem.is_cached() ? geometry.parts : split;
-    arena.place(magnitudes, split > 0);
-    arena.place(scores[0], geometry.parts * rows * score_columns());
-    arena.place(scores[1], geometry.parts * rows * score_columns() * backward);
-    arena.place(repacked[0], split * rows * problem.dim);
-    arena.place(repacked[1], key_copies * key_rows * problem.dim);
-    arena.place(repacked[2], split * rows * problem.dim_v * backward);
-    arena.place(repacked[3], key_copies * key_rows * problem.dim_v);
-    arena.place(tile_sums, forward * rows * ceil_div(keys, geometry.keys));
-    arena.place(row_sums, forward * rows);
-    arena.place(row_factors, forward * rows * 2);
-    arena.place(partial_out, forward * (keys < problem.keys) * rows * problem.dim_v);
+  ChunkScratch allocate_chunk(Arena& arena, const Problem& problem, const Tiling& tiling,
+                              bool backward) const {
+    const int64_t rows = int64_t{heads} * queries, key_rows = int64_t{kv_heads(problem)} * keys;
+    const int64_t score_values = tiling.parts * rows * score_columns(), forward = !backward;
+    const int64_t query_copies = tiling.parts > 1 ? tiling.parts : 0;
+    const int64_t key_copies = problem.is_cached() ? tiling.parts : query_copies;
+    auto halves = [&](int64_t count) { return arena.allocate<uint16_t>(count); };
+    return {.magnitudes = arena.allocate<Magnitudes>(tiling.parts > 1),
+            .scores = {halves(score_values), halves(backward * score_values)},
+            .repacked = {halves(query_copies * rows * problem.dim),
+                         halves(key_copies * key_rows * problem.dim),
+                         halves(backward * query_copies * rows * problem.dim_v),
+                         halves(key_copies * key_rows * problem.dim_v)},
+            .tile_sums = arena.allocate<TileSum>(forward * rows * ceil_div(keys, tiling.keys)),
+            .row_sums = arena.allocate<TileSum>(forward * rows),
+            .row_factors = arena.allocate<float>(forward * rows * 2),
+            .partial_out =
+                arena.allocate<float>(forward * (keys < problem.keys) * rows * problem.dim_v)};
   }
 };
 

@@ -16,7 +16,7 @@ CUTE_DEVICE void sum_mask_gradient(const MaskSumParams& params) {
   const int key = chunk.keys.begin + params.across.divmod(index) * kWidth;
   const int query = chunk.queries.begin + params.down.divmod(index);
   const int mask_head = (chunk.heads.begin + params.mask_heads.divmod(index)) % shape.heads;
-  const int entry = params.first_entry() + index;
+  const int entry = params.first_entry(chunk) + index;
 
   // The heads that add to this sum are `shape.heads` apart.
   const Range of_entry = tile_range(entry, params.heads_of_entry);
@@ -32,8 +32,8 @@ CUTE_DEVICE void sum_mask_gradient(const MaskSumParams& params) {
     const int i = query + params.summed_down.divmod(rest);
     const int head = first_head + rest * shape.heads;
     const TileWalk walk =
-        params.walk<false>(head_in_batch(params.problem, head), tile_of(i, Config::queries),
-                           Config::queries, params.tile_keys);
+        params.walk<false>(head_in_batch(params.problem, head), tile_of(i, Tiling::queries),
+                           Tiling::queries, params.tile_keys);
     if (walk.at(tile_of(j, params.tile_keys)).tile < 0) continue;
     const Tensor values = read_scores<fp16, kFp32Parts>(params, 1, {head, i, j});
     CUTE_UNROLL

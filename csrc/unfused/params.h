@@ -5,8 +5,9 @@
 // others multiply them by V (or by K, Q and dO). fp32 values travel as two fp16 parts.
 #pragma once
 
-#include "schedule/params.h"
+#include "launch/kernel.h"
 #include "schedule/walk.h"
+#include "schedule/workspace.h"
 #include "unfused/magnitudes.h"
 
 namespace cute_attn::unfused {
@@ -34,7 +35,7 @@ CUTE_ATTN_HOST_DEVICE constexpr HeadInBatch head_in_batch(const Problem& problem
 // One of the matrices that a launch of products computes.
 struct Product {
   Source result;
-  Source partial;  // fp32 sums of earlier chunks, if the result takes more than one.
+  Source partial;  // It holds fp32 sums, if the result takes more than one chunk.
   float scale;
   int column_tiles;
 };
@@ -49,28 +50,27 @@ struct Params {
   Problem problem;
   Phase phase;
   Chunk chunk;
-  Schedule schedule;        // Its heads count from the chunk's first.
-  FastDivmod column_tiles;  // For each tile of rows in the schedule; of scores, weights of them.
+  Schedule schedule;  // Its heads count from the chunk's first.
+  // A tile of rows has so many work tiles. Each takes one tile of a product, or a few of scores.
+  FastDivmod column_tiles;
   SkipList skip_list;
   Source inputs[4];
   int input_count;
-  Magnitudes* magnitudes;  // Of an fp32 call; null if it takes fp64 products from the start.
+  Magnitudes* magnitudes;  // It is null in 16 bits, and if an fp32 call takes fp64 from the start.
 
-  // Of the scores.
+  // The phase of the scores uses these.
   Source scores[2];
   int tile_keys;
-
-  TileSum* tile_sums;  // (key tile, head, query) of the chunk.
-  TileSum* row_sums;   // (head, query), over the chunks so far.
+  TileSum* tile_sums;  // (key tile, head, query) of the chunk
+  TileSum* row_sums;   // (head, query), over the chunks so far
   SplitLse* lse;
-  Workspace workspace;             // For its statistics.
-  bool through_transforms = true;  // Or dS is the gradient of an additive mask.
+  Workspace workspace;             // A backward reads its statistics.
+  bool through_transforms = true;  // If it is false, dS is the gradient of an additive mask.
 
-  // Of the products.
+  // The phases of the products use these.
   Product products[2];
-
-  bool is_first, is_last;  // Of the chunks that add to the result.
-  float* row_factors;      // Forward: (2, head, query), for the earlier sum and for the result.
+  bool is_first, is_last;  // They place this chunk among those that add to the result.
+  float* row_factors;      // A forward has (2, head, query): for the earlier sum, and the result.
 
   CUTE_ATTN_HOST_DEVICE constexpr int key_tiles() const {
     return ceil_div(chunk.keys.size(), tile_keys);
@@ -82,7 +82,7 @@ struct Params {
     return int64_t{head - chunk.heads.begin} * chunk.queries.size() + query - chunk.queries.begin;
   }
 
-  // The tiles that one row of tiles meets within the chunk.
+  // Returns the tiles that one row of tiles meets within the chunk.
   template <bool kByKey>
   CUTE_ATTN_HOST_DEVICE constexpr TileWalk walk(const HeadInBatch& of, int row, int height,
                                                 int width) const {
@@ -98,7 +98,7 @@ struct Params {
 };
 
 struct Fp64Params : Params {
-  Source originals[4];  // The inputs, not repacked.
+  Source originals[4];  // These are the inputs as the user passed them.
 };
 
 constexpr int kPassThreads = 256, kSampleThreads = 1024;
@@ -106,37 +106,42 @@ constexpr int kPassThreads = 256, kSampleThreads = 1024;
 struct RepackParams {
   struct Item {
     Source whole, repacked;
-    FastDivmod vectors, rows;  // Of a row, and of a head.
+    FastDivmod vectors, rows;  // These count the vectors of a row, and the rows of a head.
     int blocks;
   };
 
   Problem problem;
   Item tensors[kUserRoles];
   Magnitudes* magnitudes;
-  Workspace workspace;  // Of a backward.
+  Workspace workspace;  // Only a backward has one.
 };
 
-// The shape of a variant. dispatch/variants.def holds the chosen values.
-struct Config {
+// The part of a config that both families have.
+struct Tiling {
   static constexpr int queries = 128;
 
   int dim = 1024;
-  int keys = 128;  // Of a tile of scores.
-  int columns;     // Of a tile of a product.
-  int parts = 1;
+  int keys = 128;  // A tile of scores is so wide.
+  int columns;     // A tile of a product is so wide.
+  int parts = 1;   // A value travels in so many 16-bit parts.
   int stages = 0;
 
   constexpr int widest() const { return max(keys, columns); }
 
-  constexpr Geometry geometry(int threads, int shared_bytes) const {
-    return {.dim = dim,
+  constexpr KernelSpec spec(Pass pass, Family family, int threads, int shared_bytes,
+                            int blocks_per_sm) const {
+    constexpr int kNever = 1 << 10;  // It pays for the problem's head dims, and not for its own.
+    return {.pass = pass,
+            .family = family,
+            .arithmetic = parts > 1 ? Arithmetic::split : Arithmetic::half,
+            .dim = dim,
             .dim_v = dim,
             .queries = queries,
             .keys = keys,
             .threads = threads,
             .shared_bytes = shared_bytes,
-            .columns = columns,
-            .parts = parts};
+            .blocks_per_sm = blocks_per_sm,
+            .hopeless_width = kNever};
   }
 };
 

@@ -1,6 +1,5 @@
 // The entry points that unfused variants launch beside their own.
 #include "passes/entry.cuh"
-#include "unfused/fp64_engine.cuh"
 #include "unfused/mask_sum.cuh"
 #include "unfused/repack.cuh"
 #include "unfused/rescale_tiles.cuh"
@@ -15,5 +14,3 @@ CUTE_ATTN_ENTRY(repack_half, repack<uint16_t>, RepackParams, kPassThreads)
 CUTE_ATTN_ENTRY(repack_fp32, repack<float>, RepackParams, kPassThreads)
 CUTE_ATTN_ENTRY(sample_units_fp32, sample_units, RepackParams, kSampleThreads)
 CUTE_ATTN_ENTRY(sum_mask_gradient_fp32, sum_mask_gradient, MaskSumParams, kPassThreads)
-CUTE_ATTN_ENTRY(fp64_products_forward, run_in_fp64<false>, Fp64Params, kPassThreads)
-CUTE_ATTN_ENTRY(fp64_products_backward, run_in_fp64<true>, Fp64Params, kPassThreads)

@@ -36,9 +36,9 @@ struct EngineDefaults {
 };
 
 // Returns the unit of the product of inputs[input] and inputs[input + 1].
-template <Config kConfig, class Engine>
+template <Tiling kTiling, class Engine>
 CUTE_DEVICE float product_unit(const Params& params, int input) {
-  if (kConfig.parts == 1 || Engine::kStoresFloats) return 1;
+  if (kTiling.parts == 1 || Engine::kStoresFloats) return 1;
   return unit_of(params.inputs[input].role, params) *
          unit_of(params.inputs[input + 1].role, params);
 }
@@ -82,14 +82,14 @@ CUTE_DEVICE void store_floats(const Sum& sum, const Source& target, Position at)
                       [&](int r, int c, float2& pair) { pair = {sum(r, c), sum(r, c + 1)}; });
 }
 
-template <class Element, Config kConfig, class Engine, class Values>
+template <class Element, Tiling kTiling, class Engine, class Values>
 CUTE_DEVICE void store_scores(const Params& params, Engine& engine, Values& values, int which,
                               Position at) {
   const Source& target = params.scores[which];
   if constexpr (Engine::kStoresFloats) {
     store_floats(engine.matrix(values), target, at);
   } else {
-    for_each_part<Element, kConfig.parts>(values, [&](int part, const auto& fragment) {
+    for_each_part<Element, kTiling.parts>(values, [&](int part, const auto& fragment) {
       engine.store(fragment, which, target, target.scratch_index(at, part));
     });
   }
@@ -106,17 +106,17 @@ CUTE_DEVICE void store_tile_sums(const Params& params, const TileWeights<2>& wei
       r == 0 ? sum_of_row(weights, 0) : sum_of_row(weights, 1);
 }
 
-template <class Element, Config kConfig, bool kBackward, class Engine>
+template <class Element, Tiling kTiling, bool kBackward, class Engine>
 CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
-  constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys;
+  constexpr int kQueries = kTiling.queries, kKeys = kTiling.keys;
   // The user's tensors have this type.
-  using Value = conditional_t<kConfig.parts == 1, Element, float>;
+  using Value = conditional_t<kTiling.parts == 1, Element, float>;
   using Rule = ScoreRule<Value, true, false>;
   const Problem& problem = params.problem;
   const Chunk& chunk = params.chunk;
-  const float score_unit = product_unit<kConfig, Engine>(params, 0),
-              grad_unit = kBackward ? product_unit<kConfig, Engine>(params, 2) : 1;
-  constexpr bool kRescales = kConfig.parts > 1 && kBackward && !Engine::kStoresFloats;
+  const float score_unit = product_unit<kTiling, Engine>(params, 0),
+              grad_unit = kBackward ? product_unit<kTiling, Engine>(params, 2) : 1;
+  constexpr bool kRescales = kTiling.parts > 1 && kBackward && !Engine::kStoresFloats;
   const float gains[2] = {kRescales ? 1 / unit_of(Role::probabilities, params) : 1,
                           kRescales ? 1 / unit_of(Role::grad_scores, params) : 1};
 
@@ -158,7 +158,7 @@ CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
         const Matrix scores = engine.matrix(tSrP);
         auto store = [&](auto& values, int which) {
           if constexpr (kRescales) engine.matrix(values).scale(gains[which]);
-          store_scores<Element, kConfig>(params, engine, values, which, {head, query, key});
+          store_scores<Element, kTiling>(params, engine, values, which, {head, query, key});
         };
         if constexpr (kBackward) {
           differentiate(
@@ -180,7 +180,7 @@ CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
   });
 }
 
-template <class Element, Config kConfig, class Engine, class Accumulator>
+template <class Element, Tiling kTiling, class Engine, class Accumulator>
 CUTE_DEVICE void finish_product(const Params& params, Engine& engine, Accumulator& tCrC, int which,
                                 Position at) {
   const Product& product = params.products[which];
@@ -201,7 +201,7 @@ CUTE_DEVICE void finish_product(const Params& params, Engine& engine, Accumulato
   }
   if (!params.is_last) return store_floats(sum, product.partial, at);
   sum.scale_rows(gain);
-  if constexpr (kConfig.parts == 1) {
+  if constexpr (kTiling.parts == 1) {
     engine.store(rounded<Element>(tCrC), which, product.result, product.result.index(at));
   } else {
     store_floats(sum, product.result, at);
@@ -210,23 +210,23 @@ CUTE_DEVICE void finish_product(const Params& params, Engine& engine, Accumulato
 
 // A tile of the result has 128 queries, and sums over keys; or has 128 keys, and sums over the
 // queries of the group's heads. kWidth of those make a tile of scores.
-template <class Element, Config kConfig, bool kByKey, int kWidth, class Engine>
+template <class Element, Tiling kTiling, bool kByKey, int kWidth, class Engine>
 CUTE_DEVICE void product_phase(const Params& params, Engine& engine) {
-  constexpr int kRows = kConfig.queries;
+  constexpr int kRows = kTiling.queries;
   const Problem& problem = params.problem;
   const Chunk& chunk = params.chunk;
-  const float units[2] = {product_unit<kConfig, Engine>(params, 0),
-                          kByKey ? product_unit<kConfig, Engine>(params, 2) : 1};
+  const float units[2] = {product_unit<kTiling, Engine>(params, 0),
+                          kByKey ? product_unit<kTiling, Engine>(params, 2) : 1};
   for_each_work(engine, params.schedule, [&](Work work) {
     const int column_tile = params.column_tiles.divmod(work.tile);
     const int which = column_tile >= params.products[0].column_tiles;
-    const int column = (column_tile - which * params.products[0].column_tiles) * kConfig.columns;
+    const int column = (column_tile - which * params.products[0].column_tiles) * kTiling.columns;
     const int row = (kByKey ? chunk.keys : chunk.queries).begin + work.tile * kRows;
     const int own_head = (kByKey ? chunk.kv_heads(problem) : chunk.heads).begin + work.head;
     const Range heads = tile_range(own_head, kByKey ? int{problem.group} : 1);
     const int end = (kByKey ? chunk.queries : chunk.keys).end;
 
-    auto tCrC = engine.template zeros<kConfig.columns>();
+    auto tCrC = engine.template zeros<kTiling.columns>();
     CUTE_NO_UNROLL
     for (int head = max(heads.begin, chunk.heads.begin); head < min(heads.end, chunk.heads.end);
          ++head) {
@@ -245,21 +245,21 @@ CUTE_DEVICE void product_phase(const Params& params, Engine& engine) {
       }
     }
     if constexpr (Engine::kComputes) {
-      finish_product<Element, kConfig>(params, engine, tCrC, which, {own_head, row, column});
+      finish_product<Element, kTiling>(params, engine, tCrC, which, {own_head, row, column});
     }
   });
 }
 
 // The scores may have an engine of their own, with other stages.
-template <class Element, Config kConfig, bool kBackward, class ScoreEngine, class Engine>
+template <class Element, Tiling kTiling, bool kBackward, class ScoreEngine, class Engine>
 CUTE_DEVICE void run_phase(const Params& params, ScoreEngine score_engine, Engine engine) {
   if (params.phase == Phase::scores) {
-    score_phase<Element, kConfig, kBackward>(params, score_engine);
+    score_phase<Element, kTiling, kBackward>(params, score_engine);
   } else if (params.phase == Phase::by_query) {
-    product_phase<Element, kConfig, false, kConfig.keys>(params, engine);
+    product_phase<Element, kTiling, false, kTiling.keys>(params, engine);
   } else if constexpr (kBackward) {
-    static_assert(kConfig.keys == kConfig.queries, "a tile of dK is as high as one of dQ");
-    product_phase<Element, kConfig, true, kConfig.queries>(params, engine);
+    static_assert(kTiling.keys == kTiling.queries, "a tile of dK is as high as one of dQ");
+    product_phase<Element, kTiling, true, kTiling.queries>(params, engine);
   }
   engine.drain();
 }

@@ -37,7 +37,7 @@ CUTE_DEVICE void rescale_tiles(const Params& params) {
   const int64_t row = params.row_index(head, query);
   const HeadInBatch own = head_in_batch(problem, head);
   const TileWalk walk =
-      params.walk<false>(own, tile_of(query, Config::queries), Config::queries, tile_keys);
+      params.walk<false>(own, tile_of(query, Tiling::queries), Tiling::queries, tile_keys);
   const int warps = blockDim.x / 32, first_tile = tile_of(chunk.keys.begin, tile_keys);
   auto for_each_tile = [&](auto visit) {
     constexpr int kInFlight = 4;

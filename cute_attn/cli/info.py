@@ -46,11 +46,14 @@ def environment() -> dict[str, str]:
 def run(options: argparse.Namespace) -> int:
     for name, value in (environment() | {"library": str(library.PATH)}).items():
         show(f"{name:11} {value}")
-    variants = table("variant (fp16, bf16)", "head dims", "queries x keys", "threads", "shared KiB")
+    variants = table("variant", "dtypes", "head dims", "queries x keys", "threads", "shared KiB")
     for variant in library.build_info()["variants"]:
         variants.add_row(
             variant["name"],
-            "any" if "mask_gradient" in variant["name"] else f"{variant['dim']}/{variant['dim_v']}",
+            "fp32" if variant["fp32"] else "fp16, bf16",
+            "any"
+            if variant["kernel"] == "sm80_mask_gradient"
+            else f"{variant['dim']}/{variant['dim_v']}",
             f"{variant['queries']} x {variant['keys']}",
             str(variant["threads"]),
             f"{variant['shared_bytes'] / 1024:.0f}",

@@ -5,10 +5,11 @@
 #include <vector>
 
 #include "expect.h"
-#include "schedule/deferred.h"
 #include "schedule/pre_post.h"
+#include "sm90/deferred_scores.h"
 
 using namespace cute_attn;
+using sm90::DeferredScores;
 
 // With one block, tiles finish in the order of the schedule, and none may have to wait.
 template <bool kPacked>

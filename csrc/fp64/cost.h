@@ -1,0 +1,48 @@
+// When the fp64 kernels serve, and what they cost.
+#pragma once
+
+#include "fp64/tile.h"
+#include "launch/cost.h"
+#include "unfused/magnitudes.h"
+
+namespace cute_attn::fp64 {
+
+// On a card with slow fp64, these kernels take only the calls that split products would get wrong.
+inline bool suits(const Job& job) {
+  return !job.problem.is_packed() &&
+         (job.card.has_fast_fp64() || unfused::is_too_small_to_split(job.problem));
+}
+
+// Sums the times of a kernel's walks.
+class WalkCost {
+ public:
+  WalkCost(const Job& job, int slice) : job_(job), slice_(slice) {}
+
+  // Each slice of a result's `columns` takes a walk of its own, whose scores are products of
+  // `depth`.
+  void add(const WorkEstimate& work, int depth, int columns) {
+    constexpr double kStepsToStartAndEnd = 1;
+    const double step_flop =
+        2.0 * work.height * work.width * ceil_div(columns, slice_) * (depth + slice_);
+    const double mean =
+        cost::time_of_flop(job_.variant, (work.steps + kStepsToStartAndEnd) * step_flop);
+    all_ += mean * work.count();
+    longest_ = std::max(longest_, mean * work.unevenness);
+  }
+
+  double time() const {
+    constexpr double kFractionLeftAtTheEnd = 0.75;  // The longest walk may start late.
+    return all_ / job_.card.sms +
+           kFractionLeftAtTheEnd * cost::slowness_alone(job_.variant) * longest_;
+  }
+
+ private:
+  const Job& job_;
+  int slice_;
+  double all_ = 0, longest_ = 0;
+};
+
+// Products take the head dim 32 columns at a time.
+constexpr int padded(int dim) { return round_up(dim, 32); }
+
+}  // namespace cute_attn::fp64

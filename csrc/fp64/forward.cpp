@@ -1,0 +1,23 @@
+#include "fp64/forward.h"
+
+#include "fp64/cost.h"
+#include "passes/forward_setup.h"
+
+namespace cute_attn::fp64 {
+
+bool ForwardConfig::serves(const Job& job) const { return suits(job); }
+
+double ForwardConfig::cost(const Job& job) const {
+  const Problem& problem = job.problem;
+  const auto work = WorkEstimate::decoding(problem, queries, keys, job.resident_blocks());
+  WalkCost walks(job, slice);
+  walks.add(work, padded(problem.dim), padded(problem.dim_v));
+  return walks.time() + cost::combine(problem, work.gqa.splits);
+}
+
+Summary ForwardConfig::launches(const Job& job, Plan& plan) const {
+  return passes::plan_block_per_tile(
+      job, plan, WorkEstimate::decoding(job.problem, queries, keys, job.resident_blocks()));
+}
+
+}  // namespace cute_attn::fp64

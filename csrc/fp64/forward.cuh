@@ -1,0 +1,100 @@
+// Forward in fp32, on fp64 tensor cores: for decoding, and for other calls that are short or small.
+//
+// A block is one warp. It owns 16 queries and one split of the keys.
+#pragma once
+
+#include "attention/dropout.cuh"
+#include "attention/score.cuh"
+#include "attention/tile_softmax.cuh"
+#include "fp64/forward.h"
+#include "fp64/gemm.cuh"
+#include "schedule/decode_epilogue.cuh"
+
+namespace cute_attn::fp64 {
+
+// This does the work of OnlineSoftmax to fp32's precision.
+class PreciseSoftmax {
+ public:
+  CUTE_DEVICE PreciseSoftmax(float scale, TileSum sink)
+      : scale_(scale), references_{sink, sink}, totals_{sink.sum, sink.sum} {}
+
+  template <class Scores, class Output>
+  CUTE_DEVICE void update(const Scores& scores, Output& output) {
+    const auto weights = weigh_tile<float>(scores, scale_);
+    float factors[2];
+    CUTE_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const TileSum tile = sum_of_row(weights, r);
+      const TileSum earlier = references_[r];
+      references_[r] = higher(earlier, tile);
+      const float carried = factor_between(earlier, references_[r]);
+      if (any_lane(carried != 1)) output.scale_row(r, carried);
+      factors[r] = factor_between(tile, references_[r]);
+      totals_[r] = totals_[r] * carried + tile.sum * factors[r];
+    }
+    scores.scale_rows(factors);
+  }
+
+  template <class Output>
+  CUTE_DEVICE void normalize(Output& output, float gain) const {
+    CUTE_UNROLL
+    for (int r = 0; r < 2; ++r) output.scale_row(r, totals_[r] == 0 ? 0 : gain / totals_[r]);
+  }
+
+  template <class Output>
+  CUTE_DEVICE void store_lse(SplitLse* lse, const Output& output, int rows) const {
+    CUTE_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      if (lane_index() % kQuad == 0 && output.row(r) < rows) {
+        lse[output.row(r)] = lse_of(references_[r], totals_[r]);
+      }
+    }
+  }
+
+ private:
+  float scale_;
+  TileSum references_[2];
+  double totals_[2];
+};
+
+template <class, ForwardConfig kConfig, bool kGeneral>
+CUTE_DEVICE void forward(const QueryTileParams& params, char*) {
+  constexpr int kQueries = kTileRows, kKeys = kTileColumns;
+  const Problem& problem = params.problem;
+  const QueryTile<kConfig, kGeneral> tile(params, params.schedule.at(blockIdx.x));
+  const ScoreRule<float, kGeneral, false> rule(problem, tile.sequence.band,
+                                               tile.queries({0, kQueries}), kKeys);
+  const RowsByLane q = rows_by_lane(params.q, tile.sequence.batch, tile.head, tile.first_query,
+                                    problem.queries, kQueries, problem.dim);
+
+  // An output that is wider than the registers hold takes several walks.
+  CUTE_NO_UNROLL
+  for (int first = 0; first < problem.dim_v; first += kConfig.slice) {
+    OutputTile<kConfig.slice> output{first};
+    PreciseSoftmax softmax(rule.softmax_scale(problem), tile.has_sink(problem)
+                                                            ? sink_as_tile(problem.sinks[tile.head])
+                                                            : TileSum{});
+    for (Visit visit = tile.walk.first(); tile.walk.has(visit);
+         visit = tile.walk.before(visit.tile)) {
+      const TileCoord coord = tile.coord(visit);
+      auto rows = [&](const Operand& operand, int dim) {
+        return RowsByLane{
+            tile.template key_row<float>(problem, operand, coord.first_key + lane_index()),
+            tile.sequence.band.columns - coord.first_key, dim};
+      };
+      const RowsByLane k = rows(params.k, problem.dim), v = rows(params.v, problem.dim_v);
+      k.prefetch<kConfig.slice>(0), v.prefetch<kConfig.slice>(first);
+      ScoreTile tSrS;
+      const Matrix scores = as_matrix<kQueries, 16>(tSrS, 0, 0);
+      multiply_rows(scores, q, k);
+      rule.apply(scores, coord);
+      softmax.update(scores, output);
+      drop_weights(scores, problem.dropout, coord);
+      add_rows(output, scores, q.rows, v);
+    }
+    softmax.normalize(output, problem.dropout.gain);
+    decode_epilogue<float>(params, tile, softmax, output);
+  }
+}
+
+}  // namespace cute_attn::fp64

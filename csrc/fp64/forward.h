@@ -1,0 +1,30 @@
+// The config and the parameters of forward.cuh.
+#pragma once
+
+#include "fp64/tile.h"
+#include "schedule/query_tile.h"
+
+namespace cute_attn::fp64 {
+
+struct ForwardConfig {
+  using Params = QueryTileParams;
+  static constexpr int queries = kTileRows, keys = kTileColumns;
+  static constexpr bool decodes = true, packed = false;
+
+  int dim;
+  int slice = dim;  // One walk computes so many columns of the output.
+  int blocks_per_sm;
+
+  constexpr KernelSpec spec() const {
+    KernelSpec spec = warp_spec(Pass::forward, dim, queries, blocks_per_sm);
+    spec.hopeless_width = 4;
+    return spec;
+  }
+
+  bool serves(const Job& job) const;
+  double cost(const Job& job) const;
+  Summary launches(const Job& job, Plan& plan) const;
+  Features features() const { return {{"decodes"}}; }
+};
+
+}  // namespace cute_attn::fp64

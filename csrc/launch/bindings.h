@@ -1,0 +1,69 @@
+// The addresses of one run of a plan, from which each launch makes its parameters.
+#pragma once
+
+#include "attention/call.h"
+#include "launch/executor.h"
+#include "launch/scratch.h"
+
+namespace cute_attn {
+
+// A forward leaves the gradients null.
+struct Tensors : BackwardCall {
+  void* grad_mask;  // If the plan has `mask_partials`, it points to those.
+};
+
+class Bindings {
+  char* const scratch_;
+
+ public:
+  // This is what the caller passed. Packed operands are (1, heads, tokens, dim) here.
+  const Tensors& given;
+  // This is what kernels see: with the mask's summary, safe offsets, and ragged views if packed.
+  Tensors call;
+  Executor& executor;
+
+  Bindings(const Tensors& tensors, void* scratch, const ProblemScratch& derived, Executor& executor)
+      : scratch_(static_cast<char*>(scratch)), given(tensors), call(tensors), executor(executor) {
+    const Bindings& bind = *this;
+    Problem& problem = call.problem;
+    problem.mask.bits = bind(derived.mask_bits);
+    problem.mask.cells = bind(derived.mask_cells);
+    if (!problem.is_packed()) return;
+    problem.query_lengths.starts = bind(derived.query_starts);
+    problem.key_lengths.starts = bind(derived.key_starts);
+    auto make_ragged = [](Dtype dtype, auto&... operands) {
+      ((operands = Lengths::ragged_view(operands, bytes_of(dtype))), ...);
+    };
+    make_ragged(problem.dtypes.query, call.q, call.grad_q);
+    make_ragged(problem.dtypes.key_value, call.k, call.v, call.grad_k, call.grad_v);
+    make_ragged(problem.dtypes.output, call.out, call.grad_out);
+  }
+
+  template <class Value>
+  Value* operator()(Scratch<Value> array) const {
+    return array ? reinterpret_cast<Value*>(scratch_ + array.offset) : nullptr;
+  }
+
+  Schedule operator()(const PlannedSchedule& planned) const {
+    Schedule schedule = planned.layout;
+    schedule.tile_counter = (*this)(planned.tile_counter);
+    schedule.packed_tiles = (*this)(planned.packed_tiles);
+    return schedule;
+  }
+
+  SkipList operator()(const PlannedSkipList& planned) const {
+    SkipList skip_list = planned.layout;
+    skip_list.data = (*this)(planned.data);
+    return skip_list;
+  }
+
+  Workspace operator()(const PlannedWorkspace& planned) const {
+    Workspace workspace = planned.layout;
+    workspace.grad_q = (*this)(planned.grad_q);
+    workspace.stats = (*this)(planned.stats);
+    workspace.semaphores = (*this)(planned.semaphores);
+    return workspace;
+  }
+};
+
+}  // namespace cute_attn

@@ -1,0 +1,56 @@
+// What a kernel's config gives the planner. Beside its tunable fields, each config has:
+//
+//   Params                the kernel's one argument
+//   spec()                a KernelSpec
+//   serves(job)           whether it computes this job, given that the spec allows it
+//   cost(job)             the estimated time, by the rules of cost.h
+//   launches(job, plan)   adds its scratch and its launches to the plan
+//   features()            the names under which tests and `info` list its modes
+//
+// The functions that take a job are defined in a .cpp, so that editing one compiles no device code.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+namespace cute_attn {
+
+struct Job;
+struct Plan;
+
+enum class Pass { forward, backward, mask_gradient };
+
+// sm80 stands for the kernels on mma.sync, which run on every card. sm90 needs wgmma and TMA.
+enum class Family { sm80 = 80, sm90 = 90 };
+
+// fp16 and bf16 are multiplied as they are. fp32 is split into two fp16 parts, or widened to fp64.
+enum class Arithmetic { half, split, fp64 };
+
+struct KernelSpec {
+  Pass pass;
+  Family family;
+  Arithmetic arithmetic = Arithmetic::half;
+  int dim, dim_v;     // These are the largest head dims that it serves.
+  int queries, keys;  // This is the size of a tile of scores.
+  int threads;
+  int shared_bytes;
+  int blocks_per_sm = 1;  // It caps the registers, so that this many fit.
+  // It cannot beat a variant of its family that is this many times narrower. The planner then saves
+  // the time of an estimate.
+  int hopeless_width = 2;
+};
+
+// What `explain` reports of a kernel's launches.
+struct Summary {
+  int64_t blocks = 0;
+  int splits = 1;             // This counts splits of the keys, or chunks of the scores.
+  int pre_post_distance = 0;  // See PrePost.
+};
+
+struct Feature {
+  std::string_view name;
+  bool is_on = true;
+};
+using Features = std::vector<Feature>;
+
+}  // namespace cute_attn

@@ -1,0 +1,65 @@
+// A plan: the launches of one call, in order, and the scratch memory that they use.
+//
+// A plan holds no address. A launch keeps sizes and scratch offsets, and makes its parameters from
+// the Bindings when the plan runs. All that can refuse a call is therefore over before any launch.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "launch/bindings.h"
+#include "launch/kernel.h"
+
+namespace cute_attn {
+
+struct Launch {
+  Kernel kernel;
+  int64_t blocks;
+  std::function<void(const Launch&, const Bindings&)> submit;
+};
+
+struct Clear {
+  std::function<void*(const Bindings&)> address;
+  int64_t bytes;
+};
+
+// The kernel writes fp32 partial sums of the mask's gradient, which the caller adds up. They are
+// (splits, batch, heads, rows, columns); see MaskGradient.
+struct MaskPartials {
+  int splits, rows, columns;
+};
+
+struct Plan {
+  Arena scratch;
+  ProblemScratch derived;
+  std::vector<Clear> clears;  // These come before all launches.
+  std::vector<Launch> launches;
+  Summary summary;
+
+  // A backward leaves its statistics here for the kernel of the mask's gradient. They are complete
+  // after the first `setup_launches`.
+  PlannedWorkspace workspace;
+  size_t setup_launches = 0;
+  std::optional<MaskPartials> mask_partials;
+  Summary mask_summary;
+
+  // make_params(bindings) returns the kernel's argument. It must capture by value.
+  template <class MakeParams>
+  void launch(const Kernel& kernel, int64_t blocks, MakeParams make_params) {
+    auto submit = [make_params = std::move(make_params)](const Launch& launch,
+                                                         const Bindings& bind) {
+      const auto params = make_params(bind);
+      bind.executor.launch(launch.kernel, launch.blocks, &params, sizeof(params));
+    };
+    launches.push_back({kernel, blocks, std::move(submit)});
+  }
+
+  // `tensors` holds the problem that was planned, and `memory` has scratch.bytes().
+  void run(const Tensors& tensors, void* memory, Executor& executor) const {
+    const Bindings bind(tensors, memory, derived, executor);
+    for (const Clear& clear : clears) executor.clear(clear.address(bind), clear.bytes);
+    for (const Launch& launch : launches) launch.submit(launch, bind);
+  }
+};
+
+}  // namespace cute_attn

@@ -1,0 +1,127 @@
+// How many work tiles a kernel has, and how many steps they take.
+#pragma once
+
+#include <algorithm>
+
+#include "schedule/gqa_packing.h"
+#include "schedule/schedule.h"
+
+namespace cute_attn {
+
+class WorkEstimate {
+ public:
+  Band band;  // A work tile has `height` of its rows, and a step `width` of its columns.
+  int height, width;
+  int batch, heads, per_head;
+  GqaPacking gqa = {};
+  double steps;       // This is the mean over the work tiles.
+  double unevenness;  // This is the length of the longest work tile over that of the mean one.
+
+  // A work tile is a tile of queries of one head.
+  static WorkEstimate by_queries(const Problem& problem, int tile_queries, int tile_keys) {
+    return {problem, false, problem.heads, tile_queries, tile_keys};
+  }
+
+  // A work tile is a tile of keys, and walks the queries of its whole GQA group.
+  static WorkEstimate by_keys(const Problem& problem, int tile_queries, int tile_keys) {
+    WorkEstimate work(problem, true, problem.kv_heads(), tile_keys, tile_queries);
+    work.steps *= problem.group;
+    return work;
+  }
+
+  // A work tile is a GQA-packed tile of queries, and one split of the keys.
+  static WorkEstimate decoding(const Problem& problem, int tile_queries, int tile_keys,
+                               int resident_blocks) {
+    const GqaPacking gqa = GqaPacking::make(problem, tile_queries);
+    WorkEstimate work(problem, false, problem.kv_heads() * gqa.packs, gqa.rows, tile_keys);
+    work.gqa = gqa;
+    work.split_keys(resident_blocks);
+    return work;
+  }
+
+  // Makes one work tile of all those of a head.
+  WorkEstimate whole_heads() const {
+    WorkEstimate work = *this;
+    work.steps *= per_head, work.per_head = 1, work.unevenness = 1;
+    return work;
+  }
+
+  int count() const { return batch * heads * per_head; }
+
+  // Returns how long so many work tiles take, in mean ones. Uneven ones even out, whereas equal
+  // ones come in whole waves.
+  double waves(int work_tiles, int blocks) const {
+    return unevenness > 1.1 ? std::max(double(work_tiles) / blocks, unevenness)
+                            : ceil_div(work_tiles, blocks);
+  }
+
+  // Returns whether the work tiles may differ in length, which only the device may know.
+  bool may_differ(const Problem& problem, bool skips_tiles) const {
+    return band.is_uneven() || skips_tiles || problem.is_packed();
+  }
+
+  // The schedule's tail is sized for `tail_blocks` in flight.
+  Schedule schedule(const Problem& problem, bool skips_tiles, int tail_blocks) const {
+    // Under a causal mask the last queries see most keys, and the first keys are seen most.
+    Schedule schedule = Schedule::make(batch, heads, per_head, may_differ(problem, skips_tiles),
+                                       /*last_tile_first=*/!rows_are_keys_, tail_blocks);
+    // Heads that lie side by side are better read together, unless the bias is the larger part.
+    const Mask& mask = problem.mask;
+    schedule.batch_inside = skips_tiles && mask.heads > mask.batches && mask.query_stride;
+    return schedule;
+  }
+
+ private:
+  WorkEstimate(const Problem& problem, bool rows_are_keys, int heads, int height, int width)
+      : band(rows_are_keys ? problem.longest_band().transposed() : problem.longest_band()),
+        height(height),
+        width(width),
+        batch(problem.batch),
+        heads(heads),
+        per_head(ceil_div(band.rows, height)),
+        rows_are_keys_(rows_are_keys) {
+    sample_steps();
+    if (problem.is_packed()) {
+      // The lengths are unknown here, but each wastes less than a tile.
+      const int tokens = (rows_are_keys ? problem.key_lengths : problem.query_lengths).tokens;
+      per_head = std::min(int64_t{batch} * per_head, int64_t{tokens / height + batch});
+      batch = 1;
+    }
+  }
+
+  void sample_steps() {
+    const int samples = band.is_uneven() ? min(per_head, 16) : 1;
+    auto steps_of = [&](int tile) {
+      return band.tiles_seen_by(tile_range(tile, height), width).size();
+    };
+    int total = 0, most = steps_of(0);
+    for (int i = 0; i < samples; ++i) {
+      const int own = steps_of((2 * i + 1) * int64_t{per_head} / (2 * samples));
+      total += own, most = max(most, own);
+    }
+    steps = double(total) / samples;
+    unevenness = (most + 1) / (steps + 1);
+  }
+
+  // Split-KV takes as many splits as fill a few whole waves, if that pays for combining them.
+  void split_keys(int resident_blocks) {
+    constexpr int kMostWaves = 4, kStepsToCombine = 2;
+    const int tiles = steps + 0.5;
+    auto cost = [&](int splits) {
+      return int64_t{ceil_div(count() * splits, resident_blocks)} * (ceil_div(tiles, splits) + 1) +
+             (splits > 1 ? kStepsToCombine : 0);
+    };
+    int best = 1;
+    for (int waves = 1; waves <= kMostWaves; ++waves) {
+      const int splits = min(waves * resident_blocks / count(), tiles / 2);
+      if (splits > best && cost(splits) < 0.9 * cost(best)) best = splits;
+    }
+    gqa.splits = best;
+    per_head *= best;
+    steps /= best;
+  }
+
+  bool rows_are_keys_;
+};
+
+}  // namespace cute_attn

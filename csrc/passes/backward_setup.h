@@ -1,0 +1,52 @@
+// Plans what surrounds a backward: its workspace, and the passes before and after it.
+//
+// A kernel constructs this, sets the schedule, and plans its launches between `preprocess` and
+// `postprocess`.
+#pragma once
+
+#include "launch/variant.h"
+#include "launch/work_estimate.h"
+#include "passes/pre_post.h"
+#include "passes/summarize.h"
+
+namespace cute_attn::passes {
+
+struct BackwardNeeds {
+  // This is Workspace::run if the kernel adds dQ to accumulators, and 0 if it stores dQ itself.
+  int grad_q_run = 0;
+  // It also walks the keys of a tile of queries, as every deterministic kernel may.
+  bool walks_keys = false;
+};
+
+class BackwardSetup {
+ public:
+  PlannedWorkspace workspace;
+  SkipLists skip_lists;
+  PrePost pre_post;  // A persistent kernel may fuse it.
+  std::optional<PlannedSchedule> schedule;
+
+  // Allocates the workspace, and plans the passes over the mask.
+  BackwardSetup(const Job& job, Plan& plan, BackwardNeeds needs);
+
+  // Sets the schedule of a kernel that computes dQ beside dK and dV.
+  void schedule_key_tiles(const Job& job, const WorkEstimate& work);
+
+  // It clears `tile_counters` consecutive counters, of which the schedule gets the first.
+  void preprocess(const Job& job, Plan& plan, int tile_counters = 0);
+  void postprocess(const Job& job, Plan& plan) const;
+
+  KeyTileParams params(const Bindings& bind) const;
+  PrePost bound_pre_post(const Bindings& bind) const;
+
+ private:
+  void plan_pass(std::string_view name, const Job& job, Plan& plan) const;
+
+  Scratch<int> counters_, finished_, tile_ends_;
+  int counter_count_ = 0;
+};
+
+// Plans a whole kernel for the gradient of an additive mask, whose parameters are
+// MaskGradientParams.
+Summary plan_mask_gradient(const Job& job, Plan& plan);
+
+}  // namespace cute_attn::passes

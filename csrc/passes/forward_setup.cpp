@@ -1,0 +1,62 @@
+#include "passes/forward_setup.h"
+
+#include "passes/combine.h"
+#include "passes/image.h"
+#include "passes/pack.h"
+#include "passes/summarize.h"
+
+namespace cute_attn::passes {
+
+ForwardSetup::ForwardSetup(const Job& job, Plan& plan, const WorkEstimate& work, bool is_persistent)
+    : gqa_(work.gqa) {
+  const Problem& problem = job.problem;
+  if (gqa_.splits > 1) {
+    partial_out_ =
+        plan.scratch.allocate<float>(gqa_.splits * problem.query_count() * problem.dim_v);
+    partial_lse_ = plan.scratch.allocate<SplitLse>(gqa_.splits * problem.query_count());
+  }
+
+  // GQA-packed heads walk together, so they can skip tiles only where they have one mask.
+  const SkipLists lists =
+      plan_mask(job, plan, {.keys = gqa_.heads == 1 || problem.mask.heads <= 1});
+  skip_list_ = lists.keys;
+  schedule_.layout = work.schedule(problem, lists.any(), job.resident_blocks());
+  const int work_tiles = schedule_.layout.size();
+  blocks_ = is_persistent ? min(work_tiles, job.resident_blocks()) : work_tiles;
+
+  // Equal work tiles are dealt out in advance, which saves clearing a counter.
+  if (blocks_ < work_tiles && (work.may_differ(problem, lists.any()) || problem.is_cached())) {
+    const auto counter = schedule_.tile_counter = plan.scratch.allocate<int>(1);
+    if (!problem.is_packed()) {
+      plan.clears.push_back(
+          {[counter](const Bindings& bind) { return bind(counter); }, sizeof(int)});
+    }
+  }
+  plan_pack(job, plan, &schedule_);
+}
+
+QueryTileParams ForwardSetup::params(const Bindings& bind) const {
+  return {
+      bind.call, bind(schedule_), bind(skip_list_), gqa_, {bind(partial_out_), bind(partial_lse_)}};
+}
+
+Summary ForwardSetup::finish(const Job& job, Plan& plan) const {
+  const Problem& problem = job.problem;
+  if (gqa_.splits > 1) {
+    plan.launch(pass_kernel("combine", name_of(problem.dtypes.output), 32 * kCombineRows),
+                ceil_div(problem.query_count(), kCombineRows), [*this](const Bindings& bind) {
+                  return CombineParams{
+                      bind.call, {bind(partial_out_), bind(partial_lse_)}, gqa_.splits};
+                });
+  }
+  return {blocks_, gqa_.splits};
+}
+
+Summary plan_block_per_tile(const Job& job, Plan& plan, const WorkEstimate& work) {
+  const ForwardSetup setup(job, plan, work, /*is_persistent=*/false);
+  plan.launch(job.kernel(), setup.blocks(),
+              [setup](const Bindings& bind) { return setup.params(bind); });
+  return setup.finish(job, plan);
+}
+
+}  // namespace cute_attn::passes

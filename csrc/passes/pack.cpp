@@ -1,0 +1,64 @@
+#include "passes/pack.h"
+
+#include <bit>
+#include <cmath>
+
+#include "launch/variant.h"
+#include "passes/image.h"
+
+namespace cute_attn::passes {
+namespace {
+
+void list_results(const Tensors& given, PackParams& params) {
+  const Problem& problem = given.problem;
+  auto result = [&](const Operand& operand, Dtype dtype, bool of_keys, int dim) {
+    const int per_word = sizeof(uint64_t) / bytes_of(dtype);
+    return PackParams::Result{
+        {operand.data, 0, operand.head_stride / per_word, operand.row_stride / per_word},
+        of_keys,
+        of_keys ? problem.kv_heads() : int{problem.heads},
+        dim / per_word};
+  };
+  if (params.pass.by_keys) {
+    params.results[0] = result(given.grad_q, problem.dtypes.query, false, problem.dim);
+    params.results[1] = result(given.grad_k, problem.dtypes.key_value, true, problem.dim);
+    params.results[2] = result(given.grad_v, problem.dtypes.key_value, true, problem.dim_v);
+  } else {
+    params.results[0] = result(given.out, problem.dtypes.output, false, problem.dim_v);
+    params.results[1] = {.operand = {given.lse, 0, problem.query_lengths.tokens, 1},
+                         .of_keys = false,
+                         .heads = problem.heads,
+                         .words = 1,
+                         .filling = std::bit_cast<uint64_t>(SplitLse{0, -INFINITY})};
+  }
+}
+
+}  // namespace
+
+Scratch<int> plan_pack(const Job& job, Plan& plan, PlannedSchedule* schedule) {
+  constexpr int kClearingBlocks = 64;
+  const Problem& problem = job.problem;
+  if (!problem.is_packed()) return {};
+  plan.derived.query_starts = plan.scratch.allocate<int>(problem.batch + 1);
+  plan.derived.key_starts = plan.scratch.allocate<int>(problem.batch + 1);
+  const auto tile_ends = plan.scratch.allocate<int>(problem.batch);
+  if (schedule)
+    schedule->packed_tiles = plan.scratch.allocate<PackedTile>(2 * schedule->layout.tiles);
+
+  const PlannedSchedule listed = schedule ? *schedule : PlannedSchedule{};
+  const bool by_keys = job.variant.pass == Pass::backward;
+  const int height = by_keys ? job.variant.keys : job.variant.queries;
+  plan.launch(pass_kernel("pack", "sequences", kPackThreads), 1 + kClearingBlocks,
+              [=](const Bindings& bind) {
+                const Problem& given = bind.given.problem;
+                PackParams params{.pass = {bind.call.problem, bind(listed), by_keys},
+                                  .offsets = {given.query_lengths.starts, given.key_lengths.starts},
+                                  .height = height,
+                                  .tile_ends = bind(tile_ends)};
+                list_results(bind.given, params);
+                return params;
+              });
+  return tile_ends;
+}
+
+}  // namespace cute_attn::passes

@@ -1,0 +1,36 @@
+// The parameters and the launches of summarize.cuh and skip_list.cuh.
+#pragma once
+
+#include "launch/kernel.h"
+#include "launch/scratch.h"
+
+namespace cute_attn::passes {
+
+constexpr int kMaskThreads = 128;
+constexpr int kCellsPerWarp = 8;
+
+CUTE_ATTN_HOST_DEVICE constexpr int64_t summary_warps(const Mask& mask) {
+  return mask.planes() * mask.cell_rows * ceil_div(mask.cell_columns, kCellsPerWarp);
+}
+
+struct SkipListParams {
+  Mask mask;
+  SkipList skip_list;
+};
+
+// Which ways a kernel walks: over the queries of a tile of keys, or over the keys of a tile of
+// queries.
+struct Walks {
+  bool queries = false, keys = false;
+};
+
+struct SkipLists {
+  PlannedSkipList queries, keys;
+
+  bool any() const { return queries.data || keys.data; }
+};
+
+// Plans the mask's summary if it is needed, and a skip list for each walk that has tiles to skip.
+SkipLists plan_mask(const Job& job, Plan& plan, Walks walks);
+
+}  // namespace cute_attn::passes

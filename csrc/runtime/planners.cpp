@@ -1,0 +1,46 @@
+#include "runtime/planners.h"
+
+#include <regex>
+
+#include "plan/variants.h"
+#include "runtime/device.h"
+#include "runtime/images.h"
+
+namespace cute_attn {
+namespace {
+
+template <class Condition>
+std::vector<const Variant*> those_of(std::span<const Variant* const> variants, Condition holds) {
+  std::vector<const Variant*> found;
+  std::ranges::copy_if(variants, std::back_inserter(found), holds);
+  return found;
+}
+
+std::vector<const Variant*>& allowed_variants() {
+  static std::vector<const Variant*> allowed(compiled_variants().begin(),
+                                             compiled_variants().end());
+  return allowed;
+}
+
+int64_t scratch_limit = kScratchLimit;
+
+}  // namespace
+
+std::span<const Variant* const> compiled_variants() {
+  static const auto compiled =
+      those_of(all_variants(), [](const Variant* variant) { return find_image(variant->name); });
+  return compiled;
+}
+
+Planner planner_for(int device) { return {card_of(device), allowed_variants(), scratch_limit}; }
+
+void restrict_planners(const std::string& pattern, int shared_bytes, int64_t scratch_bytes) {
+  const std::regex expression(pattern);
+  allowed_variants() = those_of(compiled_variants(), [&](const Variant* variant) {
+    return std::regex_search(variant->name.begin(), variant->name.end(), expression) &&
+           (shared_bytes == 0 || variant->shared_bytes <= shared_bytes);
+  });
+  scratch_limit = scratch_bytes ? scratch_bytes : kScratchLimit;
+}
+
+}  // namespace cute_attn

@@ -1,0 +1,36 @@
+#include "sm80/forward.h"
+
+#include "launch/cost.h"
+#include "passes/forward_setup.h"
+
+namespace cute_attn::sm80 {
+namespace {
+
+WorkEstimate work_of(const ForwardConfig& config, const Job& job) {
+  return config.decodes ? WorkEstimate::decoding(job.problem, config.queries, config.keys,
+                                                 job.resident_blocks())
+                        : WorkEstimate::by_queries(job.problem, config.queries, config.keys);
+}
+
+}  // namespace
+
+bool ForwardConfig::serves(const Job& job) const {
+  const Problem& problem = job.problem;
+  if ((problem.sinks || problem.is_packed()) && !job.variant.general) return false;
+  return decodes ? !problem.is_packed() : !problem.is_cached();
+}
+
+double ForwardConfig::cost(const Job& job) const {
+  const WorkEstimate work = work_of(*this, job);
+  const double overhead =
+      decodes ? cost::decode_overhead(job, work) : cost::forward_overhead(job.problem, work);
+  const double mean =
+      cost::work_tile(job.variant, work, overhead, cost::kForwardProducts, dim + dim_v);
+  return cost::all_work_tiles(job, work, mean) + cost::combine(job.problem, work.gqa.splits);
+}
+
+Summary ForwardConfig::launches(const Job& job, Plan& plan) const {
+  return passes::plan_block_per_tile(job, plan, work_of(*this, job));
+}
+
+}  // namespace cute_attn::sm80

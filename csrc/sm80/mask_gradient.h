@@ -1,0 +1,39 @@
+// The config and the parameters of mask_gradient.cuh.
+#pragma once
+
+#include "launch/kernel.h"
+#include "schedule/mask_gradient.h"
+
+namespace cute_attn::sm80 {
+
+struct MaskGradientConfig {
+  using Params = MaskGradientParams;
+  static constexpr int kAnyDim = 1 << 16;
+
+  int queries, keys;
+  int slice;  // A stage holds so many columns of the head dim.
+  int stages;
+  int warps, query_warps;
+  int blocks_per_sm = 1;
+
+  constexpr KernelSpec spec() const {
+    const int stage_bytes =
+        (queries + keys) * slice * kHalfBytes + queries * kStatsPerQuery * int{sizeof(float)};
+    return {.pass = Pass::mask_gradient,
+            .family = Family::sm80,
+            .dim = kAnyDim,
+            .dim_v = kAnyDim,
+            .queries = queries,
+            .keys = keys,
+            .threads = 32 * warps,
+            .shared_bytes = stages * stage_bytes,
+            .blocks_per_sm = blocks_per_sm};
+  }
+
+  bool serves(const Job& job) const;
+  double cost(const Job& job) const;
+  Summary launches(const Job& job, Plan& plan) const;
+  Features features() const { return {}; }
+};
+
+}  // namespace cute_attn::sm80

@@ -1,0 +1,83 @@
+#include "sm90/backward.h"
+
+#include "sm90/backward_setup.h"
+#include "sm90/cost.h"
+#include "sm90/tensor_maps.h"
+
+namespace cute_attn::sm90 {
+namespace {
+
+WorkEstimate work_of(const BackwardConfig& config, const Problem& problem) {
+  const auto work = WorkEstimate::by_keys(problem, config.queries, config.keys);
+  return config.whole_heads ? work.whole_heads() : work;
+}
+
+// Such a variant writes only the rows of dQ that see a key. And over several tiles of keys, each
+// block needs scratch for the dQ of a whole GQA group.
+bool suits_whole_heads(const Problem& problem) {
+  constexpr int kMostQueries = 1024;
+  const Band band = problem.longest_band();
+  return !band.seen_by({0, 1}).empty() && !band.seen_by({band.rows - 1, band.rows}).empty() &&
+         (problem.keys <= BackwardConfig::keys ||
+          int64_t{problem.group} * problem.queries <= kMostQueries);
+}
+
+// Blocks that take whole heads meet Q, dO and their sums of dQ again at each later tile of keys,
+// which is cheap only while all of those fit L2.
+double cost_of_carrying(const BackwardConfig& config, const Job& job, const WorkEstimate& work) {
+  constexpr double kUsableL2 = 24e6;
+  constexpr double kBytesHeld = 8, kBytesFound = 1,
+                   kBytesMissed = 12;  // These are for one element.
+  const double first_steps =
+      double(job.problem.group) * ceil_div(job.problem.queries, config.queries);
+  const int tile = config.queries * config.dim;
+  const double held = min(work.count(), job.card.sms) * first_steps * tile * kBytesHeld;
+  const double bytes = kBytesFound + kBytesMissed * std::max(1 - kUsableL2 / held, 0.0);
+  return max(work.count(), job.card.sms) * (work.steps - first_steps) * tile * bytes /
+         cost::kBytesPerMicrosecond;
+}
+
+}  // namespace
+
+bool BackwardConfig::serves(const Job& job) const {
+  const Problem& problem = job.problem;
+  if (whole_heads) return problem.is_dense() && suits_whole_heads(problem);
+  return job.variant.general || (!problem.deterministic && (packed || !problem.is_packed()));
+}
+
+double BackwardConfig::cost(const Job& job) const {
+  const WorkEstimate work = work_of(*this, job.problem);
+  const double overhead =
+      cost::backward_overhead(whole_heads ? ceil_div(job.problem.keys, keys) : 1);
+  const double mean =
+      cost::work_tile(job.variant, work, overhead, cost::kBackwardProducts, dim + dim_v);
+  const double busy = cost::all_work_tiles(job, work, mean) + kTimeToSetUpTma;
+  if (!whole_heads) return cost::accumulating_backward(job, busy);
+  return cost::storing_backward(job.problem, busy) + cost_of_carrying(*this, job, work);
+}
+
+Summary BackwardConfig::launches(const Job& job, Plan& plan) const {
+  const Problem& problem = job.problem;
+  const WorkEstimate work = work_of(*this, problem);
+  Scratch<float> carried;
+  if (whole_heads && problem.keys > keys) {
+    const int64_t rows = problem.group * round_up(problem.queries, queries);
+    carried = plan.scratch.allocate<float>(min(work.count(), job.resident_blocks()) * rows * dim);
+  }
+
+  passes::BackwardSetup setup(job, plan, {.grad_q_run = whole_heads ? 0 : kGradQRun});
+  const bool may_fuse = can_fuse_pre_post() && packed == problem.is_packed();
+  const int blocks = plan_persistent_backward(job, plan, setup, work, may_fuse);
+  plan.launch(job.kernel(), blocks, [config = *this, setup, carried](const Bindings& bind) {
+    const Tensors& call = bind.call;
+    const Extents extents(call.problem, config.dim, config.dim_v);
+    return Params{load_params(config.spec(), setup, bind),
+                  config.whole_heads ? extents.q.map(bind, call.grad_q, kWarpRows) : TensorMap{},
+                  extents.k.map(bind, call.grad_k, kWarpRows),
+                  extents.v.map(bind, call.grad_v, kWarpRows), bind(carried)};
+  });
+  setup.postprocess(job, plan);
+  return {.blocks = blocks, .pre_post_distance = setup.pre_post.distance};
+}
+
+}  // namespace cute_attn::sm90

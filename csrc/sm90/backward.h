@@ -1,0 +1,56 @@
+// The config and the parameters of backward.cuh.
+#pragma once
+
+#include "launch/kernel.h"
+#include "sm90/backward_loads.h"
+
+namespace cute_attn::sm90 {
+
+struct BackwardParams : BackwardLoadParams {
+  TensorMap grad_q_map, grad_k_map, grad_v_map;
+  float* carried;  // The sums of CarriedGradQ are (block, head of the group, workspace tile).
+};
+
+// Each of two consumer warpgroups owns 64 keys.
+struct BackwardConfig {
+  using Params = BackwardParams;
+  static constexpr int keys = 2 * kWarpgroupRows;
+  static constexpr int queries = kWarpgroupRows;
+  static constexpr bool grad_out_with_q = true;  // One barrier serves both.
+
+  int dim, dim_v = dim;
+  int stages = 2;     // Q and dO have so many buffers each.
+  int kv_stages = 1;  // With two, the next tile of keys arrives while this one is in use.
+  bool kv_in_registers = false;
+  bool mask_in_shared = false;  // A tile of an additive mask travels with Q.
+  int dq_warps = 0;             // It is 4 if a third warpgroup computes dQ.
+  bool packed = false;  // It takes packed sequences as a plain variant, and fuses their PrePost.
+  bool whole_heads = false;  // A block takes all of a head's tiles of keys, and stores dQ itself.
+
+  constexpr int grad_out_stages() const { return stages; }
+  constexpr bool can_fuse_pre_post() const { return !whole_heads; }
+
+  constexpr KernelSpec spec() const {
+    const int elements = (kv_stages * keys + stages * queries) * (dim + dim_v) +
+                         (2 + (mask_in_shared ? stages : 0)) * keys * queries;
+    const int floats = (keys + dq_warps * kWarpRows) * dim + stages * queries * kStatsPerQuery;
+    return {.pass = Pass::backward,
+            .family = Family::sm90,
+            .dim = dim,
+            .dim_v = dim_v,
+            .queries = queries,
+            .keys = keys,
+            .threads = 3 * kWarpgroupThreads + 32 * dq_warps,
+            .shared_bytes = elements * kHalfBytes + floats * int{sizeof(float)} + kBarrierBytes};
+  }
+
+  bool serves(const Job& job) const;
+  double cost(const Job& job) const;
+  Summary launches(const Job& job, Plan& plan) const;
+  Features features() const {
+    return {
+        {"packed", packed}, {"whole_heads", whole_heads}, {"fuses_pre_post", can_fuse_pre_post()}};
+  }
+};
+
+}  // namespace cute_attn::sm90

@@ -1,0 +1,17 @@
+// The parameters of backward_loads.cuh, with which those of every wgmma backward start.
+#pragma once
+
+#include "schedule/backward_params.h"
+#include "schedule/pre_post.h"
+#include "sm90/hardware.h"
+
+namespace cute_attn::sm90 {
+
+constexpr int kBackwardConsumerWarps = 8;
+
+struct BackwardLoadParams : KeyTileParams {
+  PrePost pre_post;
+  TensorMap q_map, k_map, v_map, out_map, grad_out_map, mask_map;
+};
+
+}  // namespace cute_attn::sm90

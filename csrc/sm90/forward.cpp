@@ -1,0 +1,65 @@
+#include "sm90/forward.h"
+
+#include "passes/forward_setup.h"
+#include "sm90/cost.h"
+#include "sm90/tensor_maps.h"
+
+namespace cute_attn::sm90 {
+namespace {
+
+WorkEstimate work_of(const ForwardConfig& config, const Job& job) {
+  return config.decodes ? WorkEstimate::decoding(job.problem, config.queries, config.keys,
+                                                 job.resident_blocks())
+                        : WorkEstimate::by_queries(job.problem, config.queries, config.keys);
+}
+
+ForwardParams with_tensor_maps(const ForwardConfig& config, const Bindings& bind,
+                               const QueryTileParams& params) {
+  auto [q, k, v, out] = Extents(params.problem, config.dim, config.dim_v);
+  if (config.decodes) k.promotion_bytes = v.promotion_bytes = 256;
+  // A decoding variant builds its tiles of queries from heads, and its tiles of keys from pages.
+  const int query_rows = config.decodes ? kWarpRows : config.queries;
+  const int key_rows = rows_of_key_box(params.problem.key_lengths, config.keys);
+  return {params,
+          q.map(bind, params.q, query_rows),
+          k.map(bind, params.k, key_rows),
+          v.map(bind, params.v, key_rows),
+          config.decodes ? TensorMap{} : out.map(bind, params.out, kWarpRows),
+          mask_map(bind, config.queries, config.keys),
+          params.out.row_stride == out.dim && splits_sectors(out.dim)};
+}
+
+}  // namespace
+
+bool ForwardConfig::serves(const Job& job) const {
+  const Problem& problem = job.problem;
+  if (problem.sinks && !job.variant.general) return false;
+  if (problem.is_packed()) return !decodes && (packed || job.variant.general);
+  return decodes || !problem.is_cached();
+}
+
+double ForwardConfig::cost(const Job& job) const {
+  constexpr double kNarrowBoxSlowdown = 1.3;
+  const Problem& problem = job.problem;
+  const WorkEstimate work = work_of(*this, job);
+  const bool stores_split_sectors = !decodes && !stores_contiguously && splits_sectors(problem.dim);
+  double overhead =
+      decodes ? cost::decode_overhead(job, work) : cost::forward_overhead(problem, work);
+  if (borrows_v()) overhead += kStepsToStoreThroughKeys;
+  if (stores_split_sectors) overhead += kStepsToStoreSplitSectors;
+
+  double mean = cost::work_tile(job.variant, work, overhead, cost::kForwardProducts, dim + dim_v);
+  if (stores_split_sectors && panel_bytes(dim * kHalfBytes) < 128) mean *= kNarrowBoxSlowdown;
+  return cost::all_work_tiles(job, work, mean) + kTimeToSetUpTma +
+         cost::combine(problem, work.gqa.splits);
+}
+
+Summary ForwardConfig::launches(const Job& job, Plan& plan) const {
+  const passes::ForwardSetup setup(job, plan, work_of(*this, job), /*is_persistent=*/true);
+  plan.launch(job.kernel(), setup.blocks(), [config = *this, setup](const Bindings& bind) {
+    return with_tensor_maps(config, bind, setup.params(bind));
+  });
+  return setup.finish(job, plan);
+}
+
+}  // namespace cute_attn::sm90

@@ -1,0 +1,193 @@
+#include "unfused/launches.h"
+
+#include <memory>
+
+#include "launch/cost.h"
+#include "passes/backward_setup.h"
+#include "passes/pack.h"
+#include "unfused/binder.h"
+#include "unfused/mask_sum.h"
+
+namespace cute_attn::unfused {
+namespace {
+
+constexpr Kernel pass_kernel(std::string_view name, std::string_view suffix,
+                             int threads = kPassThreads) {
+  return {"unfused_passes", name, suffix, threads};
+}
+
+// Plans the launches of one chunk after another.
+struct ChunkPlanner {
+  const Job& job;
+  const Problem& problem;
+  Plan& plan;
+  const std::function<void(int, MakeParams)>& plan_phase;
+  std::shared_ptr<const Binder> binder;
+
+  void forward(const Chunk& chunk) const {
+    repack(chunk);
+    const PhaseLaunch scores = score_phase(chunk);
+    launch(scores);
+    const int warps = min(ceil_div(key_tiles(chunk), 4), kPassThreads / 32);
+    plan.launch(pass_kernel("rescale_tiles", name_of(problem.dtypes.query), 32 * warps),
+                chunk.heads.size() * ceil_div(chunk.queries.size(), 32), params_of(scores));
+    launch(phase(chunk, Phase::by_query, column_tiles(problem.dim_v)));
+  }
+
+  void backward(const Chunk& chunk) const {
+    repack(chunk);
+    PhaseLaunch scores = score_phase(chunk);
+    const bool sums_mask_gradient = job.mask_gradient && problem.dtypes.is_fp32();
+    if (sums_mask_gradient) {
+      scores.through_transforms = false;
+      launch(scores);
+      sum_mask_gradient(scores);
+    }
+    if (!sums_mask_gradient || problem.has_score_derivative()) {
+      scores.through_transforms = true;
+      launch(scores);
+    }
+    launch(phase(chunk, Phase::by_query, column_tiles(problem.dim)));
+    launch(phase(chunk, Phase::by_key, column_tiles(problem.dim_v) + column_tiles(problem.dim)));
+  }
+
+ private:
+  bool has_shallow_scores() const { return problem.dim <= 128; }
+  int key_tiles(const Chunk& chunk) const { return ceil_div(chunk.keys.size(), job.variant.keys); }
+  int column_tiles(int dim) const { return ceil_div(dim, binder->tiling.columns); }
+
+  MakeParams params_of(const PhaseLaunch& phase) const {
+    return [binder = binder, phase](const Bindings& bind) {
+      return binder->phase_params(bind, phase);
+    };
+  }
+
+  // Each tile of rows has `tiles` work tiles.
+  PhaseLaunch phase(const Chunk& chunk, Phase phase, int tiles) const {
+    const bool by_key = phase == Phase::by_key, uneven = problem.longest_band().is_uneven();
+    const int heads = (by_key ? chunk.kv_heads(problem) : chunk.heads).size();
+    const int row_tiles = ceil_div((by_key ? chunk.keys : chunk.queries).size(), Tiling::queries);
+    Schedule schedule =
+        Schedule::make(1, heads, tiles * row_tiles, uneven && phase != Phase::scores,
+                       /*last_tile_first=*/!by_key, job.resident_blocks());
+    // Work tiles are dealt out in advance here, so they even out only if all come longest first.
+    constexpr int kHeadsInL2 = 16;
+    if (uneven && has_shallow_scores() && heads <= kHeadsInL2) schedule.tail_heads = heads;
+    return {chunk, phase, tiles, schedule};
+  }
+
+  // A work tile takes several tiles of scores, which spreads the cost of finding them. But blocks
+  // need many work tiles to finish together, and deep operands must be read by blocks that run at
+  // the same time.
+  PhaseLaunch score_phase(const Chunk& chunk) const {
+    constexpr int kLeastWorkTiles = 8;
+    const int64_t rows = chunk.heads.size() * ceil_div(chunk.queries.size(), Tiling::queries);
+    const bool takes_pairs = problem.dim <= 512 && !problem.longest_band().is_uneven();
+    const int most = has_shallow_scores() ? (binder->backward ? 2 : 4) : takes_pairs ? 2 : 1;
+    const int64_t wanted = rows * key_tiles(chunk) / (kLeastWorkTiles * job.resident_blocks());
+    return phase(chunk, Phase::scores,
+                 ceil_div(key_tiles(chunk), std::clamp<int64_t>(wanted, 1, most)));
+  }
+
+  // In fp32 there are two launches, and the device decides which of them does the work.
+  void launch(const PhaseLaunch& phase) const {
+    const int blocks = min(phase.schedule.size(), job.resident_blocks());
+    if (!binder->fp64_only) plan_phase(blocks, params_of(phase));
+    if (!problem.dtypes.is_fp32()) return;
+    const Kernel engine{"fp64_engine", "fp64_products", binder->backward ? "backward" : "forward",
+                        kPassThreads};
+    plan.launch(engine, blocks, [binder = binder, phase](const Bindings& bind) {
+      return binder->fp64_params(bind, phase);
+    });
+  }
+
+  void repack(const Chunk& chunk) const {
+    int blocks = 0;
+    for (int i = 0; i < kUserRoles; ++i) blocks += binder->repack_blocks(problem, chunk, Role(i));
+    if (blocks == 0) return;
+    plan.launch(pass_kernel("repack", problem.dtypes.is_fp32() ? "fp32" : "half"), blocks,
+                [binder = binder, chunk](const Bindings& bind) {
+                  return binder->repack_params(bind, chunk);
+                });
+  }
+
+  void sum_mask_gradient(const PhaseLaunch& scores) const {
+    const MaskSum sum(problem, scores.chunk, *job.mask_gradient, job.resident_blocks());
+    plan.launch(pass_kernel("sum_mask_gradient", "fp32"), ceil_div(sum.threads(), kPassThreads),
+                [make_params = params_of(scores), sum](const Bindings& bind) {
+                  return MaskSumParams{make_params(bind), sum,
+                                       static_cast<float*>(bind.call.grad_mask)};
+                });
+  }
+};
+
+// Plans the passes that come before the first chunk, and allocates the scratch.
+Binder set_up(const Tiling& tiling, const Job& job, Plan& plan) {
+  const Problem& problem = job.problem;
+  Binder binder{.tiling = tiling,
+                .backward = job.variant.pass == Pass::backward,
+                .fp64_only = is_too_small_to_split(problem)};
+  if (binder.backward) {
+    passes::BackwardSetup setup(job, plan, {.walks_keys = true});
+    setup.preprocess(job, plan);
+    binder.workspace = setup.workspace;
+    binder.skip_lists = setup.skip_lists;
+  } else {
+    binder.skip_lists = passes::plan_mask(job, plan, {.keys = true});
+    passes::plan_pack(job, plan, /*schedule=*/nullptr);
+  }
+  binder.chunking =
+      Chunking::make(problem, tiling, binder.backward, job.scratch_limit, job.resident_blocks());
+  binder.scratch = binder.chunking.allocate(plan.scratch, problem, tiling, binder.backward);
+  return binder;
+}
+
+}  // namespace
+
+bool serves(const Problem& problem) {
+  constexpr int kWidestFused = 256;
+  return problem.dtypes.is_fp32() || max(problem.dim, problem.dim_v) > kWidestFused;
+}
+
+double cost(const Tiling& tiling, const Job& job, double family_overhead) {
+  using namespace cute_attn::cost;
+  constexpr double kLastResort = 1e9;  // On the fp64 engine, it is for what nothing else serves.
+  constexpr double kBytesToRepack = 8;
+  const Problem& problem = job.problem;
+  const bool backward = job.variant.pass == Pass::backward, is_fp32 = problem.dtypes.is_fp32();
+  const auto work = backward ? WorkEstimate::by_keys(problem, tiling.queries, tiling.keys)
+                             : WorkEstimate::by_queries(problem, tiling.queries, tiling.keys);
+  // Only the backward has products as wide as Q, which pay for whole tiles of columns.
+  const int dims = round_up(problem.dim, backward ? tiling.columns : min(tiling.columns, 128)) +
+                   round_up(problem.dim_v, tiling.columns);
+  const double overhead =
+      family_overhead + (backward ? backward_overhead() : forward_overhead(problem, work));
+  const double mean =
+      work_tile(job.variant, work, overhead, backward ? kBackwardProducts : kForwardProducts, dims);
+  return all_work_tiles(job, work, mean) + (is_fp32 ? 8 : 2) * kTimeOfAPass +
+         is_fp32 * kBytesToRepack * input_elements(problem, job.variant.pass) /
+             kBytesPerMicrosecond +
+         is_too_small_to_split(problem) * kLastResort;
+}
+
+Summary launches(const Tiling& tiling, const Job& job, Plan& plan,
+                 const std::function<void(int, MakeParams)>& plan_phase) {
+  const Problem& problem = job.problem;
+  const auto binder = std::make_shared<const Binder>(set_up(tiling, job, plan));
+  if (problem.dtypes.is_fp32() && job.mask_gradient) {
+    const auto [batch, heads, queries, keys] = *job.mask_gradient;
+    plan.clears.push_back({[](const Bindings& bind) { return bind.call.grad_mask; },
+                           int64_t{sizeof(float)} * batch * heads * queries * keys});
+  }
+  if (problem.dtypes.is_fp32() && !binder->fp64_only) {
+    plan.launch(pass_kernel("sample_units", "fp32", kSampleThreads), 1,
+                [binder](const Bindings& bind) { return binder->sample_params(bind); });
+  }
+  const ChunkPlanner planner{job, problem, plan, plan_phase, binder};
+  binder->chunking.for_each(problem, [&](const Chunk& chunk) {
+    binder->backward ? planner.backward(chunk) : planner.forward(chunk);
+  });
+  return {job.resident_blocks(), binder->chunking.count(problem)};
+}
+
+}  // namespace cute_attn::unfused
