@@ -1,13 +1,13 @@
 """Exact attention for PyTorch, forward and backward, in CUDA C++ on CUTLASS/CuTe."""
 
 from cute_attn import flash_attn, integrations
-from cute_attn.attention import sdpa
-from cute_attn.errors import UnsupportedError
-from cute_attn.kvcache import kvcache_sdpa
-from cute_attn.merging import merge
-from cute_attn.packed import varlen_sdpa
-from cute_attn.patching import install, patch
-from cute_attn.plans import explain
+from cute_attn._api.attention import sdpa
+from cute_attn._api.kvcache import kvcache_sdpa
+from cute_attn._api.merging import merge
+from cute_attn._api.packed import varlen_sdpa
+from cute_attn._api.plans import explain
+from cute_attn._errors import UnsupportedError
+from cute_attn._patch.patching import install, patch
 
 __version__ = "0.1.0"
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_attn.attention import sdpa
-from cute_attn.errors import UnsupportedError
-from cute_attn.kvcache import kvcache_sdpa
-from cute_attn.packed import varlen_sdpa
+from cute_attn._api.attention import sdpa
+from cute_attn._api.kvcache import kvcache_sdpa
+from cute_attn._api.packed import varlen_sdpa
+from cute_attn._errors import UnsupportedError
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 
@@ -174,7 +174,7 @@ def flash_attn_with_kvcache(
             for x, rows in ((q, q.shape[1] if ordered else 1), (k, k.shape[1]))
         )
 
-    found = kvcache_sdpa(
+    found: Any = kvcache_sdpa(
         q.transpose(1, 2),
         k_cache.transpose(1, 2),
         v_cache.transpose(1, 2),

@@ -1,6 +1,5 @@
-"""Loads the compiled library, tells what it holds, and supervises the calls of its ops."""
+"""Loads the compiled library, and tells what it holds."""
 
-import functools
 import json
 import pkgutil
 from collections.abc import Iterator
@@ -9,8 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-
-from cute_attn import errors
 
 
 def _find() -> Path:
@@ -27,41 +24,6 @@ _FLAGS |= {"blocked": "unfused", "does_chores": "fuses_pre_post"}
 
 PATH = _find()
 torch.ops.load_library(str(PATH))
-
-calls = 0  # Of supervised ops, in all threads. Only whether it moves is reliable.
-
-
-def supervise(op: Any) -> None:
-    """Counts the op's calls, and gives its errors their types.
-
-    Compiled graphs and exported programs call the op past all of our functions, so this wraps the
-    handle that the op itself calls.
-    """
-    handle = op._op
-
-    @functools.wraps(handle)
-    def supervised(*arguments: Any, **keywords: Any) -> Any:
-        global calls
-        try:
-            results = handle(*arguments, **keywords)
-        except RuntimeError as error:
-            raise errors.typed(error) from error.__cause__
-        calls += 1
-        return results
-
-    op._op = supervised
-
-
-@functools.cache
-def refusal_of_card(index: int) -> str | None:
-    """Why no kernel of this build can run on a CUDA device, if none can."""
-    try:
-        torch.ops.cute_attn.require_card(index)
-    except RuntimeError as error:
-        if not isinstance(refusal := errors.typed(error), errors.UnsupportedError):
-            raise
-        return str(refusal).removeprefix("cute_attn: ")
-    return None
 
 
 def build_info() -> dict[str, Any]:

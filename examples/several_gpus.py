@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.experimental import context_parallel
 from torch.distributed.tensor.experimental._attention import context_parallel_unshard
 
@@ -21,8 +21,9 @@ from cute_attn.integrations.distributed import ring_sdpa
 
 def by_heads(mesh: DeviceMesh, inputs: list[Tensor]) -> Tensor:
     query, key, value = (distribute_tensor(x, mesh, [Shard(1)]) for x in inputs)
-    out: Tensor = cute_attn.sdpa(query, key, value, is_causal=True).full_tensor()
-    return out
+    out = cute_attn.sdpa(query, key, value, is_causal=True)
+    assert isinstance(out, DTensor)
+    return out.full_tensor()
 
 
 def by_sequence(mesh: DeviceMesh, inputs: list[Tensor]) -> Tensor:

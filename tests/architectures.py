@@ -20,7 +20,7 @@ import transformers
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import cute_attn
-from cute_attn import library
+from cute_attn._ops import supervision
 
 ON_OURS = "equals eager, on our kernels"
 ON_ITS_OWN = "equals eager, computes attention itself and warns"
@@ -186,7 +186,7 @@ def compare(name, device="cpu", **fields):
         if device != "cpu":
             eager = tiny_models.build(kind, config, "eager", device)
             cases = [(*x[:3], _run(x[2], eager.get_submodule(x[0]))) for x in cases]
-        before, where, difference = library.calls, "building", None
+        before, where, difference = supervision.calls, "building", None
         try:
             model = tiny_models.build(kind, config, "cute_attn", device)
             for path, label, scenario, expected in cases:
@@ -205,7 +205,7 @@ def compare(name, device="cpu", **fields):
     if difference:
         return difference
     said = sum("our kernels are not used" in str(x.message) for x in caught)
-    served = library.calls != before
+    served = supervision.calls != before
     if said > (not served):
         return WRONG, f"it warned {said} times, and {'did' if served else 'did not'} run on us"
     verdict = ON_OURS if served else ON_ITS_OWN if said else NO_ATTENTION

@@ -6,7 +6,8 @@ from support import assert_accurate, assert_same, dropout_gains, operands, ours,
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import cute_attn
-from cute_attn import accuracy, ops
+from cute_attn import accuracy
+from cute_attn._ops import attention as ops
 
 
 @pytest.mark.parametrize("p", [0.001, 0.2, 0.9])

@@ -7,8 +7,9 @@ import torch
 from support import assert_accurate, operands, run_python
 
 import cute_attn
-from cute_attn import library, ops
-from cute_attn.call import OPEN, Call
+from cute_attn import library
+from cute_attn._call import OPEN, Call
+from cute_attn._ops import attention as ops
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,9 @@ from support import (
 )
 
 import cute_attn
-from cute_attn import accuracy, attention, library
+from cute_attn import accuracy, library
+from cute_attn._api.attention import bind
+from cute_attn._api.options import Options
 
 
 def with_test_dims(variant):
@@ -226,7 +228,7 @@ FUSING_PRE_POST = [x for x in VARIANTS if x.values[0]["features"] == ["fuses_pre
 
 
 def fuses_pre_post(inputs, **options):
-    call, _ = attention.bind(*inputs, **options)
+    call, _ = bind(*inputs, None, Options(**options))
     return (
         json.loads(torch.ops.cute_attn.explain(False, *call))["passes"][1]["pre_post_distance"] > 0
     )

@@ -13,8 +13,9 @@ from support import (
 )
 
 import cute_attn
-from cute_attn import accuracy, ops
-from cute_attn.call import OPEN, Call
+from cute_attn import accuracy
+from cute_attn._call import OPEN, Call
+from cute_attn._ops import attention as ops
 
 KINDS = [(torch.bfloat16, dim) for dim in (36, 64, 128, 160, 256, 576, 320)]
 KINDS += [(torch.float16, 128), (torch.float32, 64)]

@@ -15,8 +15,9 @@ from support import (
 )
 
 import cute_attn
-from cute_attn import accuracy, library, ops
-from cute_attn.call import OPEN, Call
+from cute_attn import accuracy, library
+from cute_attn._call import OPEN, Call
+from cute_attn._ops import attention as ops
 
 KINDS = [(torch.bfloat16, dim) for dim in (20, 64, 96, 128, 192, 256, 320)]
 KINDS += [(torch.float16, 128), (torch.float32, 8), (torch.float32, 64)]

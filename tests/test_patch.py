@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention as imported_earlier
 from torch.utils.checkpoint import checkpoint
 
 import cute_attn
-from cute_attn import routing
+from cute_attn._patch import routing
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,8 +12,9 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import cute_attn
-from cute_attn import accuracy, ops
-from cute_attn.call import OPEN, Call
+from cute_attn import accuracy
+from cute_attn._call import OPEN, Call
+from cute_attn._ops import attention as ops
 
 
 @pytest.mark.parametrize("dim", [32, 20])
@@ -338,3 +340,28 @@ def test_a_thread_that_has_no_context_yet(gpu):
     thread.start()
     thread.join()
     assert found[0].equal(expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_calls_from_several_threads(gpu, dtype):
+    """Each thread has a stream and a shape of its own, and they start together."""
+    cases = [operands(gpu, 2, 8, 300 + 70 * i, 32 * (1 + i), dtype=dtype) for i in range(8)]
+    barrier = threading.Barrier(len(cases))
+
+    def results(inputs):
+        return accuracy.results(
+            cute_attn.sdpa, inputs, inputs[0], is_causal=True, deterministic=True
+        )
+
+    def repeat(inputs):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            barrier.wait()
+            found = [results(inputs) for _ in range(10)]
+            torch.cuda.current_stream().synchronize()
+        return found
+
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(len(cases)) as pool:
+        repeats = list(pool.map(repeat, cases))
+    for inputs, found in zip(cases, repeats, strict=True):
+        torch.testing.assert_close(found, [results(inputs)] * len(found), atol=0, rtol=0)

@@ -33,7 +33,7 @@ def _report(ours: Outcome, peer: Outcome) -> None:
 def run(options: argparse.Namespace) -> int:
     on_gpu = torch.cuda.is_available()
     if not on_gpu:
-        show("No CUDA GPU found: running the plain PyTorch version on the CPU, not the kernels.")
+        show("No CUDA GPU found: running the reference version on the CPU, not the kernels.")
     failed = False
     for workload in workloads.selected(options, _GPU_SHAPE if on_gpu else _CPU_SHAPE):
         show(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}: {workload}")

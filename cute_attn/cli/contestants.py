@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import cute_attn
+from cute_attn._torch import aot_config
 from cute_attn.cli import layouts, masks
 from cute_attn.cli.layouts import Attention
 from cute_attn.cli.workloads import DTYPES, Workload
@@ -43,7 +44,7 @@ def _flex(workload: Workload) -> Attention:
         workload.seq_k,
         "cuda",
     )
-    torch._functorch.config.donated_buffer = False  # The backward is timed on a kept graph.
+    aot_config.donated_buffer = False  # The backward is timed on a kept graph.
     compiled = torch.compile(flex_attention, dynamic=False)
     return lambda query, key, value, **options: compiled(query, key, value, block_mask=blocks)
 

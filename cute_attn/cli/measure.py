@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cute_attn import accuracy
+from cute_attn._torch import spin_on_gpu
 from cute_attn.cli.console import first_line
 from cute_attn.cli.contestants import Entry
 from cute_attn.cli.layouts import Attention
@@ -68,7 +69,7 @@ def _gpu_times(call: Call, flush: Tensor) -> list[float]:
     for _ in range(_CALLS_PER_ROUND):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         flush.sum()  # Empties L2 without leaving dirty lines in it.
-        torch.cuda._sleep(_SPIN_CYCLES)  # Lets the host get ahead of the device.
+        spin_on_gpu(_SPIN_CYCLES)  # Lets the host get ahead of the device.
         start.record()
         call()
         end.record()

@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_attn import ops, options, shapes
-from cute_attn.call import Call, Packing
-from cute_attn.errors import UnsupportedError
+from cute_attn import _torch
+from cute_attn._api.options import Options, checked_call
+from cute_attn._api.shapes import Folding
+from cute_attn._call import Call, Packing
+from cute_attn._errors import UnsupportedError
+from cute_attn._ops import attention as ops
 
 NAME = "cute_attn"
 
@@ -34,7 +37,7 @@ class _Overrides:
             self._library.impl(name, kernel, "CUDA")
 
     def remove(self) -> None:
-        self._library._destroy()
+        _torch.destroy(self._library)
 
 
 def _heads_first(tensor: Tensor) -> Tensor:
@@ -66,11 +69,11 @@ def _bind(
     batch = len(packing.query_offsets) - 1 if packing else len(tensors[0])
     window = [None if x is None or x < 0 else x for x in (window_size_left, window_size_right)]
     query, key, value = map(_heads_first, tensors)
-    return packing, options.call(
-        query, key, value, None, shapes.Folding.of_batch(batch), dropout_p=dropout_p,
-        is_causal=is_causal, scale=scale, causal_align="bottom_right", window=window,
+    options = Options(
+        dropout_p, is_causal, scale, causal_align="bottom_right", window=window,
         alibi_slopes=alibi_slopes, deterministic=torch.are_deterministic_algorithms_enabled(),
     )  # fmt: skip
+    return packing, checked_call(query, key, value, None, Folding.of_batch(batch), options)
 
 
 def forward(

@@ -10,7 +10,7 @@ import sys
 import textwrap
 from typing import Any
 
-from cute_attn.errors import UnsupportedError
+from cute_attn._errors import UnsupportedError
 
 _REFUSED = {"block_indices", "head_mask", "cache", "output_attentions"}
 _HARMLESS = {

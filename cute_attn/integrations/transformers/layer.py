@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 import cute_attn
+from cute_attn._api.attention import plain_inference
+from cute_attn._torch import is_jit_tracing
 from cute_attn.integrations.transformers import keywords, lazy_mask
 from cute_attn.integrations.transformers.lazy_mask import LazyMask
 from cute_attn.integrations.transformers.models import KNOWS_CAUSALITY
@@ -17,8 +19,6 @@ from cute_attn.integrations.transformers.visibility import (
     offsets_in,
     same_document,
 )
-from cute_attn.ops import plain_inference
-from cute_attn.registration import is_jit_tracing
 
 
 def attention(

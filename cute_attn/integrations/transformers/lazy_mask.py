@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from cute_attn._torch import base_of, count_of_writes, tree_map_only
 from cute_attn.integrations.transformers.visibility import Offsets, Visibility
 
 # These need no values. The first is any attribute, of which only those that are tensors do.
@@ -44,7 +44,7 @@ class LazyMask(Tensor):
         if args and isinstance(mask := args[0], LazyMask):
             if name in _QUESTIONS:
                 answer = function(mask.outline, *args[1:], **kwargs)
-                if not isinstance(answer, Tensor) or answer is mask.outline._base:
+                if not isinstance(answer, Tensor) or answer is base_of(mask.outline):
                     return answer
             elif not was_written(mask) and (view := _still_lazy(name, *args, **kwargs)) is not None:
                 return view
@@ -75,7 +75,9 @@ def dense(mask: LazyMask) -> Tensor:
 
 def was_written(mask: LazyMask) -> bool:
     """Whether a model may have changed the mask in place, which outdates its visibility."""
-    return mask.dense is not None and (torch.compiler.is_compiling() or mask.dense._version > 0)
+    return mask.dense is not None and (
+        torch.compiler.is_compiling() or count_of_writes(mask.dense) > 0
+    )
 
 
 def _still_lazy(name: str, mask: LazyMask, *arguments: Any, **keywords: Any) -> LazyMask | None:

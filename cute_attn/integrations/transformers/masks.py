@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils as hf
 
+from cute_attn._torch import is_exporting, is_jit_tracing
 from cute_attn.integrations.transformers import lazy_mask
 from cute_attn.integrations.transformers.lazy_mask import LazyMask
 from cute_attn.integrations.transformers.visibility import (
@@ -17,7 +18,6 @@ from cute_attn.integrations.transformers.visibility import (
     offsets_in,
     same_document,
 )
-from cute_attn.registration import is_exporting, is_jit_tracing
 
 Terms = dict[str, Any]
 

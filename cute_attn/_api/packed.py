@@ -1,15 +1,59 @@
 """`varlen_sdpa`: attention within each of several sequences that lie end to end."""
 
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from cute_attn import ops, options, shapes
-from cute_attn.call import Packing
-from cute_attn.errors import UnsupportedError
+from cute_attn import _torch
+from cute_attn._api import arguments, shapes
+from cute_attn._api.keywords import VarlenKeywords
+from cute_attn._api.options import Options, checked_call
+from cute_attn._call import Packing
+from cute_attn._errors import UnsupportedError
+from cute_attn._ops import attention as ops
 
 
+@overload
+def varlen_sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    *,
+    return_lse: Literal[False] = False,
+    **keywords: Unpack[VarlenKeywords],
+) -> Tensor: ...
+@overload
+def varlen_sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    *,
+    return_lse: Literal[True],
+    **keywords: Unpack[VarlenKeywords],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def varlen_sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    *,
+    return_lse: bool,
+    **keywords: Unpack[VarlenKeywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def varlen_sdpa(
     query: Tensor,
     key: Tensor,
@@ -31,7 +75,7 @@ def varlen_sdpa(
     return_lse: bool = False,
     deterministic: bool | None = None,
     kernel: str = "auto",
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """`sdpa` on each packed sequence. The keywords are `sdpa`'s, and nothing waits for the GPU.
 
     Args:
@@ -47,29 +91,33 @@ def varlen_sdpa(
         (tokens, heads, dim_v); or that and the LSE, (heads, tokens). A token that is in no sequence
         gets zeros, and an LSE of -inf.
     """
-    query, key, value, _ = options.checked_operands(query, key, value, None)
+    query, key, value, _ = arguments.checked_operands(query, key, value, None)
     shapes.check_packed(query.shape, key.shape, value.shape, enable_gqa)
-    offsets = options.indices("cu_seqlens_q", cu_seqlens_q, query, (None,))
+    offsets = arguments.indices("cu_seqlens_q", cu_seqlens_q, query, (None,))
     if offsets.shape[0] == 0:
         raise ValueError("cute_attn: cu_seqlens_q is empty; it takes (sequences + 1,)")
     packing = Packing(
         offsets,
-        options.indices("cu_seqlens_k", cu_seqlens_k, query, offsets.shape),
-        options.longest("max_seqlen_q", max_seqlen_q, query, value),
-        options.longest("max_seqlen_k", max_seqlen_k, key, value),
+        arguments.indices("cu_seqlens_k", cu_seqlens_k, query, offsets.shape),
+        arguments.longest("max_seqlen_q", max_seqlen_q, query, value),
+        arguments.longest("max_seqlen_k", max_seqlen_k, key, value),
     )
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-    call = options.call(
-        query, key, value, None, shapes.Folding.of_batch(offsets.shape[0] - 1), dropout_p=dropout_p,
-        is_causal=is_causal, scale=scale, causal_align=causal_align, window=window, softcap=softcap,
-        alibi_slopes=alibi_slopes, sinks=sinks, deterministic=deterministic, kernel=kernel,
+    options = Options(
+        dropout_p, is_causal, scale, enable_gqa, causal_align, window, softcap, alibi_slopes, sinks,
+        return_lse, deterministic, kernel,
     )  # fmt: skip
+    call = checked_call(
+        query, key, value, None, shapes.Folding.of_batch(offsets.shape[0] - 1), options
+    )
     out, lse = ops.packed_forward(*packing, *call)
     out = out.squeeze(0).transpose(0, 1)
     return (out, ops.whole_lse(call, lse).squeeze(0)) if return_lse else out
 
 
-def jagged_sdpa(query: Any, key: Any, value: Any, attn_mask: Any, **keywords: Any) -> Any:
+def jagged_sdpa(
+    query: Any, key: Any, value: Any, attn_mask: Any, options: Options
+) -> Tensor | tuple[Tensor, Tensor]:
     """`sdpa` on nested tensors of (batch, heads, jagged, dim) or (batch, jagged, dim)."""
     if attn_mask is not None:
         raise UnsupportedError("cute_attn: nested tensors take no attn_mask")
@@ -78,18 +126,19 @@ def jagged_sdpa(query: Any, key: Any, value: Any, attn_mask: Any, **keywords: An
     )
     if key.shape[-2] != value.shape[-2]:
         raise ValueError("cute_attn: nested key and value must share their offsets")
-    found = varlen_sdpa(q, k, v, q_offsets, k_offsets, q_longest, k_longest, **keywords)
+    found = varlen_sdpa(q, k, v, q_offsets, k_offsets, q_longest, k_longest, **options._asdict())
+    shortest, longest = _torch.known_lengths(query)
 
     def nested(tokens: Tensor) -> Tensor:
         result = torch.nested.nested_tensor_from_jagged(
             tokens if query.dim() == 4 else tokens.squeeze(1),
             q_offsets,
-            min_seqlen=query._maybe_min_seqlen,
-            max_seqlen=query._maybe_max_seqlen,
+            min_seqlen=shortest,
+            max_seqlen=longest,
         )
         return result.transpose(1, 2) if query.dim() == 4 else result
 
-    return (nested(found[0]), nested(found[1].T)) if keywords["return_lse"] else nested(found)
+    return (nested(found[0]), nested(found[1].T)) if options.return_lse else nested(found)
 
 
 def _unpacked(name: str, tensor: Any) -> tuple[Tensor, Tensor, int]:
@@ -97,7 +146,7 @@ def _unpacked(name: str, tensor: Any) -> tuple[Tensor, Tensor, int]:
     if not (
         getattr(tensor, "layout", None) == torch.jagged
         and tensor.dim() in (3, 4)
-        and tensor._ragged_idx == tensor.dim() - 2
+        and _torch.ragged_dim(tensor) == tensor.dim() - 2
         and tensor.lengths() is None
     ):
         raise UnsupportedError(
@@ -106,5 +155,5 @@ def _unpacked(name: str, tensor: Any) -> tuple[Tensor, Tensor, int]:
         )
     values = tensor.values()
     tokens = values.transpose(0, 1) if tensor.dim() == 4 else values[:, None]
-    longest = tensor._maybe_max_seqlen
+    longest = _torch.known_lengths(tensor)[1]
     return tokens, tensor.offsets(), tokens.shape[0] if longest is None else longest

@@ -6,9 +6,10 @@ included, and does not restore the generator for them.
 
 import torch
 from torch import Tensor
-from torch._functorch import config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.checkpoint import CheckpointPolicy
+
+from cute_attn._torch import aot_config
 
 
 def _drawn(like: Tensor) -> Tensor:
@@ -17,7 +18,7 @@ def _drawn(like: Tensor) -> Tensor:
 
 def draw(like: Tensor) -> Tensor:
     """It is drawn on the device, so that it follows torch's generator through CUDA graphs."""
-    if torch.compiler.is_dynamo_compiling() and config.activation_memory_budget == 0:
+    if torch.compiler.is_dynamo_compiling() and aot_config.activation_memory_budget == 0:
         # The compiler then keeps nothing but a graph's inputs, so the seed has to be one.
         seed: Tensor = torch.compiler.disable(_drawn)(like)
         return seed

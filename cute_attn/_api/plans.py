@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from cute_attn import ops
-from cute_attn.attention import bind, sdpa
+from cute_attn._api.attention import bind, sdpa
+from cute_attn._api.options import Options
+from cute_attn._ops import attention as ops
 
 
 @dataclass(frozen=True)
@@ -62,11 +63,11 @@ def explain(*arguments: Any, **keywords: Any) -> Plan:
     bound = inspect.signature(sdpa).bind(*arguments, **keywords)
     bound.apply_defaults()
     given = bound.arguments
-    return_lse = given.pop("return_lse")
+    options = Options(*(given[name] for name in Options._fields))
     on_gpu = isinstance(given["query"], torch.Tensor) and given["query"].is_cuda
     with torch.random.fork_rng([given["query"].device] if on_gpu else []):  # Dropout draws a seed.
-        call, _ = bind(**given)
-    call = ops.settled(call)
+        call, _ = bind(given["query"], given["key"], given["value"], given["attn_mask"], options)
+    call = ops.with_determinism(call)
 
     copies = [
         name
@@ -76,7 +77,7 @@ def explain(*arguments: Any, **keywords: Any) -> Plan:
     found: dict[str, Any] = {"passes": [], "copies": []}
     if on_gpu:
         mask_needs_grad = call.mask is not None and call.mask.requires_grad
-        infers = ops.infers(call) and not return_lse
+        infers = ops.infers(call) and not options.return_lse
         found = json.loads(torch.ops.cute_attn.explain(mask_needs_grad, *call, infers))
     plan = Plan(tuple(dict.fromkeys(copies + found["copies"])), *map(_launch, found["passes"]))
     print(plan)

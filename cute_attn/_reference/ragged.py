@@ -1,4 +1,4 @@
-"""The ops on packed sequences and caches in plain PyTorch: `reference`, sequence by sequence."""
+"""The ops on packed sequences and caches: `dense`, sequence by sequence."""
 
 import math
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_attn import reference
-from cute_attn.call import Call, Packing, working_dtype
+from cute_attn._call import Call, Packing, working_dtype
+from cute_attn._reference import dense
 
 
 def _spans(offsets: Tensor, longest: int, tokens: int) -> list[slice]:
@@ -41,7 +41,7 @@ def packed_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     call = Call(*arguments[4:])
     out, lse = _results_of_no_key(call)
     for q, _, sequence in _sequences(Packing(*arguments[:4]), call):
-        out[:, :, q], lse[:, :, q] = reference.forward(*sequence)
+        out[:, :, q], lse[:, :, q] = dense.forward(*sequence)
     return out, lse
 
 
@@ -51,7 +51,7 @@ def packed_backward(*arguments: Any) -> tuple[Tensor, ...]:
     sink_terms = torch.zeros(call.query.shape[:3], dtype=working_dtype(call.query))
     for q, k, sequence in _sequences(Packing(*arguments[:4]), call):
         grad_out, grad_lse, out, lse = (None if x is None else x[:, :, q] for x in by_query)
-        found = reference.backward(grad_out, grad_lse, out, lse, False, *sequence)  # type: ignore[arg-type]
+        found = dense.backward(grad_out, grad_lse, out, lse, False, *sequence)  # type: ignore[arg-type]
         grad_q[:, :, q], grad_k[:, :, k], grad_v[:, :, k], _, sink_terms[:, :, q] = found
     nothing = torch.zeros(())
     return grad_q, grad_k, grad_v, nothing, nothing if call.sinks is None else sink_terms
@@ -86,5 +86,5 @@ def cached(
         for cache in (call.key, call.value):
             rows = cache.new_zeros(min(start + appended, capacity), cache.shape[1], cache.shape[3])
             tensors.append(rows.index_copy(0, kept, cache[page, :, row]).transpose(0, 1)[None])
-        out[index, None], lse[index, None] = reference.forward(*_sequence(call, index, *tensors))
+        out[index, None], lse[index, None] = dense.forward(*_sequence(call, index, *tensors))
     return out, lse

@@ -1,4 +1,4 @@
-"""The ops in plain PyTorch, for CPU tensors. They hold the whole score matrix, and are not fast."""
+"""The ops on dense tensors, and `merge`."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_attn.call import OPEN, Call, working_dtype
+from cute_attn._call import OPEN, Call, working_dtype
 
 
 def _widened(call: Call) -> Call:
@@ -111,21 +111,21 @@ def backward(
     )
 
 
-def _shares(lses: Tensor) -> tuple[Tensor, Tensor]:
-    """Each part's share of each row, (parts, rows, 1), and the rows' LSE."""
+def _weights(lses: Tensor) -> tuple[Tensor, Tensor]:
+    """Each part's weight in each row, (parts, rows, 1), and the rows' LSE."""
     lse = _split_lse(lses.T)
     return _probabilities(lses.T, lse).T[..., None], lse.sum(-1)
 
 
 def merge(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
-    shares, lse = _shares(lses)
-    return (shares * outs.where(shares != 0, 0)).sum(0), lse
+    weights, lse = _weights(lses)
+    return (weights * outs.where(weights != 0, 0)).sum(0), lse
 
 
 def merge_backward(
     grad_out: Tensor, grad_lse: Tensor, outs: Tensor, lses: Tensor
 ) -> tuple[Tensor, Tensor]:
-    shares = _shares(lses)[0]
-    dots = (outs.where(shares != 0, 0).to(lses.dtype) * grad_out).sum(-1, keepdim=True)
-    grad_lses = shares * (dots - (shares * dots).sum(0) + grad_lse[:, None])
-    return shares * grad_out, grad_lses.where(shares != 0, 0)[..., 0]
+    weights = _weights(lses)[0]
+    dots = (outs.where(weights != 0, 0).to(lses.dtype) * grad_out).sum(-1, keepdim=True)
+    grad_lses = weights * (dots - (weights * dots).sum(0) + grad_lse[:, None])
+    return weights * grad_out, grad_lses.where(weights != 0, 0)[..., 0]

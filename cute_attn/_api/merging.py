@@ -1,14 +1,12 @@
 """`merge`, which combines attention over disjoint sets of keys."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from cute_attn import reference
-from cute_attn.call import working_dtype
-from cute_attn.registration import complete
+from cute_attn._call import working_dtype
+from cute_attn._ops import merge as op
 
 
 def merge(
@@ -29,7 +27,7 @@ def merge(
             f"{tuple(outs.shape[1:-1])} there, not {tuple(lses.shape[1:])} on {lses.device}"
         )
     parts, rows = len(lses), lses[0].numel()
-    out, lse = _merge(
+    out, lse = op.forward(
         outs.reshape(parts, rows, outs.shape[-1]), lses.reshape(parts, rows).to(working_dtype(outs))
     )
     return out.view(outs.shape[1:]), lse.view(lses.shape[1:])
@@ -44,21 +42,3 @@ def _stacked(name: str, parts: Sequence[Tensor] | Tensor) -> Tensor:
     if not parts.is_floating_point():
         raise TypeError(f"cute_attn: {name} are {parts.dtype}; floating types are accepted")
     return parts
-
-
-def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Any) -> None:
-    ctx.save_for_backward(*inputs)
-
-
-_merge_backward = complete(
-    torch.ops.cute_attn.merge_backward.default,
-    lambda grad_out, grad_lse, *parts: tuple(x.new_empty(x.shape) for x in parts),
-    reference.merge_backward,
-)
-_merge = complete(
-    torch.ops.cute_attn.merge.default,
-    lambda *parts: tuple(x.new_empty(x.shape[1:]) for x in parts),
-    reference.merge,
-    _save,
-    lambda ctx, *grads: _merge_backward(*grads, *ctx.saved_tensors),
-)

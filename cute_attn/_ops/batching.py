@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_attn.call import Call
+from cute_attn._call import Call
 
 
 def _fits_one_batch(call: Call, dims: Call) -> bool:

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.jit._builtins import _register_builtin
 
-from cute_attn import library, routing
+from cute_attn import _torch
+from cute_attn._ops import supervision
+from cute_attn._patch import routing
 
 _lock = threading.Lock()
 _holders: set["Handle"] = set()
@@ -49,12 +50,12 @@ def patch() -> Iterator[None]:
     so that the recomputation matches.
     """
     handle = install()
-    before = library.calls, routing.calls_left
+    before = supervision.calls, routing.calls_left
     try:
         yield
     finally:
         handle.remove()
-    if before == (library.calls, routing.calls_left):
+    if before == (supervision.calls, routing.calls_left):
         warnings.warn(
             "cute_attn.patch: this block served no call: nothing in it reached torch's "
             "scaled_dot_product_attention, unless by replaying a CUDA graph",
@@ -71,22 +72,22 @@ def _apply(undo: ExitStack) -> None:
     _tell_the_compilers()
     # torch.compile sees, and guards on, names. Another wrapper of this one, such as that of
     # context_parallel, must stay in charge.
-    if F.scaled_dot_product_attention is routing.TORCH_SDPA:
+    if F.scaled_dot_product_attention is _torch.SDPA:
         replace("scaled_dot_product_attention", routing.scaled_dot_product_attention)
     replace("multi_head_attention_forward", routing.multi_head_attention_forward)
     # These are for callers that took the function before now, and for those in C++.
     overrides = torch.library.Library("aten", "IMPL")
-    undo.callback(overrides._destroy)
+    undo.callback(_torch.destroy, overrides)
     for key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA"):
         overrides.impl(routing.ATEN_SDPA, routing.sdpa_kernel, key)
 
 
 def _tell_the_compilers() -> None:
-    from torch._dynamo import trace_rules  # Takes seconds, so not before it is needed.
-
-    trace_rules.get_torch_obj_rule_map()  # It looks torch's functions up by name, once.
+    _torch.load_dynamo_rules()
     torch.compiler.allow_in_graph(routing.multi_head_attention_forward)
     for function in routing.RUN_WHILE_TRACING:
         torch.compiler.assume_constant_result(function)
     # A script outlives the patch, so it gets torch's op.
-    _register_builtin(routing.scaled_dot_product_attention, "aten::scaled_dot_product_attention")
+    _torch.register_script_builtin(
+        routing.scaled_dot_product_attention, "aten::scaled_dot_product_attention"
+    )

@@ -9,20 +9,20 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda as backends
 
-from cute_attn import library, options
-from cute_attn.attention import sdpa
-from cute_attn.errors import UnsupportedError
-from cute_attn.registration import is_jit_tracing
+from cute_attn import _torch, library
+from cute_attn._api.attention import sdpa
+from cute_attn._api.options import is_causal_bias
+from cute_attn._errors import UnsupportedError
+from cute_attn._ops import supervision
 
-TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
 ATEN_SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _TORCH_MULTI_HEAD = F.multi_head_attention_forward
-_MATH = torch._C._SDPBackend.MATH.value
+_MATH = _torch.SDPBackend.MATH.value
 _IS_ENABLED = {
     _MATH: backends.math_sdp_enabled,
-    torch._C._SDPBackend.FLASH_ATTENTION.value: backends.flash_sdp_enabled,
-    torch._C._SDPBackend.EFFICIENT_ATTENTION.value: backends.mem_efficient_sdp_enabled,
-    torch._C._SDPBackend.CUDNN_ATTENTION.value: backends.cudnn_sdp_enabled,
+    _torch.SDPBackend.FLASH_ATTENTION.value: backends.flash_sdp_enabled,
+    _torch.SDPBackend.EFFICIENT_ATTENTION.value: backends.mem_efficient_sdp_enabled,
+    _torch.SDPBackend.CUDNN_ATTENTION.value: backends.cudnn_sdp_enabled,
 }
 _WIDEST = max(x["dim"] for x in library.build_info()["variants"] if x["pass"] == "forward")
 # Of the classes that implement ops by themselves, these know ours or pass it on.
@@ -41,7 +41,7 @@ def _left_to_torch(reason: str) -> None:
 
 
 def _prefers_math() -> bool:
-    for backend in torch._C._get_sdp_priority_order():
+    for backend in _torch.sdp_priority_order():
         if backend in _IS_ENABLED and _IS_ENABLED[backend]():
             return bool(backend == _MATH)
     return False
@@ -49,13 +49,13 @@ def _prefers_math() -> bool:
 
 def _refusal_of_state() -> str | None:
     onnx = sys.modules.get("torch.onnx")
-    if is_jit_tracing() or (onnx and onnx.is_in_onnx_export()):
+    if _torch.is_jit_tracing() or (onnx and onnx.is_in_onnx_export()):
         return "TorchScript and ONNX need torch's op"
     return "sdpa_kernel asks for the math back end" if _prefers_math() else None
 
 
 def _refusal_of_card(index: int) -> str | None:
-    return library.refusal_of_card(index)
+    return supervision.refusal_of_card(index)
 
 
 def _refusal_of_class(kind: type) -> str | None:
@@ -95,7 +95,7 @@ def _routed(otherwise: Any, *arguments: Any, **keywords: Any) -> Any:
     if reason is None:
         try:
             return sdpa(*arguments, **keywords)
-        # A failed launch is a plain RuntimeError, and must not be hidden.
+        # A failed launch is a bare RuntimeError, and must not be hidden.
         except (UnsupportedError, TypeError, ValueError) as error:
             if not str(error).startswith("cute_attn: "):
                 raise
@@ -106,9 +106,9 @@ def _routed(otherwise: Any, *arguments: Any, **keywords: Any) -> Any:
 
 
 def _on_torch(query: Any, key: Any, value: Any, mask: Any, *rest: Any, **keywords: Any) -> Any:
-    if options.is_causal_bias(mask):  # It would not know torch's function under the patch.
-        return mask._dispatch(query, key, value, mask, *rest, **keywords)
-    return TORCH_SDPA(query, key, value, mask, *rest, **keywords)
+    if is_causal_bias(mask):  # It would not know torch's function under the patch.
+        return _torch.attend_under_causal_bias(query, key, value, mask, *rest, **keywords)
+    return _torch.SDPA(query, key, value, mask, *rest, **keywords)
 
 
 def scaled_dot_product_attention(

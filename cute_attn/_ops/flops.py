@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 from torch.utils.flop_counter import register_flop_formula
 
 import cute_attn.library  # noqa: F401  (defines the ops)
-from cute_attn.call import Call, Packing
+from cute_attn._call import Call, Packing
+from cute_attn._torch import is_fake
 
 _OPS = torch.ops.cute_attn
 

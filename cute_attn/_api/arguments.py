@@ -1,0 +1,132 @@
+"""Checks the tensors and numbers that a caller passes, other than by shape."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cute_attn import _torch
+from cute_attn._errors import UnsupportedError, UnsupportedValueError
+from cute_attn._ops.registration import refuse_tangents
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def require_tensor(name: str, tensor: Any, query: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"cute_attn: {name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.device != query.device:
+        raise ValueError(f"cute_attn: {name} is on {tensor.device}, but query on {query.device}")
+    if tensor.is_nested:
+        raise UnsupportedError(
+            f"cute_attn: {name} is a nested tensor, which this call does not take"
+        )
+
+
+def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(dtype) if eligible else tensor
+
+
+def checked_operands(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The four after autocast. Raises unless their devices and dtypes go together."""
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        require_tensor(name, tensor, query)
+    if not (query.is_cuda or query.is_cpu or query.is_meta):
+        raise UnsupportedValueError(
+            f"cute_attn: query is on {query.device}; CUDA and CPU are accepted"
+        )
+    if mask is not None:
+        require_tensor("attn_mask", mask, query)
+
+    device_type = "cuda" if query.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+        query, key, value = (_autocast(tensor, dtype) for tensor in (query, key, value))
+        mask = None if mask is None else _autocast(mask, dtype)
+    dtype = query.dtype
+    if dtype not in _DTYPES or key.dtype != dtype or value.dtype != dtype:
+        raise TypeError(
+            "cute_attn: the dtypes must be the same floating type, but are: "
+            f"query {dtype}, key {key.dtype}, value {value.dtype}"
+        )
+    if mask is not None and mask.dtype not in (torch.bool, torch.float32, dtype):
+        raise TypeError(
+            f"cute_attn: attn_mask is {mask.dtype}; bool, float32 and query's {dtype} are accepted"
+        )
+    return query, key, value, mask
+
+
+def checked_for_cache(
+    query: Tensor, key_cache: Tensor, value_cache: Tensor, key: Tensor | None, value: Tensor | None
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The three that are no cache. Under autocast they take the cache's dtype, which stays."""
+    given = {"query": query, "key_cache": key_cache, "value_cache": value_cache}
+    if key is not None and value is not None:
+        given |= {"key": key, "value": value}
+    for name, tensor in given.items():
+        require_tensor(name, tensor, query)
+    dtype = key_cache.dtype
+    if torch.is_autocast_enabled("cuda" if query.is_cuda else "cpu"):
+        given = {name: x if "cache" in name else _autocast(x, dtype) for name, x in given.items()}
+    if dtype not in _DTYPES or any(tensor.dtype != dtype for tensor in given.values()):
+        listed = ", ".join(f"{name} {tensor.dtype}" for name, tensor in given.items())
+        raise TypeError(f"cute_attn: the dtypes must be the same floating type, but are: {listed}")
+    return given["query"], given.get("key"), given.get("value")
+
+
+def indices(name: str, tensor: Tensor, query: Tensor, shape: Sequence[int | None]) -> Tensor:
+    """Lengths, offsets or pages, in int32. None in `shape` stands for any size."""
+    require_tensor(name, tensor, query)
+    if tensor.dtype == torch.int64:
+        tensor = tensor.clamp(-1, 2**31 - 1).int()
+    if tensor.dtype != torch.int32:
+        raise TypeError(f"cute_attn: {name} is {tensor.dtype}; int32 and int64 are accepted")
+    pairs = zip(shape, tensor.shape, strict=False)
+    if tensor.dim() != len(shape) or any(a is not None and a != b for a, b in pairs):
+        wanted = str(tuple(shape)).replace("None", "any")
+        raise ValueError(f"cute_attn: {name} has shape {tuple(tensor.shape)}; it takes {wanted}")
+    return tensor.contiguous()
+
+
+def integer(name: str, number: Any) -> Any:
+    """From an int, a NumPy integer or a tensor of one. Reading a CUDA tensor waits for the GPU."""
+    if isinstance(number, int | torch.SymInt):
+        return number
+    if isinstance(number, Tensor | np.ndarray | np.generic):
+        tensor = torch.as_tensor(number)
+        if tensor.numel() == 1 and not (tensor.is_floating_point() or tensor.is_complex()):
+            return tensor.long().item()
+    raise TypeError(f"cute_attn: {name} must be an int, not {type(number).__name__}")
+
+
+def longest(name: str, number: Any, tokens: Tensor, value: Tensor) -> int:
+    """A bound on the lengths of the sequences in `tokens`."""
+    is_fused = tokens.element_size() == 2 and max(tokens.shape[2], value.shape[2]) <= 256
+    if is_fused and isinstance(number, Tensor) and number.is_cuda and number.numel() == 1:
+        return tokens.shape[0]  # A loose bound costs the fused kernels nothing, and needs no wait.
+    bound: int = integer(name, number)
+    if torch.compiler.is_compiling():
+        _torch.check_at_run_time(
+            bound >= 0
+        )  # A number from `.item()` is known only when the graph runs.
+    elif bound < 0:
+        raise ValueError(f"cute_attn: {name} is {bound}; 0 or more is accepted")
+    return bound
+
+
+def real(name: str, number: Any) -> float:
+    """From any kind of number, or a tensor of one."""
+    if isinstance(number, float | int | torch.SymFloat | torch.SymInt):
+        return cast(float, number)
+    if isinstance(number, Tensor):
+        if number.requires_grad and torch.is_grad_enabled():
+            raise UnsupportedError(f"cute_attn: {name} gets no gradient; detach it")
+        refuse_tangents(number)
+    elif not hasattr(number, "__float__"):
+        raise TypeError(f"cute_attn: {name} must be a number, not {type(number).__name__}")
+    return float(number)

@@ -1,0 +1,157 @@
+"""`sdpa`, the replacement for torch's `scaled_dot_product_attention`."""
+
+from typing import Any, Literal, overload
+
+from torch import Tensor
+from typing_extensions import Unpack
+
+from cute_attn import _torch
+from cute_attn._api import arguments, shapes
+from cute_attn._api.keywords import SdpaKeywords
+from cute_attn._api.options import Options, causal_bias, checked_call, checked_scale
+from cute_attn._api.packed import jagged_sdpa
+from cute_attn._call import Call
+from cute_attn._ops import attention as ops
+
+
+@overload
+def sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    return_lse: Literal[False] = False,
+    **keywords: Unpack[SdpaKeywords],
+) -> Tensor: ...
+@overload
+def sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    return_lse: Literal[True],
+    **keywords: Unpack[SdpaKeywords],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    return_lse: bool,
+    **keywords: Unpack[SdpaKeywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...
+def sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    causal_align: str = "top_left",
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    deterministic: bool | None = None,
+    kernel: str = "auto",
+) -> Tensor | tuple[Tensor, Tensor]:
+    """softmax(scale * query @ key^T + attn_mask) @ value, with the arguments of torch's function.
+
+    Args:
+        query: (..., heads, queries, dim). All three may be jagged nested tensors, or DTensors.
+        key: (..., heads, keys, dim). Leading dims broadcast as in `matmul`.
+        value: (..., heads, keys, dim_v).
+        attn_mask: bool (True attends), additive, or a `CausalBias`. Broadcasts to the scores.
+        dropout_p: the fraction of weights to drop, whenever it is above 0.
+        is_causal: a query sees no key past its diagonal.
+        scale: defaults to 1 / sqrt(dim).
+        enable_gqa: key and value may have fewer heads, each shared by consecutive query heads.
+        causal_align: the diagonal starts at the "top_left", or ends at the "bottom_right".
+        window: how many keys a query sees (left, right) of its diagonal; None leaves a side open.
+        softcap: scores become softcap * tanh(score / softcap), before any mask.
+        alibi_slopes: (heads,) or (batch, heads); scores fall by slope * distance from the diagonal.
+        sinks: (heads,) logits that join each softmax and carry no value.
+        return_lse: also return each query's log-sum-exp, in float32.
+        deterministic: a bit-reproducible backward. None follows torch's setting.
+        kernel: "sm80" (mma.sync) or "sm90" (wgmma) forces a family of kernels.
+
+    Returns:
+        (..., heads, queries, dim_v), laid out in memory like `query`; or that and the LSE.
+
+    CUDA tensors run this project's kernels. CPU tensors run a reference version in PyTorch.
+    """
+    if (
+        attn_mask is alibi_slopes is sinks is window is softcap is None  # type: ignore[comparison-overlap]
+        and (dropout_p, causal_align, return_lse, kernel) == (0, "top_left", False, "auto")
+        and (out := plain_inference(query, key, value, is_causal, scale, enable_gqa)) is not None
+    ):
+        return out
+    options = Options(
+        dropout_p, is_causal, scale, enable_gqa, causal_align, window, softcap, alibi_slopes, sinks,
+        return_lse, deterministic, kernel,
+    )  # fmt: skip
+    return _attend(query, key, value, attn_mask, options)
+
+
+def plain_inference(
+    query: Any, key: Any, value: Any, is_causal: bool, scale: float | None, enable_gqa: bool
+) -> Tensor | None:
+    """The commonest call, at the least host time; None if these tensors need more care."""
+    if not (
+        type(query) is type(key) is type(value) is Tensor
+        and query.is_cuda is key.is_cuda is value.is_cuda is True
+        and not ops.is_recorded(query, key, value)
+        and not _torch.is_any_autocast_enabled()
+    ):
+        return None
+    try:
+        if not shapes.are_folded(query.shape, key.shape, value.shape, enable_gqa):
+            return None
+        out: Tensor = ops.plain(query, key, value, checked_scale(scale, query), bool(is_causal))
+    except RuntimeError:
+        arguments.checked_operands(query, key, value, None)  # It explains a mistake better.
+        raise
+    return out
+
+
+def _attend(
+    query: Any, key: Any, value: Any, mask: Any, options: Options
+) -> Tensor | tuple[Tensor, Tensor]:
+    if type(query) is not Tensor:
+        if getattr(query, "is_nested", False):
+            return jagged_sdpa(query, key, value, mask, options)
+        if hasattr(query, "device_mesh"):
+            from cute_attn._api.sharded import on_shards  # DTensor takes long to import.
+
+            return on_shards(_attend, query, key, value, mask, options)
+    call, folding = bind(query, key, value, mask, options)
+    if not options.return_lse:
+        out = ops.output(call)
+        return folding.unfold(out) if folding else out
+    out, lse = ops.output_and_lse(call)
+    return (folding.unfold(out), folding.unfold(lse)) if folding else (out, lse)
+
+
+def bind(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options
+) -> tuple[Call, shapes.Folding | None]:
+    """Checks `sdpa`'s arguments, and turns them into the ops'."""
+    if mask is not None and (align := causal_bias(mask, options.is_causal, options.causal_align)):
+        mask, options = None, options._replace(is_causal=True, causal_align=align)
+    query, key, value, mask = arguments.checked_operands(query, key, value, mask)
+    query, key, value, mask, folding = shapes.fold(query, key, value, mask, options.enable_gqa)
+    return checked_call(query, key, value, mask, folding, options), folding

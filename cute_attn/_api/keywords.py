@@ -1,0 +1,32 @@
+"""The types of the keywords, for the overloads that tell a result's type from `return_lse`."""
+
+from typing import TypedDict
+
+from torch import Tensor
+
+
+class ScoreKeywords(TypedDict, total=False):
+    scale: float | None
+    window: tuple[int | None, int | None] | None
+    softcap: float | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    kernel: str
+
+
+class SdpaKeywords(ScoreKeywords, total=False):
+    enable_gqa: bool
+    causal_align: str
+    deterministic: bool | None
+
+
+class VarlenKeywords(SdpaKeywords, total=False):
+    dropout_p: float
+    is_causal: bool
+
+
+class CacheKeywords(ScoreKeywords, total=False):
+    key: Tensor | None
+    value: Tensor | None
+    block_table: Tensor | None
+    is_causal: bool

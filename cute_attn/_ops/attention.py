@@ -1,0 +1,116 @@
+"""The attention ops, and their gradients.
+
+Their `lse` is (batch, heads, queries, 2): two parts whose sum is the log-sum-exp. One float would
+lose the logarithm of the sum beside a huge maximum.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import cute_attn._ops.flops  # noqa: F401  (registers the formulas)
+from cute_attn import _torch
+from cute_attn._call import TENSOR_COUNT, Call
+from cute_attn._ops import batching, fakes, seeds
+from cute_attn._ops.registration import complete, complete_for_inference, needs_graph
+from cute_attn._reference import dense, ragged
+
+FORWARD = torch.ops.cute_attn.forward.default
+BACKWARD = torch.ops.cute_attn.backward.default
+PACKED_FORWARD = torch.ops.cute_attn.varlen_forward.default
+PACKED_BACKWARD = torch.ops.cute_attn.varlen_backward.default
+CACHED = torch.ops.cute_attn.cached.default
+_INFER = torch.ops.cute_attn.infer.default
+_SEED = Call._fields.index("seed")  # It is the last of the tensors.
+
+
+def is_recorded(*tensors: Any) -> bool:
+    """Whether autograd, a compiler or a transform is looking on."""
+    return torch.compiler.is_compiling() or _torch.is_transformed() or needs_graph(*tensors)
+
+
+def infers(call: Call) -> bool:
+    """Whether the output can do without the LSE and autograd's Python layer, half the host time."""
+    return call.query.is_cuda and not is_recorded(*call[:TENSOR_COUNT])
+
+
+def output(call: Call) -> Tensor:
+    if not infers(call):
+        return forward(*call)[0]
+    out: Tensor = _INFER(*call)
+    return out
+
+
+def output_and_lse(call: Call) -> tuple[Tensor, Tensor]:
+    out, lse = forward(*call)
+    return out, whole_lse(call, lse)
+
+
+def whole_lse(call: Call, lse: Tensor) -> Tensor:
+    if call.sinks is not None and call.key.shape[2] == 0:  # No kernel has run.
+        return call.sinks[:, None].expand(lse.shape[:3]).clone()
+    return lse.sum(-1)
+
+
+def split_lse(lse: Tensor) -> Tensor:
+    """For a backward whose LSE came from elsewhere. Far from 0 the kernels want it as the shift."""
+    shift = lse.where((lse.abs() > 128) & lse.isfinite(), 0)
+    return torch.stack([shift, lse - shift], dim=-1)
+
+
+def with_determinism(call: Call) -> Call:
+    """With torch's setting, where the caller left determinism to it."""
+    if call.deterministic is not None:
+        return call
+    return call._replace(deterministic=torch.are_deterministic_algorithms_enabled())
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    packing, call = inputs[: -len(Call._fields)], inputs[-len(Call._fields) :]
+    ctx.save_for_backward(*output, *call[:_SEED], *packing[:2])
+    # The seed is kept apart from the saved tensors, which checkpointing replaces by recomputed
+    # ones. A seed that was drawn again would not go with an output that was kept.
+    ctx.options, ctx.longest = call[_SEED:], packing[2:]
+    ctx.set_materialize_grads(False)
+    if call[_SEED] is not None:
+        seeds.forbid_redrawing(len(packing) + _SEED)
+
+
+def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
+    out, lse, *tensors = ctx.saved_tensors
+    call = with_determinism(Call(*tensors[:_SEED], *ctx.options))
+    packing = (*tensors[_SEED:], *ctx.longest)
+    needs_grad = Call(*ctx.needs_input_grad[len(packing) :])
+    *grads, grad_mask, sink_terms = (packed_backward if packing else backward)(
+        *packing,
+        torch.zeros_like(out) if grad_out is None else grad_out,
+        None if grad_lse is None else grad_lse[..., 1],  # The other part counts as a constant.
+        *(out, lse, needs_grad.mask, *call),
+    )
+    grad_sinks = sink_terms.sum((0, 2)) if needs_grad.sinks else None
+    of_tensors = (*grads, grad_mask if needs_grad.mask else None, None, grad_sinks)
+    return (None,) * len(packing) + of_tensors + (None,) * len(ctx.options)
+
+
+forward = complete(FORWARD, fakes.forward, dense.forward, _save, _differentiate)
+backward = complete(BACKWARD, fakes.backward, dense.backward)
+batching.register(FORWARD)
+batching.register(BACKWARD)
+packed_forward = complete(
+    PACKED_FORWARD,
+    fakes.after_packing(fakes.forward),
+    ragged.packed_forward,
+    _save,
+    _differentiate,
+)
+packed_backward = complete(
+    PACKED_BACKWARD, fakes.after_packing(fakes.backward), ragged.packed_backward
+)
+complete_for_inference(_INFER, lambda *arguments: fakes.forward(*arguments)[0])
+plain = complete_for_inference(
+    torch.ops.cute_attn.plain.default, lambda *arguments: fakes.forward(*arguments)[0]
+)
+complete_for_inference(
+    CACHED, lambda counts, pages, key, value, *call: fakes.forward(*call), ragged.cached
+)

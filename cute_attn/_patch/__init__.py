@@ -1,0 +1,1 @@
+"""`patch` and `install`, and what stands in for torch's attention under them."""
