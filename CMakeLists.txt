@@ -44,5 +44,19 @@ target_link_options(cute_attn PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(cute_attn PROPERTIES CXX_VISIBILITY_PRESET hidden SKIP_BUILD_RPATH ON
                                            JOB_POOL_COMPILE compilers)
 
+# This test passes if it compiles. It runs here because only a build has nvcc and CUTLASS.
+if(sm90a)
+  add_custom_command(
+    OUTPUT layouts.ptx
+    COMMAND ${NVCC} ${nvcc_flags} -ptx -arch=sm_90a -MD -MF layouts.d
+            ${PROJECT_SOURCE_DIR}/tests/layouts.cu -o layouts.ptx
+    DEPENDS tests/layouts.cu
+    DEPFILE layouts.d
+    JOB_POOL compilers
+    COMMENT "Checking the layouts against CuTe's"
+    VERBATIM)
+  add_custom_target(layouts ALL DEPENDS layouts.ptx)
+endif()
+
 install(TARGETS cute_attn DESTINATION cute_attn)
 install(FILES ${CUTLASS_LICENSE} DESTINATION cute_attn/licenses RENAME CUTLASS.txt)

@@ -1,5 +1,6 @@
 # Compiles each row of variants.def, and the passes, to a fatbin, and embeds them all.
-# Sets IMAGES_SOURCE. Compiling device code alone skips nvcc's host pass, which is half its time.
+# Sets IMAGES_SOURCE and nvcc_flags. Compiling device code alone skips nvcc's host pass, which is
+# half its time.
 
 set(csrc ${PROJECT_SOURCE_DIR}/csrc)
 set(kernels ${PROJECT_BINARY_DIR}/kernels)
@@ -17,15 +18,16 @@ if(90 IN_LIST SASS_TARGETS)
   set(sm90a -gencode=arch=compute_90a,code=sm_90a)
 endif()
 
+set(nvcc_flags -ccbin ${NVCC_HOST_COMPILER} -std=c++20 -O3 -DNDEBUG --expt-relaxed-constexpr
+               -I${csrc} -I${CUTLASS_INCLUDE})
+
 macro(add_image name file targets)
   set(fatbin ${kernels}/${name}.fatbin)
   # -c changes nothing for nvcc, but tells ccache that this is a compilation.
   add_custom_command(
     OUTPUT ${fatbin}
-    COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${NVCC} -c -fatbin ${${targets}}
-            -ccbin ${NVCC_HOST_COMPILER} -std=c++20 -O3 -DNDEBUG --expt-relaxed-constexpr
-            -I${csrc} -I${CUTLASS_INCLUDE} -MD -MF ${fatbin}.d ${file}
-            -o ${fatbin}
+    COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${NVCC} -c -fatbin ${${targets}} ${nvcc_flags}
+            -MD -MF ${fatbin}.d ${file} -o ${fatbin}
     DEPENDS ${file}
     DEPFILE ${fatbin}.d
     JOB_POOL compilers
