@@ -15,6 +15,13 @@ KERNEL_SETS = {
 FAMILIES = ["sm80", "sm90"]
 
 
+def pytest_collection_modifyitems(items):
+    """A fault in a barrier hangs inside CUDA, where only another thread can end the test."""
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.timeout(600, method="thread"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

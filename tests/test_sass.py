@@ -78,3 +78,20 @@ def test_plain_variants_do_not_spill(listings, kernel, variant):
     assert listings[kernel]
     for code in listings[kernel]:
         assert not re.findall(r"\b(?:STL|LDL)\b", code)
+
+
+@pytest.fixture(scope="module")
+def stack_bytes():
+    """Of each kernel's code for Hopper, on which the budgets were set."""
+    if 90 not in BUILD["sass"]:
+        pytest.skip("this build has no code for sm90")
+    images = [x for x in cuobjdump("-res-usage").split("arch = ") if x.startswith("sm_90")]
+    found = re.findall(r"Function (\w+):\s+REG:\d+ STACK:(\d+)", "".join(images))
+    return {kernel: int(size) for kernel, size in found}
+
+
+@pytest.mark.parametrize(("kernel", "variant"), kernels(general=True))
+def test_general_variants_spill_little(stack_bytes, kernel, variant):
+    """They spill around the branches of rare options. Spilling an accumulator takes far more."""
+    budget = 320 if variant["kernel"] == "sm90_unfused_forward" else 160
+    assert stack_bytes[kernel] <= budget

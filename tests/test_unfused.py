@@ -58,22 +58,25 @@ def test_fp32_does_not_drift_over_a_long_sum(unfused):
     assert_within_rule({"out": cute_attn.sdpa(*inputs)}, inputs, None)
 
 
-@pytest.mark.parametrize("size", [12, 90], ids=["split", "fp64"])
+@pytest.mark.parametrize("path", ["split", "fp64"])
 @pytest.mark.parametrize(
     "signs", [(1, -1, 0, 0), (-1, 1, 0, 0), (0, 0, 1, -1), (0, 0, -1, 0)], ids=str
 )
-def test_fp32_over_its_range(unfused, size, signs):
+def test_fp32_over_its_range(unfused, path, signs):
     """Powers of two change no digit, in whatever tensors they are."""
     tensors = [
         *operands(unfused, 1, 8, 200, 64, dtype=torch.float32),
         torch.randn(1, 8, 200, 64, device=unfused),
     ]
+    size = 12 if path == "split" else 90
     q, k, v, g = gains = [2.0 ** (size * sign) for sign in signs]
     *scaled, grad_out = (x * gain for x, gain in zip(tensors, gains, strict=True))
     found = named_results(scaled, grad_out)
     for name, gain in zip(found, (v, k * v * g, q * v * g, g), strict=True):
         found[name] /= gain
     assert_within_rule(found, tensors[:3], tensors[3])
+    # The device picks the path. Ordinary inputs are split, and only that path gives their bits.
+    assert found["out"].equal(named_results(tensors[:3], tensors[3])["out"]) == (path == "split")
 
 
 @pytest.mark.parametrize("gain", [1e4, 1e12, 1e30])
