@@ -33,6 +33,8 @@ set_forward_ad_enabled = forward_ad._set_fwd_grad_enabled
 spin_on_gpu = torch.cuda._sleep
 
 _AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
+_are_transforms_active = torch._C._are_functorch_transforms_active
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # torch is retiring it.
 
 
@@ -51,7 +53,18 @@ def is_in_forward_ad() -> bool:
 
 def is_transformed() -> bool:
     """Whether torch.func or forward-mode AD is at work."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _are_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_intercepted() -> bool:
+    """Whether a compiler, a transform, a tracer or a mode would see the call of an op."""
+    return (
+        torch.compiler.is_compiling()
+        or _are_transforms_active()
+        or forward_ad._current_level >= 0
+        or _dispatch_modes() > 0
+        or _is_tracing()
+    )
 
 
 def is_below_autograd() -> bool:

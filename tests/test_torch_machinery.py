@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+import torch.utils.checkpoint
 from support import assert_same, named_results, operands, patchy_mask
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
@@ -365,3 +366,17 @@ def test_calls_from_several_threads(gpu, dtype):
         repeats = list(pool.map(repeat, cases))
     for inputs, found in zip(cases, repeats, strict=True):
         torch.testing.assert_close(found, [results(inputs)] * len(found), atol=0, rtol=0)
+
+
+@pytest.mark.gpu
+def test_a_plain_forward_whose_backward_is_intercepted():
+    """The forward takes the plain op. Its recomputation and its backward take the general ones."""
+    inputs = [x.requires_grad_() for x in operands("cuda", 2, 4, 100, 64)]
+    expected = torch.autograd.grad(cute_attn.sdpa(*inputs, is_causal=True), inputs, inputs[0])
+    out = torch.utils.checkpoint.checkpoint(
+        cute_attn.sdpa, *inputs, is_causal=True, use_reentrant=False
+    )
+    with FlopCounterMode(display=False) as counter:
+        found = torch.autograd.grad(out, inputs, inputs[0])
+    assert_same(found, expected)
+    assert counter.get_total_flops() == (2 + 5) * 2 * 2 * 4 * 100 * 100 * 64

@@ -8,12 +8,13 @@
 namespace cute_attn::api {
 namespace {
 
-// It chooses first, so that a call that cannot be served launches nothing, not even a copy.
-Plan plan_call(Call& call, Problem& problem, const Request& request) {
-  const Planner planner = planner_for(call.query.get_device_index());
-  const Choice choice = planner.choose(problem, request);
+// It plans first, so that a call that cannot be served launches nothing, not even a copy.
+std::shared_ptr<const Plan> plan_call(Call& call, Problem& problem, const Request& request) {
+  const int device = call.query.get_device_index();
+  auto plan = plan_for(device, problem, request);
+  if (!call.must_copy_mask()) return plan;
   call.make_mask_readable(problem);
-  return planner.plan(problem, request, choice);
+  return plan_for(device, problem, request);
 }
 
 // torch's allocator keeps freed memory for this stream, so the scratch outlives the launches.
@@ -28,7 +29,7 @@ Tensor attend(Call& call, Problem problem, const Tensor* lse,
               const std::optional<passes::AppendParams>& append = {}) {
   DeviceScope scope(call.query);
   Output out(call.query, call.value.size(3));
-  std::optional<Plan> plan;
+  std::shared_ptr<const Plan> plan;
   if (!has_no_scores(problem))
     plan = plan_call(call, problem, call.forward_request(/*infers=*/!lse));
   if (append) passes::run_append(problem.dtypes.key_value, *append, scope.stream());
@@ -57,6 +58,10 @@ OutputAndLse attend_with_lse(Call call, const Tensor* new_key = nullptr,
   return {attend(call, problem, &lse, append), lse};
 }
 
+float* floats_of(const std::optional<Tensor>& tensor) {
+  return tensor ? static_cast<float*>(tensor->data_ptr()) : nullptr;
+}
+
 // Adds up what a kernel left of a mask's gradient; see MaskPartials.
 void sum_mask_partials(const Tensor& partials, Tensor& grad_mask) {
   std::vector<int64_t> unsummed{0};
@@ -66,9 +71,21 @@ void sum_mask_partials(const Tensor& partials, Tensor& grad_mask) {
   torch::stable::copy_(grad_mask, torch::stable::view(sum, grad_mask.sizes()));
 }
 
-// dQ, dK, dV, the mask's gradient, and each query's term of its sink's gradient. The last two are
-// empty unless there is a use for them.
-using Gradients = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
+struct Gradients {
+  Tensor query, key, value;
+  std::optional<Tensor> mask;
+  std::optional<Tensor> sink_terms;  // What each query adds to its sink's gradient.
+};
+
+// An op returns empty tensors in the place of those for which there is no use.
+using AllGradients = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
+
+AllGradients as_results(Gradients grads) {
+  const Tensor& like = grads.query;
+  return {
+      like, grads.key, grads.value, grads.mask ? *grads.mask : empty_of_dtype(like, {0, 0, 0, 0}),
+      grads.sink_terms ? *grads.sink_terms : empty_floats(like, {like.size(0), like.size(1), 0})};
+}
 
 Gradients differentiate(Call call, const Tensor& grad_out, std::optional<Tensor> grad_lse,
                         const Tensor& out, const Tensor& lse, bool mask_needs_grad) {
@@ -89,39 +106,38 @@ Gradients differentiate(Call call, const Tensor& grad_out, std::optional<Tensor>
   Output grad_q(query, query.size(3)), grad_k(call.key, query.size(3)), grad_v(call.value, dim_v);
   const Request request = call.backward_request(mask_needs_grad);
   const MaskShape shape = request.mask_gradient.value_or(MaskShape{});
-  Tensor grad_mask = empty_of_dtype(mask_needs_grad ? *call.mask : query,
-                                    {shape.batch, shape.heads, shape.queries, shape.keys});
-  Tensor sink_terms = empty_floats(query, {batch, heads, call.sinks ? queries : 0});
+  std::optional<Tensor> grad_mask, sink_terms;
+  if (mask_needs_grad)
+    grad_mask = empty_of_dtype(*call.mask, {shape.batch, shape.heads, shape.queries, shape.keys});
+  if (call.sinks) sink_terms = empty_floats(query, {batch, heads, queries});
+  // Some packed tokens may have no sequence.
+  if (sink_terms && (call.packing || has_no_scores(problem))) torch::stable::zero_(*sink_terms);
   if (has_no_scores(problem)) {
-    return {grad_q.zeros(), grad_k.zeros(), grad_v.zeros(), torch::stable::zero_(grad_mask),
-            torch::stable::zero_(sink_terms)};
+    if (grad_mask) torch::stable::zero_(*grad_mask);
+    return {grad_q.zeros(), grad_k.zeros(), grad_v.zeros(), grad_mask, sink_terms};
   }
 
-  const Plan plan = plan_call(call, problem, request);
+  const auto plan = plan_call(call, problem, request);
   const Input q(query), k(call.key), v(call.value), o(out), grad_o(grad_out);
   const Tensor packed_lse = as_contiguous(lse);
   if (grad_lse) grad_lse = as_contiguous(*grad_lse);
   std::optional<Tensor> mask_partials;
-  if (plan.mask_partials) {
-    const auto [splits, rows, columns] = *plan.mask_partials;
+  if (plan->mask_partials) {
+    const auto [splits, rows, columns] = *plan->mask_partials;
     mask_partials = empty_floats(query, {splits, shape.batch, shape.heads, rows, columns});
   }
-  if (call.packing && call.sinks)
-    torch::stable::zero_(sink_terms);  // Some tokens may have no sequence.
-
   const ForwardCall forward{problem,     q.operand(),
                             k.operand(), v.operand(),
                             o.operand(), static_cast<SplitLse*>(packed_lse.data_ptr())};
-  const BackwardCall backward{forward,
-                              grad_o.operand(),
-                              grad_q.operand(),
-                              grad_k.operand(),
-                              grad_v.operand(),
-                              grad_lse ? static_cast<const float*>(grad_lse->data_ptr()) : nullptr,
-                              call.sinks ? static_cast<float*>(sink_terms.data_ptr()) : nullptr};
-  run(plan, {backward, (mask_partials ? *mask_partials : grad_mask).data_ptr()}, query,
-      scope.stream());
-  if (mask_partials) sum_mask_partials(*mask_partials, grad_mask);
+  const BackwardCall backward{
+      forward,          grad_o.operand(),    grad_q.operand(),     grad_k.operand(),
+      grad_v.operand(), floats_of(grad_lse), floats_of(sink_terms)};
+  run(*plan,
+      {backward, mask_partials ? mask_partials->data_ptr()
+                 : grad_mask   ? grad_mask->data_ptr()
+                               : nullptr},
+      query, scope.stream());
+  if (mask_partials) sum_mask_partials(*mask_partials, *grad_mask);
   return {grad_q.finish(), grad_k.finish(), grad_v.finish(), grad_mask, sink_terms};
 }
 
@@ -136,9 +152,10 @@ struct OpsOver {
     return attend(call, call.problem(), nullptr);
   }
 
-  static Gradients backward(Tensor grad_out, std::optional<Tensor> grad_lse, Tensor out, Tensor lse,
-                            bool mask_needs_grad, Arguments... arguments) {
-    return differentiate({std::move(arguments)...}, grad_out, grad_lse, out, lse, mask_needs_grad);
+  static AllGradients backward(Tensor grad_out, std::optional<Tensor> grad_lse, Tensor out,
+                               Tensor lse, bool mask_needs_grad, Arguments... arguments) {
+    return as_results(
+        differentiate({std::move(arguments)...}, grad_out, grad_lse, out, lse, mask_needs_grad));
   }
 
   static OutputAndLse varlen_forward(Tensor query_offsets, Tensor key_offsets,
@@ -148,13 +165,13 @@ struct OpsOver {
         {std::move(arguments)..., Packing{query_offsets, key_offsets, longest_query, longest_key}});
   }
 
-  static Gradients varlen_backward(Tensor query_offsets, Tensor key_offsets, int64_t longest_query,
-                                   int64_t longest_key, Tensor grad_out,
-                                   std::optional<Tensor> grad_lse, Tensor out, Tensor lse,
-                                   bool mask_needs_grad, Arguments... arguments) {
-    return differentiate(
+  static AllGradients varlen_backward(Tensor query_offsets, Tensor key_offsets,
+                                      int64_t longest_query, int64_t longest_key, Tensor grad_out,
+                                      std::optional<Tensor> grad_lse, Tensor out, Tensor lse,
+                                      bool mask_needs_grad, Arguments... arguments) {
+    return as_results(differentiate(
         {std::move(arguments)..., Packing{query_offsets, key_offsets, longest_query, longest_key}},
-        grad_out, grad_lse, out, lse, mask_needs_grad);
+        grad_out, grad_lse, out, lse, mask_needs_grad));
   }
 
   // Appends `new_key` and `new_value` to the caches, which are the call's key and value, first.
@@ -170,15 +187,35 @@ struct OpsOver {
   }
 };
 
-// `infer` with no option but these. Each argument of an op costs the host time.
+// The plain ops are `infer`, `forward` and `backward` with no option but these, because each
+// argument of an op costs the host time.
+Call plain_call(Tensor& query, Tensor& key, Tensor& value, double scale, bool is_causal,
+                bool deterministic = false) {
+  return {.query = std::move(query),
+          .key = std::move(key),
+          .value = std::move(value),
+          .scale = scale,
+          .left = -1,
+          .right = is_causal ? 0 : -1,
+          .deterministic = deterministic};
+}
+
 Tensor plain(Tensor query, Tensor key, Tensor value, double scale, bool is_causal) {
-  Call call{.query = std::move(query),
-            .key = std::move(key),
-            .value = std::move(value),
-            .scale = scale,
-            .left = -1,
-            .right = is_causal ? 0 : -1};
+  Call call = plain_call(query, key, value, scale, is_causal);
   return attend(call, call.problem(), nullptr);
+}
+
+OutputAndLse plain_forward(Tensor query, Tensor key, Tensor value, double scale, bool is_causal) {
+  return attend_with_lse(plain_call(query, key, value, scale, is_causal));
+}
+
+std::tuple<Tensor, Tensor, Tensor> plain_backward(Tensor grad_out, Tensor out, Tensor lse,
+                                                  Tensor query, Tensor key, Tensor value,
+                                                  double scale, bool is_causal,
+                                                  bool deterministic) {
+  Gradients grads = differentiate(plain_call(query, key, value, scale, is_causal, deterministic),
+                                  grad_out, std::nullopt, out, lse, false);
+  return {std::move(grads.query), std::move(grads.key), std::move(grads.value)};
 }
 
 using Ops = Call::WithTypes<OpsOver>;
@@ -194,8 +231,12 @@ STABLE_TORCH_LIBRARY(cute_attn, library) {
       ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)";
   library.def(("forward(" + forward).c_str());
   library.def(("infer(" + call + ") -> Tensor").c_str());
-  library.def(
-      "plain(Tensor query, Tensor key, Tensor value, float scale, bool is_causal) -> Tensor");
+  const std::string plain = "Tensor query, Tensor key, Tensor value, float scale, bool is_causal";
+  library.def(("plain(" + plain + ") -> Tensor").c_str());
+  library.def(("plain_forward(" + plain + ") -> (Tensor out, Tensor lse)").c_str());
+  library.def(("plain_backward(Tensor grad_out, Tensor out, Tensor lse, " + plain +
+               ", bool deterministic) -> (Tensor, Tensor, Tensor)")
+                  .c_str());
   library.def(("backward(" + backward).c_str());
   library.def(("varlen_forward(" + packing + forward).c_str());
   library.def(("varlen_backward(" + packing + backward).c_str());
@@ -210,6 +251,8 @@ STABLE_TORCH_LIBRARY_IMPL(cute_attn, CUDA, library) {
   library.impl("forward", TORCH_BOX(&Ops::forward));
   library.impl("infer", TORCH_BOX(&Ops::infer));
   library.impl("plain", TORCH_BOX(&plain));
+  library.impl("plain_forward", TORCH_BOX(&plain_forward));
+  library.impl("plain_backward", TORCH_BOX(&plain_backward));
   library.impl("backward", TORCH_BOX(&Ops::backward));
   library.impl("varlen_forward", TORCH_BOX(&Ops::varlen_forward));
   library.impl("varlen_backward", TORCH_BOX(&Ops::varlen_backward));

@@ -53,6 +53,7 @@ Tensor allocating(Allocate allocate) {
 
 // The tensor itself if it is contiguous, and otherwise a copy that is.
 inline Tensor as_contiguous(const Tensor& tensor) {
+  if (tensor.is_contiguous()) return tensor;  // That saves a trip through the dispatcher.
   return allocating([&] { return torch::stable::contiguous(tensor); });
 }
 

@@ -20,6 +20,8 @@ struct Window {
   CUTE_ATTN_HOST_DEVICE constexpr int diagonal(int queries, int keys) const {
     return bottom_right ? keys - queries : 0;
   }
+
+  bool operator==(const Window&) const = default;
 };
 
 // Row i of a rows x columns matrix sees the columns from i + lower to i + upper. Rows are queries;

@@ -92,6 +92,8 @@ struct Lengths {
     if (pages && unsigned(at.entry) >= unsigned(page_count)) return nullptr;
     return operand.row<Element>(at.entry, head, at.row);
   }
+
+  bool operator==(const Lengths&) const = default;
 };
 
 }  // namespace cute_attn

@@ -64,6 +64,8 @@ struct Mask {
            : type == Type::boolean ? TileKind::bits
                                    : TileKind::values;
   }
+
+  bool operator==(const Mask&) const = default;
 };
 
 }  // namespace cute_attn

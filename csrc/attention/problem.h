@@ -28,6 +28,8 @@ struct Dropout {
   static constexpr Dropout make(const uint64_t* seed, double p) {
     return {seed, uint32_t(min(int(p * 65536 + 0.5), 65535)), p < 1 ? float(1 / (1 - p)) : 0};
   }
+
+  bool operator==(const Dropout&) const = default;
 };
 
 struct Problem {
@@ -97,6 +99,20 @@ struct Problem {
   constexpr bool has_score_options() const {
     return scales_early() || mask.type != Mask::Type::none || dropout.seed;
   }
+
+  // Returns the same problem with each address replaced by one that says only "present".
+  Problem without_addresses() const {
+    Problem bare = *this;
+    auto blank = [](auto*&... pointers) {
+      ((pointers = reinterpret_cast<decltype(+pointers)>(uintptr_t{pointers ? 256u : 0})), ...);
+    };
+    blank(bare.mask.data, bare.dropout.seed, bare.alibi.slopes, bare.sinks,
+          bare.query_lengths.starts, bare.key_lengths.starts, bare.key_lengths.counts,
+          bare.key_lengths.pages);
+    return bare;
+  }
+
+  bool operator==(const Problem&) const = default;
 };
 
 }  // namespace cute_attn

@@ -14,6 +14,8 @@ struct Softcap {
     return {float(cap), cap > 0 ? float(scale / cap) : 0};
   }
   CUTE_ATTN_HOST_DEVICE constexpr bool is_on() const { return cap > 0; }
+
+  bool operator==(const Softcap&) const = default;
 };
 
 // score -= slope * |the key's distance from the query's diagonal|
@@ -22,6 +24,8 @@ struct Alibi {
   int batch_stride = 0;
 
   CUTE_ATTN_HOST_DEVICE constexpr bool is_on() const { return slopes; }
+
+  bool operator==(const Alibi&) const = default;
 };
 
 }  // namespace cute_attn

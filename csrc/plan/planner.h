@@ -13,6 +13,8 @@ struct Request {
   std::optional<Family> family = {};
   bool infers = false;                          // No backward can follow this forward.
   std::optional<MaskShape> mask_gradient = {};  // It is set if this backward must compute that too.
+
+  bool operator==(const Request&) const = default;
 };
 
 struct Choice {
@@ -26,7 +28,7 @@ struct Planner {
   std::span<const Variant* const> variants;
   int64_t scratch_limit = kScratchLimit;
 
-  // Throws if no variant serves. The choice does not depend on the mask's strides.
+  // Throws if no variant serves.
   Choice choose(const Problem& problem, const Request& request) const;
 
   Plan plan(const Problem& problem, const Request& request, const Choice& choice) const;

@@ -23,6 +23,15 @@ std::vector<const Variant*>& allowed_variants() {
 }
 
 int64_t scratch_limit = kScratchLimit;
+int restrictions =
+    0;  // It counts the calls of restrict_planners, each of which outdates all plans.
+
+struct RecentPlan {
+  int device = -1, restrictions;
+  Problem problem;
+  Request request;
+  std::shared_ptr<const Plan> plan;
+};
 
 }  // namespace
 
@@ -34,12 +43,32 @@ std::span<const Variant* const> compiled_variants() {
 
 Planner planner_for(int device) { return {card_of(device), allowed_variants(), scratch_limit}; }
 
+std::shared_ptr<const Plan> plan_for(int device, const Problem& problem, const Request& request) {
+  // The layers of a model repeat a few problems, even where the lengths change at every step.
+  constexpr int kRemembered = 16;
+  thread_local RecentPlan recent[kRemembered];
+  thread_local unsigned made = 0;
+  const Problem bare = problem.without_addresses();
+  for (const RecentPlan& one : recent) {
+    if (one.problem == bare && one.request == request && one.device == device &&
+        one.restrictions == restrictions) {
+      return one.plan;
+    }
+  }
+  const Planner planner = planner_for(device);
+  auto plan =
+      std::make_shared<const Plan>(planner.plan(bare, request, planner.choose(bare, request)));
+  recent[made++ % kRemembered] = {device, restrictions, bare, request, plan};
+  return plan;
+}
+
 void restrict_planners(const std::string& pattern, int shared_bytes, int64_t scratch_bytes) {
   const std::regex expression(pattern);
   allowed_variants() = those_of(compiled_variants(), [&](const Variant* variant) {
     return std::regex_search(variant->name.begin(), variant->name.end(), expression) &&
            (shared_bytes == 0 || variant->shared_bytes <= shared_bytes);
   });
+  ++restrictions;
   scratch_limit = scratch_bytes ? scratch_bytes : kScratchLimit;
 }
 

@@ -1,6 +1,8 @@
 // The planner of each device, over the variants that this build holds.
 #pragma once
 
+#include <memory>
+
 #include "plan/planner.h"
 
 namespace cute_attn {
@@ -9,6 +11,9 @@ std::span<const Variant* const> compiled_variants();
 
 // Throws if the build holds no code for this device.
 Planner planner_for(int device);
+
+// Returns that planner's plan, which each thread remembers for its recent problems.
+std::shared_ptr<const Plan> plan_for(int device, const Problem& problem, const Request& request);
 
 // This is for tests and tuning, and not for concurrent use. From now on, planners know only the
 // variants whose name matches `pattern` and that need at most `shared_bytes`, and their chunks fit

@@ -9,6 +9,8 @@ namespace cute_attn {
 // The sizes of a mask as the user shaped it. Its batch divides the problem's.
 struct MaskShape {
   int batch, heads, queries, keys;
+
+  bool operator==(const MaskShape&) const = default;
 };
 
 // The kernel writes (splits, batch, heads, rows, columns). torch then sums the little that is left:

@@ -24,6 +24,8 @@ struct Dtypes {
 
   constexpr Dtypes(Dtype all = {}) : query(all), key_value(all), output(all) {}
   constexpr bool is_fp32() const { return query == Dtype::fp32; }
+
+  bool operator==(const Dtypes&) const = default;
 };
 
 // Returns the bytes in a row of one panel of a SwizzledTile, which is also the span of its swizzle.

@@ -1,7 +1,7 @@
 """Checks the tensors and numbers that a caller passes, other than by shape."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,13 +11,14 @@ from cute_attn import _torch
 from cute_attn._errors import UnsupportedError, UnsupportedValueError
 from cute_attn._ops.registration import refuse_tangents
 
+_NUMBERS = (float, int, torch.SymFloat, torch.SymInt)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def require_tensor(name: str, tensor: Any, query: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"cute_attn: {name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.device != query.device:
+    if tensor is not query and tensor.device != query.device:
         raise ValueError(f"cute_attn: {name} is on {tensor.device}, but query on {query.device}")
     if tensor.is_nested:
         raise UnsupportedError(
@@ -121,8 +122,8 @@ def longest(name: str, number: Any, tokens: Tensor, value: Tensor) -> int:
 
 def real(name: str, number: Any) -> float:
     """From any kind of number, or a tensor of one."""
-    if isinstance(number, float | int | torch.SymFloat | torch.SymInt):
-        return cast(float, number)
+    if isinstance(number, _NUMBERS):
+        return number  # type: ignore[return-value]
     if isinstance(number, Tensor):
         if number.requires_grad and torch.is_grad_enabled():
             raise UnsupportedError(f"cute_attn: {name} gets no gradient; detach it")

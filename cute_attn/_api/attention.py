@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, overload
 
+import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
@@ -12,6 +13,7 @@ from cute_attn._api.options import Options, causal_bias, checked_call, checked_s
 from cute_attn._api.packed import jagged_sdpa
 from cute_attn._call import Call
 from cute_attn._ops import attention as ops
+from cute_attn._ops import plain
 
 
 @overload
@@ -97,7 +99,7 @@ def sdpa(
     if (
         attn_mask is alibi_slopes is sinks is window is softcap is None  # type: ignore[comparison-overlap]
         and (dropout_p, causal_align, return_lse, kernel) == (0, "top_left", False, "auto")
-        and (out := plain_inference(query, key, value, is_causal, scale, enable_gqa)) is not None
+        and (out := plain_sdpa(query, key, value, is_causal, scale, enable_gqa)) is not None
     ):
         return out
     options = Options(
@@ -107,25 +109,28 @@ def sdpa(
     return _attend(query, key, value, attn_mask, options)
 
 
-def plain_inference(
+def plain_sdpa(
     query: Any, key: Any, value: Any, is_causal: bool, scale: float | None, enable_gqa: bool
 ) -> Tensor | None:
     """The commonest call, at the least host time; None if these tensors need more care."""
     if not (
         type(query) is type(key) is type(value) is Tensor
         and query.is_cuda is key.is_cuda is value.is_cuda is True
-        and not ops.is_recorded(query, key, value)
+        and not _torch.is_intercepted()
         and not _torch.is_any_autocast_enabled()
     ):
         return None
     try:
         if not shapes.are_folded(query.shape, key.shape, value.shape, enable_gqa):
             return None
-        out: Tensor = ops.plain(query, key, value, checked_scale(scale, query), bool(is_causal))
+        call = query, key, value, checked_scale(scale, query), bool(is_causal)
+        if not (torch.is_grad_enabled() and _torch.any_requires_grad(query, key, value)):
+            out: Tensor = plain.infer(*call)
+            return out
+        return None if _torch.is_below_autograd() else plain.recorded_forward(*call)[0]
     except RuntimeError:
         arguments.checked_operands(query, key, value, None)  # It explains a mistake better.
         raise
-    return out
 
 
 def _attend(

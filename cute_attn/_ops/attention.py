@@ -21,24 +21,23 @@ BACKWARD = torch.ops.cute_attn.backward.default
 PACKED_FORWARD = torch.ops.cute_attn.varlen_forward.default
 PACKED_BACKWARD = torch.ops.cute_attn.varlen_backward.default
 CACHED = torch.ops.cute_attn.cached.default
-_INFER = torch.ops.cute_attn.infer.default
 _SEED = Call._fields.index("seed")  # It is the last of the tensors.
 
 
-def is_recorded(*tensors: Any) -> bool:
+def _is_recorded(*tensors: Any) -> bool:
     """Whether autograd, a compiler or a transform is looking on."""
     return torch.compiler.is_compiling() or _torch.is_transformed() or needs_graph(*tensors)
 
 
 def infers(call: Call) -> bool:
     """Whether the output can do without the LSE and autograd's Python layer, half the host time."""
-    return call.query.is_cuda and not is_recorded(*call[:TENSOR_COUNT])
+    return call.query.is_cuda and not _is_recorded(*call[:TENSOR_COUNT])
 
 
 def output(call: Call) -> Tensor:
     if not infers(call):
         return forward(*call)[0]
-    out: Tensor = _INFER(*call)
+    out: Tensor = _infer(*call)
     return out
 
 
@@ -107,10 +106,10 @@ packed_forward = complete(
 packed_backward = complete(
     PACKED_BACKWARD, fakes.after_packing(fakes.backward), ragged.packed_backward
 )
-complete_for_inference(_INFER, lambda *arguments: fakes.forward(*arguments)[0])
-plain = complete_for_inference(
-    torch.ops.cute_attn.plain.default, lambda *arguments: fakes.forward(*arguments)[0]
+_infer = complete_for_inference(
+    torch.ops.cute_attn.infer.default, lambda *arguments: fakes.forward(*arguments)[0]
 )
+
 complete_for_inference(
     CACHED, lambda counts, pages, key, value, *call: fakes.forward(*call), ragged.cached
 )

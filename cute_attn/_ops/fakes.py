@@ -22,13 +22,17 @@ def forward(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tens
     return _empty_in_order_of(query, value.shape[3]), lse
 
 
+def input_gradients(*inputs: Tensor) -> tuple[Tensor, ...]:
+    return tuple(_empty_in_order_of(x, x.shape[3]) for x in inputs)
+
+
 def backward(
     grad_out: Tensor, grad_lse: Any, out: Tensor, lse: Tensor, mask_needs_grad: bool, *rest: Any
 ) -> tuple[Tensor, ...]:
     call = Call(*rest)
     has_grad_mask = mask_needs_grad and call.mask is not None
     return (
-        *(_empty_in_order_of(x, x.shape[3]) for x in (call.query, call.key, call.value)),
+        *input_gradients(call.query, call.key, call.value),
         call.mask.new_empty(call.mask.shape)  # type: ignore[union-attr]
         if has_grad_mask
         else out.new_empty((0, 0, 0, 0)),

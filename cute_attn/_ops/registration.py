@@ -76,6 +76,22 @@ def complete_for_inference(
     return _register_kernels(op, fake, reference)
 
 
+def recorder(run: Kernel, save: Callable[..., None], differentiate: Callable[..., Any]) -> Kernel:
+    """Returns `run` as one node of autograd's graph, at the level of torch.func that is current."""
+
+    class Recorded(_torch.SingleLevelFunction):
+        backward = staticmethod(differentiate)
+
+        @staticmethod
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            results = run(*arguments)
+            save(ctx, arguments, results)
+            return results
+
+    apply: Kernel = Recorded.apply  # type: ignore[attr-defined]
+    return apply
+
+
 def complete(
     op: Any,
     fake: Kernel,
@@ -89,23 +105,14 @@ def complete(
         with _torch.below_autograd():
             return op(*arguments)
 
-    class Recorded(_torch.SingleLevelFunction):
-        """One node of autograd's graph, at the level of torch.func that is current."""
+    def within_a_node(*arguments: Any) -> Any:
+        if not _torch.is_transformed():
+            return unrecorded(*arguments)
+        # autograd has switched both modes off, but the outer levels record too.
+        with torch.enable_grad(), _torch.set_forward_ad_enabled(True):
+            return unrecorded(*arguments)
 
-        backward = staticmethod(differentiate)
-
-        @staticmethod
-        def forward(ctx: Any, *arguments: Any) -> Any:
-            if _torch.is_transformed():
-                # autograd has switched both modes off, but the outer levels record too.
-                with torch.enable_grad(), _torch.set_forward_ad_enabled(True):
-                    results = unrecorded(*arguments)
-            else:
-                results = unrecorded(*arguments)
-            save(ctx, arguments, results)
-            return results
-
-    apply = Recorded.apply  # type: ignore[attr-defined]
+    apply = recorder(within_a_node, save, differentiate)
 
     def recorded(*arguments: Any) -> Any:
         return apply(*arguments) if needs_graph(*arguments) else unrecorded(*arguments)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import cute_attn
-from cute_attn._api.attention import plain_inference
+from cute_attn._api.attention import plain_sdpa
 from cute_attn._torch import is_jit_tracing
 from cute_attn.integrations.transformers import keywords, lazy_mask
 from cute_attn.integrations.transformers.lazy_mask import LazyMask
@@ -63,7 +63,7 @@ def attention(
         and seen.mask is seen.window is softcap is position_bias is indices is None  # type: ignore[comparison-overlap]
         and s_aux is sinks is cu_seq_lens_q is None
         and dropout == 0
-        and (out := plain_inference(query, key, value, False, scaling, True)) is not None
+        and (out := plain_sdpa(query, key, value, False, scaling, True)) is not None
     ):
         return out.transpose(1, 2), None
 
