@@ -9,7 +9,7 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from cute_attn.cli import contestants, info, report, workloads
+from cute_attn.cli import contestants, info, report, sweep, workloads
 from cute_attn.cli.console import CommandError, require_gpu
 from cute_attn.cli.contestants import OURS, PEERS
 from cute_attn.cli.measure import measure
@@ -18,8 +18,15 @@ from cute_attn.cli.measure import measure
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     workloads.add_arguments(parser)
     parser.add_argument(
-        "--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: all of them"
+        "--peers", nargs="*", choices=PEERS, help="default: all of them, or in a sweep 'default'"
     )
+    parser.add_argument(
+        "--sweep",
+        type=workloads.positive,
+        metavar="N",
+        help="time N calls drawn at random, worst first",
+    )
+    parser.add_argument("--seed", type=int, help="of the sweep; default: 0")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf")
     parser.add_argument(
@@ -41,8 +48,23 @@ def _check_destinations(options: argparse.Namespace) -> None:
         raise CommandError("--chart needs the peer 'default'")
 
 
+def _chosen(options: argparse.Namespace) -> list[workloads.Workload]:
+    listed = workloads.selected(options, None)
+    if not options.sweep:
+        if options.seed is not None:
+            raise CommandError("--seed goes with --sweep")
+        return listed
+    if options.names or options.shape:
+        raise CommandError("--sweep draws its own calls, and takes no workload or --shape")
+    return sweep.drawn(options.sweep, options.seed or 0)
+
+
 def run(options: argparse.Namespace) -> int:
-    chosen = workloads.selected(options, None)
+    chosen = _chosen(options)
+    if options.peers is None:
+        options.peers = ["default"] if options.sweep else list(PEERS)
+    if options.sweep and "default" not in options.peers:
+        raise CommandError("--sweep needs the peer 'default'")
     _check_destinations(options)
     require_gpu("bench")
     lineup = contestants.lineup(options.peers, options.kernel)
@@ -56,7 +78,7 @@ def run(options: argparse.Namespace) -> int:
             progress.advance(task)
 
     card = torch.cuda.get_device_name()
-    report.print_tables(results, card)
+    (sweep.print_worst_first if options.sweep else report.print_tables)(results, card)
     if options.json:
         document = {"environment": info.environment(), "results": report.records(results)}
         options.json.write_text(json.dumps(document, indent=1) + "\n")

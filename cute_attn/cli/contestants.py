@@ -31,11 +31,11 @@ def _forced(backend: SDPBackend) -> Entry:
 
 def _flex(workload: Workload) -> Attention:
     """Compiled, and given the mask as a rule."""
-    if workload.mask not in masks.RULES:
-        raise NotImplementedError("runs on the bool masks only")
+    if masks.rule_name(workload.mask) not in masks.RULES:
+        raise NotImplementedError("runs on the masks that are rules only")
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    rule = masks.RULES[workload.mask](workload.batch, workload.seq_k, "cuda")
+    rule = masks.RULES[masks.rule_name(workload.mask)](workload.batch, workload.seq_k, "cuda")
     blocks = create_block_mask(
         lambda b, h, i, j: rule(b, i, j),
         workload.batch,

@@ -1,4 +1,7 @@
-"""The bool masks of the listed workloads, as rules over (batch entry, query, key)."""
+"""The masks of the listed workloads, as rules over (batch entry, query, key).
+
+A name such as `padding:-10000` stands for the additive mask of 0 and that fill; `min` is finfo.min.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -37,15 +40,24 @@ RULES = {
 }
 
 
-def dense(name: str, batch: int, length: int, device: str) -> Tensor:
+def rule_name(name: str) -> str:
+    return name.partition(":")[0]
+
+
+def dense(
+    name: str, batch: int, length: int, device: str, dtype: torch.dtype = torch.float32
+) -> Tensor:
     """As users pass it: (batch, 1, queries or 1, keys), with no stride of 0."""
     entries, positions = (torch.arange(size, device=device) for size in (batch, length))
-    rule = RULES[name](batch, length, device)
+    rule = RULES[rule_name(name)](batch, length, device)
     mask = rule(entries[:, None, None, None], positions[:, None], positions)
+    if fill := name.partition(":")[2]:
+        filling = torch.finfo(dtype).min if fill == "min" else float(fill)
+        mask = torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, filling)
     return mask.expand(batch, 1, -1, -1).contiguous()
 
 
 @cache
 def visible_share(name: str, batch: int, length: int) -> float:
-    mask = dense(name, batch, length, "cpu")
+    mask = dense(rule_name(name), batch, length, "cpu")
     return int(mask.count_nonzero()) / mask.numel()

@@ -48,6 +48,7 @@ class Workload:
     deterministic: bool = False
     backward: bool = True
     layout: str = ""  # "paged"; or packed sequences, of "equal" or "mixed" lengths.
+    rows_first: bool = False  # The tensors are views of (batch, rows, heads, dim), as in a model.
 
     @property
     def packed_lengths(self) -> list[int]:
@@ -64,16 +65,22 @@ class Workload:
             + (f", mask: {self.mask}" if self.mask else "")
             + (f", dropout {self.dropout}" if self.dropout else "")
             + (", deterministic" if self.deterministic else "")
+            + (", rows first" if self.rows_first else "")
             + (f", layout: {self.layout}" if self.layout else "")
         )
 
     def inputs(self, device: str) -> Inputs:
         generator = torch.Generator(device).manual_seed(0)
 
-        def normal(*shape: int, batch: int = self.batch) -> Tensor:
-            dtype = DTYPES[self.dtype]
+        def normal(*shape: int, is_bias: bool = False) -> Tensor:
+            batch, dtype = 1 if is_bias else self.batch, DTYPES[self.dtype]
             if self.packed_lengths:  # (1, heads, tokens, dim), as a view of (tokens, heads, dim).
                 sizes = (1, sum(self.packed_lengths), shape[0], shape[2])
+                return torch.randn(
+                    sizes, dtype=dtype, device=device, generator=generator
+                ).transpose(1, 2)
+            if self.rows_first and not is_bias:
+                sizes = (batch, shape[1], shape[0], shape[2])
                 return torch.randn(
                     sizes, dtype=dtype, device=device, generator=generator
                 ).transpose(1, 2)
@@ -84,10 +91,12 @@ class Workload:
             options["enable_gqa"] = True
         if self.mask == "bias":
             options["attn_mask"] = normal(
-                self.heads, self.seq_q, self.seq_k, batch=1
+                self.heads, self.seq_q, self.seq_k, is_bias=True
             ).requires_grad_()
         elif self.mask:
-            options["attn_mask"] = masks.dense(self.mask, self.batch, self.seq_k, device)
+            options["attn_mask"] = masks.dense(
+                self.mask, self.batch, self.seq_k, device, DTYPES[self.dtype]
+            )
         if self.dropout:
             options["dropout_p"] = self.dropout
         return Inputs(
@@ -104,7 +113,7 @@ class Workload:
         if self.causal:
             side = min(self.seq_q, self.seq_k)
             scores = side * side / 2 + (self.seq_q - side) * self.seq_k
-        if self.mask in masks.RULES:
+        if masks.rule_name(self.mask) in masks.RULES:
             scores *= masks.visible_share(self.mask, self.batch, self.seq_k)
         if self.packed_lengths:
             scores *= sum(n * n for n in self.packed_lengths) / (self.batch * self.seq_q**2)
@@ -116,23 +125,22 @@ def listed() -> list[Workload]:
     def parse(kind: Any, text: str) -> Any:
         return text == "1" if kind is bool else kind(text)
 
+    types = {field.name: field.type for field in fields(Workload)}
     with Path(__file__).with_name("workloads.csv").open() as file:
         return [
-            Workload(
-                **{field.name: parse(field.type, row[field.name]) for field in fields(Workload)}
-            )
+            Workload(**{name: parse(types[name], text) for name, text in row.items()})
             for row in csv.DictReader(file)
         ]
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.strip().isdigit() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"'{text}' is not a positive integer")
     return int(text)
 
 
 def _shape(text: str) -> list[int]:
-    sizes = [_positive(part) for part in text.split(",")]
+    sizes = [positive(part) for part in text.split(",")]
     if len(sizes) != 4:
         raise argparse.ArgumentTypeError(f"'{text}' is not four sizes, as in 4,16,4096,128")
     return sizes
@@ -143,9 +151,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kernel", choices=("auto", "sm80", "sm90"), default="auto")
     own = parser.add_argument_group("a shape of your own")
     own.add_argument("--shape", type=_shape, metavar="B,H,S,D")
-    own.add_argument("--kv-heads", type=_positive, help="default: H")
-    own.add_argument("--seq-k", type=_positive, help="default: S")
-    own.add_argument("--dim-v", type=_positive, help="default: D")
+    own.add_argument("--kv-heads", type=positive, help="default: H")
+    own.add_argument("--seq-k", type=positive, help="default: S")
+    own.add_argument("--dim-v", type=positive, help="default: D")
     own.add_argument("--dtype", choices=DTYPES, help="default: bf16")
     own.add_argument("--causal", action="store_true")
 
