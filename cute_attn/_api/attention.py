@@ -97,7 +97,7 @@ def sdpa(
     CUDA tensors run this project's kernels. CPU tensors run a reference version in PyTorch.
     """
     if (
-        attn_mask is alibi_slopes is sinks is window is softcap is None  # type: ignore[comparison-overlap]
+        attn_mask is alibi_slopes is sinks is window is softcap is deterministic is None  # type: ignore[comparison-overlap]
         and (dropout_p, causal_align, return_lse, kernel) == (0, "top_left", False, "auto")
         and (out := plain_sdpa(query, key, value, is_causal, scale, enable_gqa)) is not None
     ):

@@ -63,6 +63,7 @@ def attention(
         and seen.mask is seen.window is softcap is position_bias is indices is None  # type: ignore[comparison-overlap]
         and s_aux is sinks is cu_seq_lens_q is None
         and dropout == 0
+        and not deterministic
         and (out := plain_sdpa(query, key, value, False, scaling, True)) is not None
     ):
         return out.transpose(1, 2), None
