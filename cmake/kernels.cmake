@@ -81,7 +81,7 @@ endforeach()
 if(NOT fatbins)
   message(FATAL_ERROR "CUTE_ATTN_VARIANTS='${CUTE_ATTN_VARIANTS}' matches no row of variants.def")
 endif()
-add_image(passes ${csrc}/passes/passes.cu portable)
+add_image(passes ${csrc}/passes/passes.cu portable_sm90)
 add_image(unfused_passes ${csrc}/unfused/passes.cu portable)
 add_image(fp64_engine ${csrc}/fp64/engine.cu portable)
 

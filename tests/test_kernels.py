@@ -64,6 +64,10 @@ def option_sets(variant, inputs):
         sets[0] = {"attn_mask": patchy_mask((2, 1, queries, keys), "cuda"), "deterministic": True}
         sets[1] |= {"attn_mask": bias.requires_grad_(), "softcap": 3.0, "alibi_slopes": slopes / 50}
         sets[1] |= {"sinks": sinks.requires_grad_(), "dropout_p": 0.25, "with_lse": True}
+    elif variant["pass"] == "forward":
+        sets[1]["sinks"] = torch.randn(inputs[0].shape[1], device="cuda", requires_grad=True)
+    if "ordered" in variant["features"]:
+        sets = [options | {"deterministic": True} for options in sets]
     return [options | {"enable_gqa": True} for options in sets]
 
 

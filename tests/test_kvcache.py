@@ -13,7 +13,7 @@ from support import (
 )
 
 import cute_attn
-from cute_attn import accuracy
+from cute_attn import accuracy, library
 from cute_attn._call import OPEN, Call
 from cute_attn._ops import attention as ops
 
@@ -243,3 +243,18 @@ def test_splits_of_unlike_magnitude(gpu):
     assert cute_attn.explain(*inputs, mask, enable_gqa=True).forward.splits > 1
     out = assert_accurate(inputs, attn_mask=mask, enable_gqa=True)[0]
     torch.testing.assert_close(out[:, ::8, 0], inputs[2].mean(2), atol=1e-3, rtol=2**-7)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize(
+    ("queries", "group"), [(1, 16), (1, 71), (2, 128), (3, 24), (5, 12), (8, 33)]
+)
+def test_heads_that_share_a_warp(family, queries, group, dim):
+    inputs = operands("cuda", 3, 2 * group, queries, dim, 704, kv_heads=2)
+    sinks = 3 * torch.randn(2 * group, device="cuda")
+    with library.restricted(f"^{family}.*decode|backward"):
+        assert_cached(inputs, [700, 9, 333], page_size=16, window=(200, 0), sinks=sinks)
+        mask = patchy_mask((3, 1, queries, 704), "cuda")
+        options = {"enable_gqa": True, "is_causal": True, "causal_align": "bottom_right"}
+        assert_accurate(inputs, attn_mask=mask, softcap=3.0, **options)
+        assert_accurate(inputs, attn_mask=torch.randn_like(mask, dtype=torch.bfloat16), **options)

@@ -312,3 +312,11 @@ def test_mistakes(wrong, message):
     arguments = [*tokens("cpu", 9, 9, 8, dtype=torch.float32), cu, cu, 9, 9]
     with pytest.raises((TypeError, ValueError), match=message):
         cute_attn.varlen_sdpa(*(dict(enumerate(arguments)) | wrong).values())
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_one_kv_head_whose_group_is_split(gpu, dim, deterministic):
+    lengths = [[900, 0, 130, 256], [900, 40, 0, 256]]
+    sizes = {"dim": dim, "heads": 16, "kv_heads": 1}
+    assert_packed(gpu, lengths, deterministic=deterministic, sizes=sizes, is_causal=True)

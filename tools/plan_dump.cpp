@@ -33,6 +33,8 @@ class Recorder final : public Executor {
 
   void clear(void*, int64_t bytes) override { note("clear<" + std::to_string(bytes) + ">"); }
 
+  int* tile_counter(int* spare) override { return spare; }
+
   TensorMap encode(const TensorMapSpec& spec) override {
     static_assert(sizeof(spec) <= sizeof(TensorMap));
     TensorMap map = {};

@@ -37,7 +37,9 @@ struct Mask {
 
   CUTE_ATTN_HOST_DEVICE constexpr int64_t planes() const { return int64_t{batches} * heads; }
   CUTE_ATTN_HOST_DEVICE constexpr int padded_queries() const { return cell_rows * kCellQueries; }
-  constexpr int64_t cell_count() const { return planes() * cell_rows * cell_columns; }
+  CUTE_ATTN_HOST_DEVICE constexpr int64_t cell_count() const {
+    return planes() * cell_rows * cell_columns;
+  }
 
   // The last tile of the last plane may overhang by up to 256 queries and keys.
   constexpr int64_t word_count() const {

@@ -17,6 +17,9 @@ struct Sequence {
   bool is_packed;
 
   CUTE_ATTN_HOST_DEVICE constexpr int first_token() const { return queries.entry - queries.length; }
+  CUTE_ATTN_HOST_DEVICE constexpr Sequence transposed() const {
+    return {batch, keys, queries, band.transposed(), is_packed};
+  }
 };
 
 struct Dropout {
@@ -42,7 +45,7 @@ struct Problem {
   float scale;
   Window window;
 
-  // Only general variants read the options. Plain variants are compiled without them.
+  // Plain variants are compiled without the mask, dropout, softcap and ALiBi.
   Mask mask = {};
   Dropout dropout = {};
   Softcap softcap = {};
@@ -95,9 +98,25 @@ struct Problem {
   // scaled products.
   constexpr bool has_score_derivative() const { return softcap.is_on(); }
 
+  // Returns whether an option treats the scores of two heads differently.
+  constexpr bool tells_heads_apart() const {
+    return mask.heads > 1 || alibi.is_on() || dropout.seed;
+  }
+
   // Returns whether only a general variant can compute these scores.
   constexpr bool has_score_options() const {
     return scales_early() || mask.type != Mask::Type::none || dropout.seed;
+  }
+
+  // Returns the sizes of a problem whose queries are this one's keys.
+  constexpr Problem transposed() const {
+    return {.dtypes = dtypes,
+            .batch = batch,
+            .heads = kv_heads(),
+            .queries = keys,
+            .keys = queries,
+            .query_lengths = key_lengths,
+            .key_lengths = query_lengths};
   }
 
   // Returns the same problem with each address replaced by one that says only "present".

@@ -88,10 +88,12 @@ class OnlineSoftmax {
   }
 
   // Adds a sink, which is a logit with no value, to every row. Call it before the first update.
-  CUTE_DEVICE void add_sink(float logit) {
+  template <class Logit>
+  CUTE_DEVICE void add_sink(Logit logit_of_row) {
     CUTE_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      reference_[r] = logit, sum_[r] = logit == -kInfinity ? 0 : 1.f / kQuad;
+      reference_[r] = logit_of_row(r);
+      sum_[r] = reference_[r] == -kInfinity ? 0 : 1.f / kQuad;
     }
   }
 
@@ -147,13 +149,16 @@ class OnlineSoftmax {
     output.scale_rows(factors);
   }
 
-  // Call this after normalize. `lse` points at the tile's first row, and `rows` of them exist.
+  // Call this after normalize.
+  CUTE_DEVICE SplitLse lse(int r) const { return {shift(r), unshifted(r) + __logf(sum_[r])}; }
+
+  // `first` points at the tile's first row, and `rows` of them exist.
   template <class Output>
-  CUTE_DEVICE void store_lse(SplitLse* lse, const Output& output, int rows) const {
+  CUTE_DEVICE void store_lse(SplitLse* first, const Output& output, int rows) const {
     CUTE_UNROLL
     for (int r = 0; r < kRows; ++r) {
       if (lane_index() % kQuad == 0 && output.row(r) < rows) {
-        lse[output.row(r)] = {shift(r), unshifted(r) + __logf(sum_[r])};
+        first[output.row(r)] = lse(r);
       }
     }
   }

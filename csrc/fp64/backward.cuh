@@ -56,9 +56,10 @@ template <BackwardConfig kConfig>
 CUTE_DEVICE void differentiate_keys(const KeyTileParams& params, Work work, bool of_k) {
   const Problem& problem = params.problem;
   const Range keys = tile_range(work.tile, kTileRows);
-  const QueryWalk<true> walk(problem, params.query_skip_list,
-                             {work.batch, work.head, tile_of(keys.begin, kTileColumns)},
-                             problem.longest_band().transposed().tiles_seen_by(keys, kTileColumns));
+  const QueryWalk<true, QueryOrder::heads_inside> walk(
+      problem.mask, params.query_skip_list,
+      {work.batch, work.head, tile_of(keys.begin, kTileColumns)}, problem.group,
+      problem.longest_band().transposed().tiles_seen_by(keys, kTileColumns));
   GradientStep<true> step{params, {work.batch, work.head * problem.group, 0, keys.begin}};
   const int dim = of_k ? problem.dim : problem.dim_v;
   const RowsByLane rows = step.keys(of_k ? params.grad_k : params.grad_v, dim);

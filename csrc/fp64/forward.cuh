@@ -8,7 +8,7 @@
 #include "attention/tile_softmax.cuh"
 #include "fp64/forward.h"
 #include "fp64/gemm.cuh"
-#include "schedule/decode_epilogue.cuh"
+#include "schedule/decode.cuh"
 
 namespace cute_attn::fp64 {
 
@@ -41,15 +41,7 @@ class PreciseSoftmax {
     for (int r = 0; r < 2; ++r) output.scale_row(r, totals_[r] == 0 ? 0 : gain / totals_[r]);
   }
 
-  template <class Output>
-  CUTE_DEVICE void store_lse(SplitLse* lse, const Output& output, int rows) const {
-    CUTE_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      if (lane_index() % kQuad == 0 && output.row(r) < rows) {
-        lse[output.row(r)] = lse_of(references_[r], totals_[r]);
-      }
-    }
-  }
+  CUTE_DEVICE SplitLse lse(int r) const { return lse_of(references_[r], totals_[r]); }
 
  private:
   float scale_;
@@ -61,7 +53,9 @@ template <class, ForwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void forward(const QueryTileParams& params, char*) {
   constexpr int kQueries = kTileRows, kKeys = kTileColumns;
   const Problem& problem = params.problem;
-  const QueryTile<kConfig, kGeneral> tile(params, params.schedule.at(blockIdx.x));
+  using Tile = QueryTile<kConfig, kGeneral>;
+  const Work work = params.schedule.at(blockIdx.x);
+  const Tile tile(params, work);
   const ScoreRule<float, kGeneral, false> rule(problem, tile.sequence.band,
                                                tile.queries({0, kQueries}), kKeys);
   const RowsByLane q = rows_by_lane(params.q, tile.sequence.batch, tile.head, tile.first_query,
@@ -71,9 +65,9 @@ CUTE_DEVICE void forward(const QueryTileParams& params, char*) {
   CUTE_NO_UNROLL
   for (int first = 0; first < problem.dim_v; first += kConfig.slice) {
     OutputTile<kConfig.slice> output{first};
-    PreciseSoftmax softmax(rule.softmax_scale(problem), tile.has_sink(problem)
-                                                            ? sink_as_tile(problem.sinks[tile.head])
-                                                            : TileSum{});
+    const float sink = tile.sink(params);
+    PreciseSoftmax softmax(rule.softmax_scale(problem),
+                           sink == -kInfinity ? TileSum{} : sink_as_tile(sink));
     for (Visit visit = tile.walk.first(); tile.walk.has(visit);
          visit = tile.walk.before(visit.tile)) {
       const TileCoord coord = tile.coord(visit);
@@ -93,7 +87,7 @@ CUTE_DEVICE void forward(const QueryTileParams& params, char*) {
       add_rows(output, scores, q.rows, v);
     }
     softmax.normalize(output, problem.dropout.gain);
-    decode_epilogue<float>(params, tile, softmax, output);
+    decode_epilogue<float, Tile>(params, work, softmax, output);
   }
 }
 

@@ -32,9 +32,8 @@ struct GradientStep {
     const Problem& problem = params.problem;
     const Sequence sequence = problem.sequence<false>(coord.batch);
     const Workspace& workspace = params.workspace;
-    const auto* stats = reinterpret_cast<const QueryStats<kTileColumns>*>(
-        workspace.tile_stats(workspace.first_tile(problem, sequence, coord.head) +
-                             tile_of(coord.first_query, kTileColumns)));
+    const auto* stats = reinterpret_cast<const QueryStats<kTileColumns>*>(workspace.tile_stats(
+        workspace.first_tile(sequence, coord.head) + tile_of(coord.first_query, kTileColumns)));
     prefetch_to_l1(reinterpret_cast<const char*>(stats) + lane_index() * sizeof(*stats) / 32);
 
     // The matrices count queries from the start of their statistics.

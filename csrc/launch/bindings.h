@@ -47,6 +47,9 @@ class Bindings {
   Schedule operator()(const PlannedSchedule& planned) const {
     Schedule schedule = planned.layout;
     schedule.tile_counter = (*this)(planned.tile_counter);
+    if (planned.tile_counter && !planned.is_cleared_by_a_pass) {
+      schedule.tile_counter = executor.tile_counter(schedule.tile_counter);
+    }
     schedule.packed_tiles = (*this)(planned.packed_tiles);
     return schedule;
   }

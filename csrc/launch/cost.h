@@ -95,9 +95,9 @@ inline double storing_backward(const Problem& problem, double busy) {
 
 // Returns that of one which adds dQ to accumulators. Two passes clear those, and round them.
 inline double accumulating_backward(const Job& job, double busy) {
-  constexpr double kSemaphoreSlowdown = 1.3;
+  constexpr double kSemaphoreSlowdown = 1.2;
   const Problem& problem = job.problem;
-  const double tiles = Workspace::make(problem, job.variant.queries, 0, 0).tile_count(problem);
+  const double tiles = Workspace::make(problem, job.variant.queries, 0, 0).tiles_of_a_copy;
   const double bytes = 4 * tiles * job.variant.queries * job.variant.dim;
   if (problem.deterministic) busy *= kSemaphoreSlowdown;
   return overlapped(busy, backward_traffic(problem, 2 * bytes)) + kTimeOfAPass +

@@ -13,12 +13,16 @@ struct Kernel {
   std::string_view image, name, suffix;
   int threads;
   int shared_bytes = 0;
+  // On Hopper it starts with follow_previous_launch(), so it may be launched before that one ends.
+  bool follows_closely = false;
 };
 
 class Executor {
  public:
   virtual void launch(const Kernel& kernel, int64_t blocks, const void* params, size_t bytes) = 0;
   virtual void clear(void* data, int64_t bytes) = 0;
+  // Returns a tile counter that is 0 when the next launch starts. It may clear and return `spare`.
+  virtual int* tile_counter(int* spare) = 0;
   virtual TensorMap encode(const TensorMapSpec& spec) = 0;
 };
 

@@ -43,7 +43,7 @@ struct KernelSpec {
 // What `explain` reports of a kernel's launches.
 struct Summary {
   int64_t blocks = 0;
-  int splits = 1;             // This counts splits of the keys, or chunks of the scores.
+  int splits = 1;             // This counts splits of the keys or of the walks, or chunks.
   int pre_post_distance = 0;  // See PrePost.
 };
 

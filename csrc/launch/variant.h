@@ -39,8 +39,9 @@ struct Job {
   int resident_blocks() const { return card.sms * variant.blocks_per_sm; }
 
   Kernel kernel() const {
-    return {variant.name, variant.name, name_of(problem.dtypes.query), variant.threads,
-            variant.shared_bytes};
+    return {
+        variant.name,    variant.name,         name_of(problem.dtypes.query),
+        variant.threads, variant.shared_bytes, /*follows_closely=*/variant.family == Family::sm90};
   }
 };
 

@@ -5,6 +5,7 @@
 
 #include "schedule/gqa_packing.h"
 #include "schedule/schedule.h"
+#include "schedule/walk_splits.h"
 
 namespace cute_attn {
 
@@ -14,6 +15,7 @@ class WorkEstimate {
   int height, width;
   int batch, heads, per_head;
   GqaPacking gqa = {};
+  WalkSplits splits = {};
   double steps;       // This is the mean over the work tiles.
   double unevenness;  // This is the length of the longest work tile over that of the mean one.
 
@@ -26,6 +28,7 @@ class WorkEstimate {
   static WorkEstimate by_keys(const Problem& problem, int tile_queries, int tile_keys) {
     WorkEstimate work(problem, true, problem.kv_heads(), tile_keys, tile_queries);
     work.steps *= problem.group;
+    work.splits = {problem.group};
     return work;
   }
 
@@ -43,6 +46,14 @@ class WorkEstimate {
   WorkEstimate whole_heads() const {
     WorkEstimate work = *this;
     work.steps *= per_head, work.per_head = 1, work.unevenness = 1;
+    return work;
+  }
+
+  // Splits the walks of work tiles by keys. `of_group` must divide the group.
+  WorkEstimate split(int of_group, int of_queries) const {
+    WorkEstimate work = *this;
+    work.splits = {splits.heads / of_group, of_group, of_queries};
+    work.heads *= of_group, work.per_head *= of_queries, work.steps /= of_group * of_queries;
     return work;
   }
 

@@ -1,5 +1,7 @@
 #include "passes/backward_setup.h"
 
+#include <cmath>
+
 #include "passes/image.h"
 #include "passes/pack.h"
 
@@ -13,17 +15,22 @@ bool takes_wide_pass(const Problem& problem, int dim) {
 
 }  // namespace
 
-BackwardSetup::BackwardSetup(const Job& job, Plan& plan, BackwardNeeds needs) {
+BackwardSetup::BackwardSetup(const Job& job, Plan& plan, BackwardNeeds needs)
+    : splits(needs.splits.value_or(WalkSplits{job.problem.group})) {
   const Problem& problem = job.problem;
-  const Workspace& layout = workspace.layout = Workspace::make(
-      problem, job.variant.queries, needs.grad_q_run ? job.variant.dim : 0, needs.grad_q_run);
-  const int64_t tiles = layout.tile_count(problem), rows = tiles * layout.tile_queries;
-  workspace.grad_q = plan.scratch.allocate<float>(rows * layout.dim);
-  workspace.stats = plan.scratch.allocate<float>(rows * kStatsPerQuery);
-  if (problem.deterministic && workspace.grad_q) {
-    workspace.semaphores = plan.scratch.allocate<int>(tiles * Workspace::kSemaphoresPerTile);
+  const Variant& variant = job.variant;
+  const Workspace& layout = workspace.layout =
+      Workspace::make(problem, variant.queries, needs.adds_grad_q ? variant.dim : 0, needs.run);
+  workspace.stats = plan.scratch.allocate<float>(int64_t{layout.tiles_of_a_copy} *
+                                                 layout.tile_queries * kStatsPerQuery);
+  pre_post = PrePost::make(problem, layout, splits.heads);
+  if (splits.count() > 1) {
+    Workspace& keys = key_workspace.layout =
+        Workspace::make(problem.transposed(), variant.keys, variant.dim + variant.dim_v, needs.run);
+    keys.copies = problem.deterministic ? splits.count() : 1;
+    key_workspace.grad_q = plan.scratch.allocate<float>(keys.copies * keys.floats_of_a_copy());
+    key_pre_post_ = PrePost::make(problem.transposed(), keys, 1);
   }
-  pre_post = PrePost::make(problem, layout);
   skip_lists =
       plan_mask(job, plan, {.queries = true, .keys = needs.walks_keys || problem.deterministic});
 }
@@ -31,31 +38,51 @@ BackwardSetup::BackwardSetup(const Job& job, Plan& plan, BackwardNeeds needs) {
 void BackwardSetup::schedule_key_tiles(const Job& job, const WorkEstimate& work) {
   // Interleaved heads push each other's Q, dO and dQ out of L2, so this tail is a short one.
   schedule = {work.schedule(job.problem, skip_lists.any(), max(job.resident_blocks() / 3, 1))};
+  if (!job.problem.deterministic || workspace.layout.dim == 0) return;
+
+  // A tile of keys follows the one before by a few steps. It need not wait if it starts that much
+  // later, which takes so many independent chains of tiles.
+  constexpr double kStepsBehind = 2.5;
+  constexpr int kMostCopies = 32;
+  const int chains = std::ceil(kStepsBehind * job.resident_blocks() / (work.steps + 1));
+  schedule->layout.stagger(chains);
+  const int64_t copies_that_fit =
+      job.scratch_limit / 4 / (sizeof(float) * workspace.layout.floats_of_a_copy());
+  const int wanted = chains / (int64_t{job.problem.batch} * work.heads * splits.of_queries);
+  const int most = std::min<int64_t>(
+      {kMostCopies, copies_that_fit, ceil_div(job.problem.keys, job.variant.keys)});
+  workspace.layout.copies = max(min(wanted, most), 1);
 }
 
-void BackwardSetup::preprocess(const Job& job, Plan& plan, int tile_counters) {
+void BackwardSetup::preprocess(const Job& job, Plan& plan, bool draws_tiles) {
   const Problem& problem = job.problem;
-  counter_count_ = tile_counters + (pre_post.distance > 0 ? pre_post.kv_heads : 0);
+  const Workspace& layout = workspace.layout;
+  workspace.grad_q = plan.scratch.allocate<float>(layout.copies * layout.floats_of_a_copy());
+  if (problem.deterministic && workspace.grad_q) {
+    workspace.semaphores = plan.scratch.allocate<int>(
+        int64_t{layout.copies} * layout.tiles_of_a_copy * Workspace::kSemaphoresPerTile);
+  }
+  counter_count_ = draws_tiles + (pre_post.distance > 0 ? pre_post.kv_heads : 0);
   counters_ = plan.scratch.allocate<int>(counter_count_);
-  if (tile_counters > 0) schedule->tile_counter = counters_;
-  if (pre_post.distance > 0) finished_ = counters_.from(tile_counters);
+  if (draws_tiles) schedule->tile_counter = counters_, schedule->is_cleared_by_a_pass = true;
+  if (pre_post.distance > 0) finished_ = counters_.from(draws_tiles);
   tile_ends_ = plan_pack(job, plan, schedule ? &*schedule : nullptr);
-  plan_pass(takes_wide_pass(problem, problem.dim_v) ? "preprocess_wide" : "preprocess", job, plan);
+  plan_pass(takes_wide_pass(problem, problem.dim_v) ? "preprocess_wide" : "preprocess", job, plan,
+            key_pre_post_.warp_tiles(), pre_post.warp_tiles_of_a_pass());
   plan.workspace = workspace;
   plan.setup_launches = plan.launches.size();
 }
 
 void BackwardSetup::postprocess(const Job& job, Plan& plan) const {
-  if (!workspace.grad_q) return;
+  if (!workspace.grad_q && !key_workspace.grad_q) return;
   const Problem& problem = job.problem;
-  plan_pass(takes_wide_pass(problem, problem.dim) ? "postprocess_wide" : "postprocess", job, plan);
+  plan_pass(takes_wide_pass(problem, problem.dim) ? "postprocess_wide" : "postprocess", job, plan,
+            2 * key_pre_post_.warp_tiles(), workspace.grad_q ? pre_post.warp_tiles_of_a_pass() : 0);
 }
 
 KeyTileParams BackwardSetup::params(const Bindings& bind) const {
-  return {{bind.call, bind(workspace)},
-          bind(*schedule),
-          bind(skip_lists.queries),
-          bind(skip_lists.keys)};
+  return {{bind.call, bind(workspace)}, bind(*schedule),          splits,
+          bind(key_workspace),          bind(skip_lists.queries), bind(skip_lists.keys)};
 }
 
 PrePost BackwardSetup::bound_pre_post(const Bindings& bind) const {
@@ -65,13 +92,21 @@ PrePost BackwardSetup::bound_pre_post(const Bindings& bind) const {
   return bound;
 }
 
-void BackwardSetup::plan_pass(std::string_view name, const Job& job, Plan& plan) const {
-  plan.launch(
-      pass_kernel(name, name_of(job.problem.dtypes.query), 32 * kPrePostWarps),
-      ceil_div(pre_post.warp_tiles_of_a_pass(), kPrePostWarps), [*this](const Bindings& bind) {
-        return PrePostParams{
-            {bind.call, bind(workspace)}, bound_pre_post(bind), bind(counters_), counter_count_};
-      });
+void BackwardSetup::plan_pass(std::string_view name, const Job& job, Plan& plan, int key_warps,
+                              int query_warps) const {
+  plan.launch(pass_kernel(name, name_of(job.problem.dtypes.query), 32 * kPrePostWarps),
+              ceil_div(key_warps + query_warps, kPrePostWarps),
+              [=, *this, dim = job.variant.dim](const Bindings& bind) {
+                const KeyAccumulators keys{bind.call.problem.transposed(), bind(key_workspace),
+                                           key_pre_post_, dim};
+                return PrePostParams{{bind.call, bind(workspace)},
+                                     bound_pre_post(bind),
+                                     keys,
+                                     key_warps,
+                                     query_warps,
+                                     bind(counters_),
+                                     counter_count_};
+              });
 }
 
 Summary plan_mask_gradient(const Job& job, Plan& plan) {

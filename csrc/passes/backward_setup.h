@@ -12,37 +12,41 @@
 namespace cute_attn::passes {
 
 struct BackwardNeeds {
-  // This is Workspace::run if the kernel adds dQ to accumulators, and 0 if it stores dQ itself.
-  int grad_q_run = 0;
+  int run = 0;               // This is the Workspace::run of whatever the kernel adds to.
+  bool adds_grad_q = false;  // Otherwise it stores dQ itself.
+  std::optional<WalkSplits> splits = {};
   // It also walks the keys of a tile of queries, as every deterministic kernel may.
   bool walks_keys = false;
 };
 
 class BackwardSetup {
  public:
-  PlannedWorkspace workspace;
+  PlannedWorkspace workspace, key_workspace;
+  WalkSplits splits;
   SkipLists skip_lists;
   PrePost pre_post;  // A persistent kernel may fuse it.
   std::optional<PlannedSchedule> schedule;
 
-  // Allocates the workspace, and plans the passes over the mask.
+  // Lays out the workspaces, and plans the passes over the mask.
   BackwardSetup(const Job& job, Plan& plan, BackwardNeeds needs);
 
   // Sets the schedule of a kernel that computes dQ beside dK and dV.
   void schedule_key_tiles(const Job& job, const WorkEstimate& work);
 
-  // It clears `tile_counters` consecutive counters, of which the schedule gets the first.
-  void preprocess(const Job& job, Plan& plan, int tile_counters = 0);
+  // If the blocks draw their work tiles, it gives the schedule a counter.
+  void preprocess(const Job& job, Plan& plan, bool draws_tiles = false);
   void postprocess(const Job& job, Plan& plan) const;
 
   KeyTileParams params(const Bindings& bind) const;
   PrePost bound_pre_post(const Bindings& bind) const;
 
  private:
-  void plan_pass(std::string_view name, const Job& job, Plan& plan) const;
+  void plan_pass(std::string_view name, const Job& job, Plan& plan, int key_warps,
+                 int query_warps) const;
 
   Scratch<int> counters_, finished_, tile_ends_;
   int counter_count_ = 0;
+  PrePost key_pre_post_ = {};
 };
 
 // Plans a whole kernel for the gradient of an additive mask, whose parameters are

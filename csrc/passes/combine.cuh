@@ -20,6 +20,17 @@ CUTE_DEVICE void combine(const CombineParams& params) {
       params.out.row<Element>(problem.heads.quotient(flat_head), problem.heads.remainder(flat_head),
                               index % problem.queries);
 
+  auto partial = [&](int split, int column) {
+    const float* row = params.partials.out + (int64_t{split} * count + index) * problem.dim_v;
+    return reinterpret_cast<const float4*>(row + column);
+  };
+  // The first partial results travel while the weights are computed.
+  CUTE_UNROLL
+  for (int i = 0; i < kInFlight; ++i) {
+    if (i < splits && 4 * lane_index() < problem.dim_v)
+      prefetch_to_l1(partial(i, 4 * lane_index()));
+  }
+
   const SplitLse* lses = params.partials.lse + index;
   float shift = -kInfinity;
   for (int split = lane_index(); split < splits; split += 32) {
@@ -44,10 +55,8 @@ CUTE_DEVICE void combine(const CombineParams& params) {
       float4 partials[kInFlight];
       CUTE_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
-        const float* row =
-            params.partials.out + int64_t{(first + i) * count + index} * problem.dim_v;
         const bool exists = first + i < splits && column < problem.dim_v;
-        partials[i] = exists ? *reinterpret_cast<const float4*>(row + column) : float4{};
+        partials[i] = exists ? *partial(first + i, column) : float4{};
       }
       const Real own = first + int(lane_index()) < splits ? weights[first + lane_index()] : 0;
       CUTE_UNROLL

@@ -24,13 +24,12 @@ ForwardSetup::ForwardSetup(const Job& job, Plan& plan, const WorkEstimate& work,
   const int work_tiles = schedule_.layout.size();
   blocks_ = is_persistent ? min(work_tiles, job.resident_blocks()) : work_tiles;
 
-  // Equal work tiles are dealt out in advance, which saves clearing a counter.
-  if (blocks_ < work_tiles && (work.may_differ(problem, lists.any()) || problem.is_cached())) {
-    const auto counter = schedule_.tile_counter = plan.scratch.allocate<int>(1);
-    if (!problem.is_packed()) {
-      plan.clears.push_back(
-          {[counter](const Bindings& bind) { return bind(counter); }, sizeof(int)});
-    }
+  // Dealing equal work tiles out in advance is a little quicker, but takes twice as long if another
+  // kernel holds an SM.
+  constexpr double kLeastTimeToDraw = 30;
+  if (blocks_ < work_tiles && (work.may_differ(problem, lists.any()) || problem.is_cached() ||
+                               job.variant.cost(job) > kLeastTimeToDraw)) {
+    schedule_.tile_counter = plan.scratch.allocate<int>(1);
   }
   plan_pack(job, plan, &schedule_);
 }

@@ -45,6 +45,7 @@ Scratch<int> plan_pack(const Job& job, Plan& plan, PlannedSchedule* schedule) {
   if (schedule)
     schedule->packed_tiles = plan.scratch.allocate<PackedTile>(2 * schedule->layout.tiles);
 
+  if (schedule) schedule->is_cleared_by_a_pass = true;
   const PlannedSchedule listed = schedule ? *schedule : PlannedSchedule{};
   const bool by_keys = job.variant.pass == Pass::backward;
   const int height = by_keys ? job.variant.keys : job.variant.queries;

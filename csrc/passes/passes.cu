@@ -2,6 +2,7 @@
 #include "passes/append.cuh"
 #include "passes/combine.cuh"
 #include "passes/entry.cuh"
+#include "passes/image.h"
 #include "passes/merge.cuh"
 #include "passes/pack.cuh"
 #include "passes/pre_post.cuh"
@@ -11,6 +12,10 @@
 using namespace cute_attn;
 using namespace cute_attn::passes;
 
+extern "C" {
+__device__ int cute_attn_tile_counters[kStreamCounters];
+}
+
 #define CUTE_ATTN_PASS(name, Params, threads)               \
   CUTE_ATTN_ENTRY(name##_fp16, name<fp16>, Params, threads) \
   CUTE_ATTN_ENTRY(name##_bf16, name<bf16>, Params, threads)
@@ -19,12 +24,14 @@ CUTE_ATTN_PASS(preprocess, PrePostParams, 32 * kPrePostWarps)
 CUTE_ATTN_PASS(postprocess, PrePostParams, 32 * kPrePostWarps)
 CUTE_ATTN_PASS(preprocess_wide, PrePostParams, 32 * kPrePostWarps)
 CUTE_ATTN_PASS(postprocess_wide, PrePostParams, 32 * kPrePostWarps)
-CUTE_ATTN_PASS(summarize, Problem, kMaskThreads)
+CUTE_ATTN_PASS(summarize, SummaryParams, kMaskThreads)
+CUTE_ATTN_PASS(bound_scores, BoundParams, kNormThreads)
 CUTE_ATTN_PASS(combine, CombineParams, 32 * kCombineRows)
 CUTE_ATTN_PASS(merge, MergeParams, kMergeThreads)
 CUTE_ATTN_PASS(merge_backward, MergeParams, kMergeThreads)
-CUTE_ATTN_ENTRY(summarize_fp32, summarize<fp32>, Problem, kMaskThreads)
-CUTE_ATTN_ENTRY(summarize_bool, summarize<uint8_t>, Problem, kMaskThreads)
+CUTE_ATTN_ENTRY(summarize_fp32, summarize<fp32>, SummaryParams, kMaskThreads)
+CUTE_ATTN_ENTRY(summarize_bool, summarize<uint8_t>, SummaryParams, kMaskThreads)
+CUTE_ATTN_ENTRY(bound_scores_fp32, bound_scores<fp32>, BoundParams, kNormThreads)
 CUTE_ATTN_ENTRY(combine_fp32, combine<fp32>, CombineParams, 32 * kCombineRows)
 CUTE_ATTN_ENTRY(merge_fp32, merge<fp32>, MergeParams, kMergeThreads)
 CUTE_ATTN_ENTRY(merge_backward_fp32, merge_backward<fp32>, MergeParams, kMergeThreads)

@@ -9,7 +9,15 @@ namespace cute_attn::passes {
 
 // Both passes go last to first: the backward starts on the first heads, and ends on the last, so
 // those are the ones in L2.
-CUTE_DEVICE int warp_tiles_from_the_end() { return blockIdx.x * kPrePostWarps + warp_index(); }
+CUTE_DEVICE int warp_tiles_from_the_end(const PrePostParams& params) {
+  return blockIdx.x * kPrePostWarps + warp_index() - params.key_warps;
+}
+
+CUTE_DEVICE void clear_copies(const Workspace& workspace, const PrePost& pre_post, int index) {
+  for (int copy = 0; copy < workspace.copies; ++copy) {
+    clear_accumulators(workspace, int64_t{copy} * pre_post.warp_tiles() + index);
+  }
+}
 
 template <class Element, int kColumns = kPrePostColumns>
 CUTE_DEVICE void preprocess(const PrePostParams& params) {
@@ -19,11 +27,12 @@ CUTE_DEVICE void preprocess(const PrePostParams& params) {
     params.counters[i] = 0;
   }
 
-  const int index = pre_post.warp_tiles_of_a_pass() - 1 - warp_tiles_from_the_end();
+  const int rank = warp_tiles_from_the_end(params), index = params.query_warps - 1 - rank;
+  if (rank < 0) return clear_copies(params.keys.workspace, params.keys.pre_post, -1 - rank);
   if (index < 0) return;
   const QueryWarpTile warp_tile = pre_post.warp_tile<true>(params.problem, params.workspace, index);
   if (warp_tile.first < 0) return;
-  clear_grad_q(params.workspace, index);
+  clear_copies(params.workspace, pre_post, index);
   if (kColumns == kPrePostColumns && params.problem.dim_v <= 32) {
     preprocess_stats<Element, 32>(params, warp_tile);
   } else {
@@ -33,16 +42,30 @@ CUTE_DEVICE void preprocess(const PrePostParams& params) {
 
 template <class Element, int kColumns = kPrePostColumns>
 CUTE_DEVICE void postprocess(const PrePostParams& params) {
-  const PrePost& pre_post = params.pre_post;
-  if (warp_tiles_from_the_end() >= pre_post.warp_tiles_of_a_pass()) return;
-  const QueryWarpTile warp_tile = pre_post.warp_tile<true>(
-      params.problem, params.workspace, pre_post.warp_tiles() - 1 - warp_tiles_from_the_end());
-  if (warp_tile.first < 0) return;
-  if (params.workspace.run == 1) {
-    postprocess_grad_q<Element, kColumns, 1>(params, warp_tile);
-  } else {
-    postprocess_grad_q<Element, kColumns, 4>(params, warp_tile);
+  const int rank = warp_tiles_from_the_end(params);
+  if (rank >= params.query_warps) return;
+  auto round = [&](const Workspace& workspace, const QueryWarpTile& warp_tile, const Rounding& to) {
+    if (warp_tile.first < 0 || warp_tile.live_rows() <= 0) return;
+    auto with_run = [&](auto run) {
+      // Summing copies takes twice the registers a column, which would cost the others occupancy.
+      if (workspace.copies == 1)
+        return round_accumulators<Element, kColumns, run>(workspace, warp_tile, to);
+      round_accumulators<Element, kColumns / 2, run>(workspace, warp_tile, to, workspace.copies);
+    };
+    workspace.run == 1 ? with_run(Int<1>{}) : with_run(Int<4>{});
+  };
+  if (rank >= 0) {
+    const int index = params.pre_post.warp_tiles() - 1 - rank;
+    return round(params.workspace,
+                 params.pre_post.warp_tile<true>(params.problem, params.workspace, index),
+                 rounding_of_grad_q(params));
   }
+  // Here each warp tile of keys has one warp for dK, and one for dV.
+  const KeyAccumulators& keys = params.keys;
+  const int index = -1 - rank;
+  round(keys.workspace, keys.pre_post.warp_tile<true>(keys.problem, keys.workspace, index / 2),
+        index % 2 ? Rounding{params.grad_v, keys.grad_v_column, params.problem.dim_v, 1}
+                  : Rounding{params.grad_k, 0, params.problem.dim, 1});
 }
 
 // These are kernels of their own, because their registers would cost narrow heads their occupancy.

@@ -8,8 +8,19 @@ namespace cute_attn::passes {
 
 constexpr int kPrePostWarps = 4, kPrePostColumns = 64;
 
+// The accumulators of dK and dV, as those of the transposed problem.
+struct KeyAccumulators {
+  Problem problem;
+  Workspace workspace;
+  PrePost pre_post;
+  int grad_v_column;
+};
+
+// The first `key_warps` warps take a warp tile of keys each, and the others one of queries.
 struct PrePostParams : WorkspaceParams {
   PrePost pre_post;
+  KeyAccumulators keys;
+  int key_warps, query_warps;
   int* counters;  // The preprocess clears these for the later launches.
   int counter_count;
 };

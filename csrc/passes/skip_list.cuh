@@ -1,14 +1,18 @@
 // Builds a SkipList from the mask's cells.
 #pragma once
 
+#include "passes/fills.cuh"
 #include "passes/summarize.h"
 #include "tile/numeric.cuh"
 
 namespace cute_attn::passes {
 
-// Returns the union of the flags in every `warps`-th row of a tile's cells.
-CUTE_DEVICE uint32_t tile_flags(const Mask& mask, const SkipList& skip_list, int64_t plane,
+// Returns the union of the flags in every `warps`-th row of a tile's cells. An anchored cell of
+// more than `deepest` is not visible.
+CUTE_DEVICE uint32_t tile_flags(const SkipListParams& params, uint32_t deepest, int64_t plane,
                                 int query_tile, int key_tile, int warp, int warps) {
+  const Mask& mask = params.mask;
+  const SkipList& skip_list = params.skip_list;
   auto cells = [](Range tile, int cell, int count) {
     return count == 1 ? Range{0, 1}
                       : Range{tile_of(tile.begin, cell), min(ceil_div(tile.end, cell), count)};
@@ -19,9 +23,13 @@ CUTE_DEVICE uint32_t tile_flags(const Mask& mask, const SkipList& skip_list, int
       cells(tile_range(key_tile, skip_list.tile_keys), Mask::kCellKeys, mask.cell_columns);
   uint32_t flags = 0;
   for (int row = rows.begin + warp; row < rows.end; row += warps) {
-    const uint8_t* cell = mask.cells + (plane * mask.cell_rows + row) * mask.cell_columns;
+    const int64_t flat_row = plane * mask.cell_rows + row, first = flat_row * mask.cell_columns;
+    const bool has_fills = deepest < depth_of(-kInfinity) && params.fills.is_anchored[flat_row];
 #pragma unroll 8
-    for (int column = columns.begin; column < columns.end; ++column) flags |= cell[column];
+    for (int column = columns.begin; column < columns.end; ++column) {
+      const bool is_filled = has_fills && params.fills.depths[first + column] > deepest;
+      flags |= mask.cells[first + column] & ~(is_filled ? Mask::kVisible : 0);
+    }
   }
   return flags;
 }
@@ -30,7 +38,8 @@ CUTE_DEVICE uint32_t tile_flags(const Mask& mask, const SkipList& skip_list, int
 CUTE_DEVICE void build_skip_list(const SkipListParams& params) {
   constexpr int kWarps = kMaskThreads / 32;
   __shared__ uint32_t warp_flags[kWarps][32];
-  const auto& [mask, skip_list] = params;
+  const SkipList& skip_list = params.skip_list;
+  const uint32_t deepest = deepest_with_weight(params.fills, params.scale);
   const int64_t plane = blockIdx.x / skip_list.rows;
   const int row = blockIdx.x % skip_list.rows;
   int carried = Visit{-1, TileKind::open}.encoded();
@@ -40,7 +49,7 @@ CUTE_DEVICE void build_skip_list(const SkipListParams& params) {
               key_tile = skip_list.rows_are_keys ? row : tile;
     warp_flags[warp_index()][lane_index()] =
         tile < skip_list.columns
-            ? tile_flags(mask, skip_list, plane, query_tile, key_tile, warp_index(), kWarps)
+            ? tile_flags(params, deepest, plane, query_tile, key_tile, warp_index(), kWarps)
             : 0;
     __syncthreads();
     uint32_t flags = 0;

@@ -6,7 +6,37 @@
 namespace cute_attn::passes {
 namespace {
 
-void plan_summary(const Problem& problem, Plan& plan) {
+struct PlannedFills {
+  Scratch<uint8_t> depths, is_anchored;
+  Scratch<uint32_t> anchors;
+  Scratch<SquaredNorms> norms;
+  int norm_count = 0;
+
+  Fills bound(const Bindings& bind) const {
+    return {bind(depths), bind(anchors), bind(is_anchored), bind(norms), norm_count};
+  }
+};
+
+// Skipping fills takes a launch and a reading of Q and K, which only a call with many scores
+// repays. ALiBi moves scores by more than the norms tell.
+PlannedFills plan_fills(const Job& job, Plan& plan) {
+  constexpr int kLeastLength = 256, kBlocksPerSm = 2;
+  constexpr double kLeastProducts = 2e9;
+  const Problem& problem = job.problem;
+  const Mask& mask = problem.mask;
+  if (mask.type == Mask::Type::boolean || problem.alibi.is_on() ||
+      min(problem.queries, problem.keys) < kLeastLength ||
+      double(problem.query_count()) * problem.keys * problem.dim < kLeastProducts) {
+    return {};
+  }
+  const int blocks = kBlocksPerSm * job.card.sms;
+  return {plan.scratch.allocate<uint8_t>(mask.cell_count()),
+          plan.scratch.allocate<uint8_t>(mask.planes() * mask.cell_rows),
+          plan.scratch.allocate<uint32_t>(mask.cell_count()),
+          plan.scratch.allocate<SquaredNorms>(blocks), blocks};
+}
+
+void plan_summary(const Problem& problem, Plan& plan, const PlannedFills& fills) {
   constexpr int kWarps = kMaskThreads / 32;
   const Mask& mask = problem.mask;
   plan.derived.mask_bits = plan.scratch.allocate<uint16_t>(mask.word_count());
@@ -15,19 +45,27 @@ void plan_summary(const Problem& problem, Plan& plan) {
                                  : mask.type == Mask::Type::fp32  ? "fp32"
                                                                   : name_of(problem.dtypes.query);
   plan.launch(pass_kernel("summarize", dtype, kMaskThreads),
-              (summary_warps(mask) + kWarps - 1) / kWarps,
-              [](const Bindings& bind) { return bind.call.problem; });
+              (summary_warps(mask) + kWarps - 1) / kWarps, [fills](const Bindings& bind) {
+                return SummaryParams{bind.call.problem, fills.bound(bind)};
+              });
+  if (!fills.norms) return;
+  plan.launch(pass_kernel("bound_scores", name_of(problem.dtypes.query), kNormThreads),
+              fills.norm_count,
+              [fills](const Bindings& bind) { return BoundParams{bind.call, fills.bound(bind)}; });
 }
 
-PlannedSkipList plan_skip_list(const Job& job, Plan& plan, bool rows_are_keys) {
+PlannedSkipList plan_skip_list(const Job& job, Plan& plan, const PlannedFills& fills,
+                               bool rows_are_keys) {
   const Problem& problem = job.problem;
   const Mask& mask = problem.mask;
   const SkipList layout = SkipList::make(mask, rows_are_keys, problem.queries, problem.keys,
                                          job.variant.queries, job.variant.keys);
   const PlannedSkipList list{layout, plan.scratch.allocate<int>(layout.size(mask))};
-  plan.launch(
-      pass_kernel("build", "skip_list", kMaskThreads), mask.planes() * layout.rows,
-      [list](const Bindings& bind) { return SkipListParams{bind.call.problem.mask, bind(list)}; });
+  plan.launch(pass_kernel("build", "skip_list", kMaskThreads), mask.planes() * layout.rows,
+              [list, fills](const Bindings& bind) {
+                const Problem& problem = bind.call.problem;
+                return SkipListParams{problem.mask, bind(list), fills.bound(bind), problem.scale};
+              });
   return list;
 }
 
@@ -37,13 +75,13 @@ SkipLists plan_mask(const Job& job, Plan& plan, Walks walks) {
   const Problem& problem = job.problem;
   if (problem.mask.type == Mask::Type::none) return {};
   if (problem.keys <= job.variant.keys) walks = {};
+  const bool skips = walks.queries || walks.keys;
+  const PlannedFills fills = skips ? plan_fills(job, plan) : PlannedFills{};
   // Kernels read a bool mask only as the summary's bits.
-  if (walks.queries || walks.keys || problem.mask.type == Mask::Type::boolean) {
-    plan_summary(problem, plan);
-  }
+  if (skips || problem.mask.type == Mask::Type::boolean) plan_summary(problem, plan, fills);
   SkipLists lists;
-  if (walks.queries) lists.queries = plan_skip_list(job, plan, /*rows_are_keys=*/true);
-  if (walks.keys) lists.keys = plan_skip_list(job, plan, /*rows_are_keys=*/false);
+  if (walks.queries) lists.queries = plan_skip_list(job, plan, fills, /*rows_are_keys=*/true);
+  if (walks.keys) lists.keys = plan_skip_list(job, plan, fills, /*rows_are_keys=*/false);
   return lists;
 }
 

@@ -1,6 +1,7 @@
 // Reads a mask once, and writes its bits and cells.
 #pragma once
 
+#include "passes/fills.cuh"
 #include "passes/summarize.h"
 #include "tile/numeric.cuh"
 
@@ -8,12 +9,16 @@ namespace cute_attn::passes {
 
 // Up to 16 keys of one query, a bit each.
 struct MaskWord {
-  uint32_t visible = 0, valued = 0;
+  uint32_t visible = 0, anchors = 0;
+  bool is_valued = false;
+  float largest = -kInfinity;  // NaN makes it 0.
 
   CUTE_DEVICE void note(int key, uint8_t value) { visible |= uint32_t(value != 0) << key; }
   CUTE_DEVICE void note(int key, float value) {
     visible |= uint32_t(value != -kInfinity) << key;
-    valued |= uint32_t(value != -kInfinity && value != 0) << key;
+    anchors |= uint32_t(value >= kAnchor) << key;
+    is_valued |= value != -kInfinity && value != 0;
+    largest = fmaxf(largest, fminf(value, 0));
   }
   template <class Element>
   CUTE_DEVICE void note(int key, Element value) {
@@ -42,9 +47,34 @@ CUTE_DEVICE MaskWord whole_word(const Value* values) {
   return word;
 }
 
+// Writes what Fills holds of a cell. The warp's lanes have its words as `summarize` says.
+template <int kQueries>
+CUTE_DEVICE void note_fills(const SummaryParams& params, const MaskWord (&words)[kQueries],
+                            int query, int key, int64_t cell) {
+  const Problem& problem = params.problem;
+  const Band band = problem.longest_band();
+  uint32_t anchors = 0, depth = depth_of(-kInfinity);
+  CUTE_UNROLL
+  for (int i = 0; i < kQueries; ++i) {
+    // Where one row of the mask serves all queries, they must all see the anchor.
+    const Range rows =
+        problem.mask.query_stride ? Range{query + i, query + i + 1} : Range{0, problem.queries};
+    const uint32_t seen =
+        low_bits(rows.begin + band.upper + 1 - key) & ~low_bits(rows.end - 1 + band.lower - key);
+    anchors |= uint32_t((words[i].anchors & seen) != 0) << (query + i) % Mask::kCellQueries;
+    depth = ::min(depth, depth_of(words[i].largest));
+  }
+  for (int lanes : {kCellsPerWarp, 2 * kCellsPerWarp}) {
+    anchors |= __shfl_xor_sync(kWholeWarp, anchors, lanes);
+    depth = ::min(depth, __shfl_xor_sync(kWholeWarp, depth, lanes));
+  }
+  if (cell >= 0) params.fills.anchors[cell] = anchors, params.fills.depths[cell] = depth;
+}
+
 // A thread takes 16 keys of 8 queries, and a warp a row of 8 cells.
 template <class Value>
-CUTE_DEVICE void summarize(const Problem& problem) {
+CUTE_DEVICE void summarize(const SummaryParams& params) {
+  const Problem& problem = params.problem;
   constexpr int kQueries = Mask::kCellQueries / 4;
   const Mask& mask = problem.mask;
   const int64_t warp = int64_t{blockIdx.x} * (kMaskThreads / 32) + warp_index();
@@ -85,15 +115,18 @@ CUTE_DEVICE void summarize(const Problem& problem) {
   for (int i = 0; i < kQueries; ++i) {
     bits.words[i] = words[i].visible;
     if (words[i].visible) flags |= Mask::kVisible;
-    if (words[i].valued) flags |= Mask::kValued;
+    if (words[i].is_valued) flags |= Mask::kValued;
     if (i < queries && words[i].visible != low_bits(keys)) flags |= Mask::kHidden;
   }
   flags |= __shfl_xor_sync(kWholeWarp, flags, kCellsPerWarp);
   flags |= __shfl_xor_sync(kWholeWarp, flags, 2 * kCellsPerWarp);
+  const int64_t cell =
+      exists && lane_index() < kCellsPerWarp ? flat_row * mask.cell_columns + cell_column : -1;
+  if (sizeof(Value) > 1 && params.fills.depths) note_fills(params, words, query, key, cell);
   if (!exists) return;
   *reinterpret_cast<Bits*>(
       mask.bits + (plane * mask.cell_columns + cell_column) * mask.padded_queries() + query) = bits;
-  if (lane_index() < kCellsPerWarp) mask.cells[flat_row * mask.cell_columns + cell_column] = flags;
+  if (cell >= 0) mask.cells[cell] = flags;
 }
 
 }  // namespace cute_attn::passes

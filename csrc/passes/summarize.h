@@ -3,6 +3,7 @@
 
 #include "launch/kernel.h"
 #include "launch/scratch.h"
+#include "passes/fills.h"
 
 namespace cute_attn::passes {
 
@@ -16,6 +17,8 @@ CUTE_ATTN_HOST_DEVICE constexpr int64_t summary_warps(const Mask& mask) {
 struct SkipListParams {
   Mask mask;
   SkipList skip_list;
+  Fills fills;
+  float scale;
 };
 
 // Which ways a kernel walks: over the queries of a tile of keys, or over the keys of a tile of

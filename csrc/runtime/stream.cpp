@@ -1,46 +1,97 @@
 #include "runtime/stream.h"
 
+#include <algorithm>
 #include <bit>
 #include <map>
 #include <mutex>
 #include <tuple>
 
+#include "passes/image.h"
 #include "runtime/device.h"
 #include "runtime/images.h"
 
 namespace cute_attn {
 namespace {
 
-cudaKernel_t loaded(const Kernel& kernel, int device) {
-  static std::mutex mutex;
+std::mutex mutex;  // It guards the maps below.
+
+cudaLibrary_t loaded(std::string_view image) {
   static std::map<std::string_view, cudaLibrary_t> libraries;
+  cudaLibrary_t& library = libraries[image];
+  if (!library) {
+    check_cuda(cudaLibraryLoadData(&library, find_image(image)->fatbin, nullptr, nullptr, 0,
+                                   nullptr, nullptr, 0),
+               "loading device code");
+  }
+  return library;
+}
+
+cudaKernel_t loaded(const Kernel& kernel, int device) {
   static std::map<std::tuple<std::string_view, std::string_view, int>, cudaKernel_t> kernels;
   const std::lock_guard lock(mutex);
   cudaKernel_t& handle = kernels[{kernel.name, kernel.suffix, device}];
   if (handle) return handle;
 
-  cudaLibrary_t& library = libraries[kernel.image];
-  if (!library) {
-    check_cuda(cudaLibraryLoadData(&library, find_image(kernel.image)->fatbin, nullptr, nullptr, 0,
-                                   nullptr, nullptr, 0),
-               "loading device code");
-  }
   const std::string symbol =
       "cute_attn_" + std::string(kernel.name) + "_" + std::string(kernel.suffix);
   cudaKernel_t found;
-  check_cuda(cudaLibraryGetKernel(&found, library, symbol.c_str()), "finding " + symbol);
+  check_cuda(cudaLibraryGetKernel(&found, loaded(kernel.image), symbol.c_str()),
+             "finding " + symbol);
   check_cuda(cudaKernelSetAttributeForDevice(found, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                              kernel.shared_bytes, device),
              "reserving shared memory for " + symbol);
   return handle = found;
 }
 
+// A stream's launches follow each other, and each leaves its counter at 0, so they can all use one.
+// Returns null once other streams have taken all there are.
+int* counter_of(cudaStream_t stream, int device) {
+  static std::map<std::pair<int, unsigned long long>, int*> counters;
+  unsigned long long id;
+  check_cuda(cudaStreamGetId(stream, &id), "identifying the stream");
+  const std::lock_guard lock(mutex);
+  if (const auto found = counters.find({device, id}); found != counters.end()) return found->second;
+  if (counters.size() == passes::kStreamCounters) return nullptr;
+  void* all;
+  check_cuda(cudaLibraryGetGlobal(&all, nullptr, loaded("passes"), "cute_attn_tile_counters"),
+             "finding the tile counters");
+  int* own = static_cast<int*>(all) + counters.size();
+  return counters[{device, id}] = own;
+}
+
+// Only code that was compiled for Hopper waits by itself. Graphs take such launches from CUDA 12.3
+// on.
+bool can_launch_early(int device) {
+  static const bool is_built_for_it = [] {
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    return driver >= 12030 && std::ranges::count(kTargets.sass, 90) > 0;
+  }();
+  return is_built_for_it && card_of(device).capability == 90;
+}
+
 }  // namespace
+
+int* Stream::tile_counter(int* spare) {
+  // A graph may be replayed on any stream, beside this one's launches.
+  cudaStreamCaptureStatus capture;
+  check_cuda(cudaStreamIsCapturing(stream_, &capture), "querying the stream");
+  int* own = capture == cudaStreamCaptureStatusNone ? counter_of(stream_, device_) : nullptr;
+  if (!own) clear(spare, sizeof(int));
+  return own ? own : spare;
+}
 
 void Stream::launch(const Kernel& kernel, int64_t blocks, const void* params, size_t /*bytes*/) {
   void* arguments[] = {const_cast<void*>(params)};
-  check_cuda(cudaLaunchKernel(loaded(kernel, device_), dim3(blocks), dim3(kernel.threads),
-                              arguments, kernel.shared_bytes, stream_),
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3(blocks),
+                                  dim3(kernel.threads),
+                                  size_t(kernel.shared_bytes),
+                                  stream_,
+                                  &early,
+                                  kernel.follows_closely && can_launch_early(device_)};
+  check_cuda(cudaLaunchKernelExC(&config, loaded(kernel, device_), arguments),
              "launching a kernel");
 }
 

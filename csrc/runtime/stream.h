@@ -14,6 +14,7 @@ class Stream final : public Executor {
 
   void launch(const Kernel& kernel, int64_t blocks, const void* params, size_t bytes) override;
   void clear(void* data, int64_t bytes) override;
+  int* tile_counter(int* spare) override;
   TensorMap encode(const TensorMapSpec& spec) override;
 
  private:

@@ -6,6 +6,9 @@
 // names it. It then adds its term, waits for the addition to reach global memory, and stores its
 // own index with release order.
 //
+// Blocks that start together wait in a chain. The plan shortens that by staggering the schedule,
+// and where heads are few by copies of the accumulators: tile i then follows tile i - copies.
+//
 // The wait cannot deadlock, because a head's tiles of keys also start in ascending order: by block
 // index where each has a block, and from the tile counter where blocks are persistent. A warp's
 // predecessor is therefore running or done.
@@ -19,7 +22,7 @@
 
 namespace cute_attn {
 
-template <bool kGeneral>
+template <bool kOrdered>
 class DqSemaphore {
   using Flag = cuda::atomic_ref<int, cuda::thread_scope_device>;
 
@@ -31,15 +34,18 @@ class DqSemaphore {
                           const TileCoord& coord, int tile_queries, int tile_keys, int warp) {
     const Problem& problem = params.problem;
     const Workspace& workspace = params.workspace;
-    if (!kGeneral || !workspace.semaphores) return;
+    if (!kOrdered || !workspace.semaphores) return;
     const int query_tile = tile_of(coord.first_query, tile_queries);
     const int key_tile = tile_of(coord.first_key, tile_keys);
     const Range seen = sequence.band.tiles_seen_by(tile_range(query_tile, tile_queries), tile_keys);
     const auto walk = TileWalk::along<true>(seen, problem.mask, params.key_skip_list, coord.batch,
                                             coord.head, query_tile);
-    const Visit previous = walk.before(key_tile);
-    flag_ = workspace.tile_semaphores(workspace.first_tile(problem, sequence, coord.head) +
-                                      query_tile) +
+    Visit previous = walk.before(key_tile - workspace.copies + 1);
+    while (walk.has(previous) && workspace.copies.remainder(key_tile - previous.tile) != 0) {
+      previous = walk.before(previous.tile);
+    }
+    flag_ = workspace.tile_semaphores(workspace.first_tile(sequence, coord.head) +
+                                      workspace.copy_offset(key_tile) + query_tile) +
             warp;
     released_value_ = key_tile + 1;
     if (walk.has(previous)) {
@@ -48,7 +54,7 @@ class DqSemaphore {
     }
   }
 
-  CUTE_DEVICE bool is_active() const { return kGeneral && released_value_ != 0; }
+  CUTE_DEVICE bool is_active() const { return kOrdered && released_value_ != 0; }
 
   // Call this once the warp's additions have reached global memory.
   CUTE_DEVICE void release() const {

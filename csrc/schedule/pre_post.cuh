@@ -77,38 +77,59 @@ CUTE_DEVICE void preprocess_stats(const WorkspaceParams& params, const QueryWarp
 }
 
 // Clears what the tiles of keys will add to.
-CUTE_DEVICE void clear_grad_q(const Workspace& workspace, int index) {
+CUTE_DEVICE void clear_accumulators(const Workspace& workspace, int64_t index) {
   auto* vectors = reinterpret_cast<float4*>(workspace.grad_q_rows(0, 0)) +
-                  int64_t{index} * (QueryWarpTile::kQueries * workspace.dim / 4);
+                  index * (QueryWarpTile::kQueries * workspace.dim / 4);
   CUTE_NO_UNROLL
   for (int i = lane_index(); i < QueryWarpTile::kQueries * workspace.dim / 4; i += 32)
     vectors[i] = {};
   if (workspace.semaphores && lane_index() < Workspace::kSemaphoresPerTile) {
     const int warp_tiles_per_tile = workspace.tile_queries / QueryWarpTile::kQueries;
-    workspace.tile_semaphores(index / warp_tiles_per_tile)[lane_index()] = 0;
+    workspace.tile_semaphores(unsigned(index) / warp_tiles_per_tile)[lane_index()] = 0;
   }
 }
 
-// Scales dQ's accumulators, and rounds them into the gradient.
+// A gradient, and where its columns start in a row of a workspace.
+struct Rounding {
+  const Operand& gradient;
+  int first_column, dim;
+  float scale;
+};
+
+// Sums `copies` of the accumulators, scales them, and rounds them into the gradient.
 template <class Element, int kColumns, int kRun>
-CUTE_DEVICE void postprocess_grad_q(const WorkspaceParams& params, const QueryWarpTile& warp_tile) {
+CUTE_DEVICE void round_accumulators(const Workspace& workspace, const QueryWarpTile& warp_tile,
+                                    const Rounding& to, int copies = 1) {
   using Run = conditional_t<kRun == 4, float4, float>;
   constexpr int kAtoms = kColumns / Workspace::kAtomColumns;
   CUTE_NO_UNROLL
-  for (int first = 0; first < params.problem.dim; first += kColumns) {
-    const float* atoms = warp_tile.grad_q(params.workspace) + Workspace::atom_offset(0, first, 0);
-    Fragment<float, 1, kAtoms> sum;
-    CUTE_UNROLL
-    for (int i = 0; i < 4 * kAtoms; i += kRun) {
-      const float* run = atoms + i / 4 * Workspace::kAtomSize +
-                         Workspace::offset_in_atom(lane_index(), i % 4, kRun);
-      const bool exists = first + i / 4 * Workspace::kAtomColumns < params.problem.dim;
-      reinterpret_cast<Run&>(sum.data()[i]) =
-          exists ? __ldcg(reinterpret_cast<const Run*>(run)) : Run{};
+  for (int first = 0; first < to.dim; first += kColumns) {
+    auto load = [&](int copy) {
+      const float* atoms = warp_tile.grad_q(workspace) + copy * workspace.floats_of_a_copy() +
+                           Workspace::atom_offset(0, to.first_column + first, 0);
+      Fragment<float, 1, kAtoms> term;
+      CUTE_UNROLL
+      for (int i = 0; i < 4 * kAtoms; i += kRun) {
+        const float* run = atoms + i / 4 * Workspace::kAtomSize +
+                           Workspace::offset_in_atom(lane_index(), i % 4, kRun);
+        const bool exists = first + i / 4 * Workspace::kAtomColumns < to.dim;
+        reinterpret_cast<Run&>(term.data()[i]) =
+            exists ? __ldcg(reinterpret_cast<const Run*>(run)) : Run{};
+      }
+      return term;
+    };
+    Tensor sum = load(0);
+    CUTE_NO_UNROLL
+    for (int copy = 1; copy < copies; ++copy) {
+      Tensor term = load(copy);
+      as_matrix<16, 16>(sum, 0, 0).add(as_matrix<16, 16>(term, 0, 0));
     }
-    store_warp_tile<Element>(sum, params.problem.scale, params.grad_q, warp_tile,
-                             {first, params.problem.dim});
+    store_warp_tile<Element>(sum, to.scale, to.gradient, warp_tile, {first, to.dim});
   }
+}
+
+CUTE_DEVICE Rounding rounding_of_grad_q(const BackwardCall& call) {
+  return {call.grad_q, 0, call.problem.dim, call.problem.scale};
 }
 
 }  // namespace cute_attn

@@ -32,13 +32,14 @@ struct QueryWarpTile : WarpTile {
 // postprocessed; and head h has been preprocessed, because that was the earlier head's duty.
 //
 // The wait cannot deadlock, however few blocks are resident. Blocks draw even their first tile from
-// the counter (Schedule::strictly_ordered), so every tile of the earlier head has been drawn by a
+// the tile counter, so every tile of the earlier head has been drawn by a
 // block that is running, and that block in turn waits only for still earlier heads.
 //
-// Heads and warp tiles are counted through the whole batch.
+// Heads and warp tiles are counted through the whole batch, and a split of a GQA group counts as a
+// K/V head.
 struct PrePost {
   FastDivmod warp_tiles_per_head;
-  int kv_heads, warp_tiles_per_kv_head;
+  int kv_heads, kv_heads_per_entry, warp_tiles_per_kv_head;
   int distance = 0;  // A distance of 0 leaves everything to the passes.
   int warp_tiles_per_tile = 0;
   int* finished = nullptr;  // It counts the finished work tiles of each K/V head.
@@ -51,16 +52,18 @@ struct PrePost {
     int packed_tiles = 0;  // How many there are, if packed. Only the device knows that.
   };
 
-  static constexpr PrePost make(const Problem& problem, const Workspace& workspace) {
+  static constexpr PrePost make(const Problem& problem, const Workspace& workspace, int group) {
+    const int per_entry = problem.heads / group;
     const int per_head = workspace.tiles * (workspace.tile_queries / QueryWarpTile::kQueries);
-    return {per_head, (problem.is_packed() ? 1 : problem.batch) * problem.kv_heads(),
-            per_head * problem.group};
+    return {per_head, (problem.is_packed() ? 1 : problem.batch) * per_entry, per_entry,
+            per_head * group};
   }
 
   // `in_flight` is how many work tiles may be drawn while one of them runs. A distance that covers
   // them makes the wait rare.
   constexpr void fuse(const Schedule& schedule, int in_flight) {
-    const int heads = max(ceil_div(in_flight, schedule.tiles) + 1, schedule.tail_heads);
+    const int heads =
+        max(ceil_div(in_flight, schedule.tiles) + schedule.bundle, schedule.tail_heads);
     if (heads >= kv_heads) return;
     distance = heads;
     warp_tiles_per_tile = ceil_div(warp_tiles_per_kv_head, schedule.tiles);
@@ -75,7 +78,7 @@ struct PrePost {
 
   template <bool kPacked>
   CUTE_ATTN_HOST_DEVICE constexpr Owner owner_of(const Problem& problem, Work work) const {
-    if (!kPacked) return {work.batch * problem.kv_heads() + work.head, work.tile};
+    if (!kPacked) return {work.batch * kv_heads_per_entry + work.head, work.tile};
     return {work.head, (work.batch > 0 ? tile_ends[work.batch - 1] : 0) + work.tile,
             tile_ends[problem.batch - 1]};
   }
@@ -101,8 +104,7 @@ struct PrePost {
       query -= first_query(index);
     }
     const Sequence sequence = problem.sequence<kRagged>(index);
-    return {
-        {sequence.queries, head, query}, sequence, workspace.first_tile(problem, sequence, head)};
+    return {{sequence.queries, head, query}, sequence, workspace.first_tile(sequence, head)};
   }
 
  private:

@@ -1,6 +1,8 @@
 // The forward's work tile: a tile of queries, and the tiles of keys that it visits.
 #pragma once
 
+#include <cmath>
+
 #include "attention/call.h"
 #include "attention/tile_coord.h"
 #include "schedule/gqa_packing.h"
@@ -22,7 +24,7 @@ struct QueryTileParams : ForwardCall {
   Partials partials;
 };
 
-// The tile as seen by the warp that holds `row`. Warps differ only under GQA packing.
+// The tile as seen from `row`. Rows differ only under GQA packing.
 template <auto kConfig, bool kGeneral>
 struct QueryTile {
   static constexpr bool kHidesTiles = kGeneral || kConfig.decodes;
@@ -30,9 +32,9 @@ struct QueryTile {
 
   Sequence sequence;
   int head, kv_head;
-  int first_query;  // The query of row 0, as if this warp's head filled the tile.
+  int first_query;  // The query of row 0, as if this row's head filled the tile.
   int split = 0;
-  // The group has no head left for this warp, which repeats the last one and stores nothing.
+  // The group has no head left for this row, which stores nothing.
   bool is_spare = false;
   TileWalk walk;
 
@@ -93,9 +95,13 @@ struct QueryTile {
     return {sequence.batch, head, first_query, visit.tile * kConfig.keys, visit.kind};
   }
 
-  // Under split-KV, only the first split counts the sink.
-  CUTE_ATTN_HOST_DEVICE bool has_sink(const Problem& problem) const {
-    return kGeneral && problem.sinks && split == 0;
+  // Returns the sink's logit for a row of the warp, or -inf for none. Under split-KV, only the
+  // first split counts it.
+  CUTE_ATTN_HOST_DEVICE float sink(const QueryTileParams& params, int row = 0) const {
+    const Problem& problem = params.problem;
+    const int further = params.gqa.rows.quotient(row % GqaPacking::kWarpRows);
+    const int own = kConfig.decodes ? min(head + further, problem.heads - 1) : head;
+    return problem.sinks && split == 0 ? problem.sinks[own] : -INFINITY;
   }
 
   // Returns a row of K or V, or null if it does not exist.

@@ -20,12 +20,12 @@ struct Schedule {
   FastDivmod batch, heads, tiles, tail_heads;
   bool last_tile_first;
   Range taken;  // The heads of this launch, counted through the batch.
-  // Persistent blocks draw further tiles from this counter, which starts at 0 and belongs to one
-  // launch. If it is null, a block takes every gridDim-th tile.
+  // Persistent blocks draw all their tiles from this counter, so tiles start in order, and a block
+  // that finds no free SM holds none up. A launch finds it at 0, and leaves it so. If it is null, a
+  // block takes every gridDim-th tile.
   int* tile_counter = nullptr;
-  // If set, a block draws even its first tile. Tiles then start in order however few blocks are
-  // resident, which the waits between blocks rely on.
-  bool strictly_ordered = false;
+  // So many of the leading heads run interleaved at a time; see `stagger`.
+  FastDivmod bundle = 1;
   // If set, a head runs for the whole batch before the next head does, so that a bias which
   // broadcasts over the batch stays in L2.
   bool batch_inside = false;
@@ -39,6 +39,13 @@ struct Schedule {
     constexpr int kTailWaves = 3;
     const int tail = uneven ? ceil_div(kTailWaves * resident_blocks, tiles) : 1;
     return {batch, heads, tiles, min(tail, batch * heads), last_tile_first, {0, batch * heads}};
+  }
+
+  // Interleaves heads throughout, so that a head's consecutive tiles start further apart in time.
+  constexpr void stagger(int heads_at_a_time) {
+    bundle = min(heads_at_a_time, taken.size());
+    const int leading_heads = taken.size() - max(tail_heads, bundle);
+    tail_heads = taken.size() - leading_heads / bundle * bundle;
   }
 
   constexpr Schedule only(Range some_heads) const {
@@ -55,9 +62,13 @@ struct Schedule {
     const int leading_heads = taken.end - tail_heads;
     index += taken.begin * tiles;
     const int in_tail = index - leading_heads * tiles;
-    const int head =
-        in_tail < 0 ? tiles.quotient(index) : leading_heads + tail_heads.remainder(in_tail);
-    const int rank = in_tail < 0 ? tiles.remainder(index) : tail_heads.quotient(in_tail);
+    int head, rank;
+    if (in_tail < 0) {
+      const int member = bundle.divmod(index);
+      rank = tiles.divmod(index), head = index * bundle + member;
+    } else {
+      rank = tail_heads.quotient(in_tail), head = leading_heads + tail_heads.remainder(in_tail);
+    }
     if (kRagged && packed_tiles) {
       const PackedTile listed = packed_tiles[in_tail < 0 ? rank : tiles + rank];
       return {listed.batch, head, listed.tile};

@@ -56,12 +56,20 @@ class TileWalk {
   TileKind unlisted_;
 };
 
-// The backward's walk for one tile of keys: the tiles of queries in each head of its GQA group.
-//
-// Without a mask it may ascend. Under a causal band, a block that starts later then also starts
-// further on, where the other blocks have got to, and finds their Q and dO in L2.
-template <bool kGeneral, bool kAscending = false>
+enum class QueryOrder {
+  descending,
+  // Under a causal band, a block that starts later then also starts further on, where the other
+  // blocks have got to, and finds their Q and dO in L2. A skip list cannot be walked this way.
+  ascending,
+  // It descends, with the heads as the inner loop if they have one mask. dQ semaphores keep blocks
+  // behind each other, so otherwise every block would take as long as the one that sees most.
+  heads_inside,
+};
+
+// The backward's walk for one tile of keys: the tiles of queries in each of `group` heads.
+template <bool kGeneral, QueryOrder kOrder>
 class QueryWalk {
+  static constexpr bool kAscending = kOrder == QueryOrder::ascending;
   static_assert(!(kGeneral && kAscending), "a skip list points backwards");
 
  public:
@@ -70,12 +78,12 @@ class QueryWalk {
     Visit visit;
   };
 
-  CUTE_ATTN_HOST_DEVICE constexpr QueryWalk(const Problem& problem, const SkipList& skip_list,
-                                            Work keys, Range tiles)
-      : mask_(problem.mask),
+  CUTE_ATTN_HOST_DEVICE constexpr QueryWalk(const Mask& mask, const SkipList& skip_list, Work keys,
+                                            int group, Range tiles)
+      : mask_(mask),
         skip_list_(skip_list),
         keys_(keys),
-        heads_(tile_range(keys.head, tiles.empty() ? 0 : int{problem.group})),
+        heads_(tile_range(keys.head, tiles.empty() ? 0 : group)),
         tiles_(tiles) {}
 
   CUTE_ATTN_HOST_DEVICE constexpr bool has(Step step) const { return step.head < heads_.end; }
@@ -83,9 +91,7 @@ class QueryWalk {
 
   CUTE_ATTN_HOST_DEVICE constexpr Step after(Step step) const {
     const TileWalk walk = in_head(step.head);
-    // The dQ semaphores keep blocks behind each other. If the heads were the outer loop, every
-    // block would take as long as the one that sees most queries.
-    if (kGeneral && mask_.heads <= 1) {
+    if (kOrder == QueryOrder::heads_inside && (!kGeneral || mask_.heads <= 1)) {
       if (step.head + 1 < heads_.end) return {step.head + 1, step.visit};
       const Visit next = walk.before(step.visit.tile);
       return {walk.has(next) ? heads_.begin : heads_.end, next};

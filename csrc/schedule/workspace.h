@@ -9,6 +9,9 @@ namespace cute_attn {
 // dQ accumulates in the order of the MMA fragments, so that a warp's additions are contiguous: the
 // 16 x 8 atoms are in row-major order, and inside an atom each lane's four values come in runs of
 // `run`.
+//
+// Where walks are split, dK and dV accumulate too. They lie side by side in a second workspace,
+// that of the transposed problem, which has no statistics.
 struct Workspace {
   static constexpr int kAtomRows = 16, kAtomColumns = 8, kAtomSize = kAtomRows * kAtomColumns;
   static constexpr int kSemaphoresPerTile = 8;
@@ -22,16 +25,26 @@ struct Workspace {
   int tiles;  // One head has so many, in a batch entry or in all packed sequences.
   int dim;    // The kernel's head dim, or 0 if the kernel writes dQ itself.
   int run;    // 1 for scalar additions, 4 for vector additions.
+  int heads;
+  // For determinism, blocks that run at the same time may add to different copies of the
+  // accumulators and the semaphores. The postprocess sums those in order.
+  FastDivmod copies = 1;
+  int tiles_of_a_copy;
 
   static constexpr Workspace make(const Problem& problem, int tile_queries, int dim, int run) {
     const int tiles = problem.is_packed()
                           ? problem.query_lengths.tokens / tile_queries + problem.batch
                           : ceil_div(problem.queries, tile_queries);
-    return {.tile_queries = tile_queries, .tiles = tiles, .dim = dim, .run = run};
+    return {.tile_queries = tile_queries,
+            .tiles = tiles,
+            .dim = dim,
+            .run = run,
+            .heads = problem.heads,
+            .tiles_of_a_copy = (problem.is_packed() ? 1 : problem.batch) * problem.heads * tiles};
   }
 
-  constexpr int64_t tile_count(const Problem& problem) const {
-    return int64_t{problem.is_packed() ? 1 : problem.batch} * problem.heads * tiles;
+  CUTE_ATTN_HOST_DEVICE constexpr int64_t floats_of_a_copy() const {
+    return int64_t{tiles_of_a_copy} * tile_queries * dim;
   }
 
   // Each packed sequence starts a tile of its own. One spare tile for each earlier sequence leaves
@@ -40,11 +53,15 @@ struct Workspace {
     return tile_queries.quotient(first_token) + batch;
   }
 
-  CUTE_ATTN_HOST_DEVICE constexpr int64_t first_tile(const Problem& problem,
-                                                     const Sequence& sequence, int head) const {
+  CUTE_ATTN_HOST_DEVICE constexpr int64_t first_tile(const Sequence& sequence, int head) const {
     return sequence.is_packed
                ? int64_t{head} * tiles + packed_tile(sequence.batch, sequence.first_token())
-               : problem.flat_head(sequence.batch, head) * tiles;
+               : (int64_t{sequence.batch} * heads + head) * tiles;
+  }
+
+  // Returns what to add to a tile's index, to reach the copy that belongs to this adder.
+  CUTE_ATTN_HOST_DEVICE constexpr int copy_offset(int adder) const {
+    return copies.remainder(adder) * tiles_of_a_copy;
   }
 
   CUTE_ATTN_HOST_DEVICE float* tile_stats(int64_t tile) const {
@@ -73,6 +90,13 @@ struct Workspace {
 
   CUTE_ATTN_HOST_DEVICE static constexpr int offset_in_atom(int lane, int value, int run) {
     return value / run * 32 * run + lane * run + value % run;
+  }
+
+  // Returns the distance from a row of atoms to an element.
+  CUTE_ATTN_HOST_DEVICE static constexpr int offset_of(unsigned row, unsigned column, int dim,
+                                                       int run) {
+    return atom_offset(row, column, dim) +
+           offset_in_atom(row % 8 * 4 + column % 8 / 2, row / 8 % 2 * 2 + column % 2, run);
   }
 };
 

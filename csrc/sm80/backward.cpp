@@ -1,6 +1,6 @@
 #include "sm80/backward.h"
 
-#include "launch/cost.h"
+#include "launch/backward_work.h"
 #include "passes/backward_setup.h"
 
 namespace cute_attn::sm80 {
@@ -12,22 +12,21 @@ bool BackwardConfig::serves(const Job& job) const {
 }
 
 double BackwardConfig::cost(const Job& job) const {
-  const auto work = WorkEstimate::by_keys(job.problem, queries, keys);
-  const double mean = cost::work_tile(job.variant, work, cost::backward_overhead(),
-                                      cost::kBackwardProducts, dim + dim_v);
-  const double busy = cost::all_work_tiles(job, work, mean);
+  const double busy = cost::BackwardWork(job).time;
   return all_keys ? cost::storing_backward(job.problem, busy)
                   : cost::accumulating_backward(job, busy);
 }
 
 Summary BackwardConfig::launches(const Job& job, Plan& plan) const {
-  passes::BackwardSetup setup(job, plan, {.grad_q_run = all_keys ? 0 : 1});
-  setup.schedule_key_tiles(job, WorkEstimate::by_keys(job.problem, queries, keys));
+  const WorkEstimate work = cost::BackwardWork(job).work;
+  passes::BackwardSetup setup(job, plan,
+                              {.run = 1, .adds_grad_q = !all_keys, .splits = work.splits});
+  setup.schedule_key_tiles(job, work);
   const int blocks = setup.schedule->layout.size();
   setup.preprocess(job, plan);
   plan.launch(job.kernel(), blocks, [setup](const Bindings& bind) { return setup.params(bind); });
   setup.postprocess(job, plan);
-  return {blocks};
+  return {blocks, work.splits.count()};
 }
 
 }  // namespace cute_attn::sm80

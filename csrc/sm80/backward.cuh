@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention/gradient.cuh"
+#include "schedule/accumulate.cuh"
 #include "schedule/dq_semaphore.cuh"
 #include "sm80/backward.h"
 #include "sm80/copy.cuh"
@@ -27,16 +28,6 @@ struct BackwardShared {
   CUTE_DEVICE auto& probabilities() { return scores[1]; }
 };
 
-// Adds a (queries, dim) accumulator to the workspace, 128 contiguous bytes an instruction.
-template <int kDim, class Grad>
-CUTE_DEVICE void add_grad_q(float* rows, const Grad& grad) {
-  float* first = rows + Workspace::atom_offset(grad.row(0), grad.column(0), kDim) + lane_index();
-  grad.for_each([&](int r, int c) {
-    const int atom = Workspace::atom_offset(grad.row_offset(r), grad.column_offset(c), kDim);
-    atomicAdd(first + atom + Workspace::offset_in_atom(0, r % 2 * 2 + c % 2, 1), grad(r, c));
-  });
-}
-
 template <class Types, BackwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void backward(const KeyTileParams& params, char* shared_memory) {
   using Element = Uniform<Types>;
@@ -47,31 +38,25 @@ CUTE_DEVICE void backward(const KeyTileParams& params, char* shared_memory) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
 
   const Problem& problem = params.problem;
-  const Work work = params.schedule.at<kGeneral>(blockIdx.x);
-  const int batch = work.batch;
-  const Sequence sequence = problem.sequence<kGeneral>(batch);
-  const Band& band = sequence.band;
-  const Range keys = tile_range(work.tile, kKeys);
-  // A variant that writes dQ itself visits all queries, because those that see no key need their
-  // zeros.
-  const Range query_tiles = kConfig.all_keys ? Range{0, ceil_div(band.rows, kQueries)}
-                                             : band.transposed().tiles_seen_by(keys, kQueries);
-  const QueryWalk<kGeneral> walk(problem, params.query_skip_list, work, query_tiles);
+  const KeyTile<kConfig, kGeneral> tile(params, params.schedule.at<kGeneral>(blockIdx.x));
+  const Sequence& sequence = tile.sequence;
+  const auto& walk = tile.walk;
   auto step = walk.first();
 
   auto key_rows = [&](const Operand& operand, int dim) {
-    return head_rows<Element>(operand, sequence.keys, work.head, dim).from(keys.begin);
+    return head_rows<Element>(operand, sequence.keys, tile.kv_head, dim).from(tile.keys.begin);
   };
   auto query_rows = [&](const Operand& operand, int dim, decltype(step) at) {
     return head_rows<Element>(operand, sequence.queries, at.head, dim)
         .from(at.visit.tile * kQueries);
   };
-  auto first_tile = [&](int head) { return params.workspace.first_tile(problem, sequence, head); };
+
   auto load_queries = [&](decltype(step) at, int stage) {
     load_async<kThreads>(shared.q[stage], query_rows(params.q, problem.dim, at));
     load_async<kThreads>(shared.grad_out[stage], query_rows(params.grad_out, problem.dim_v, at));
-    load_struct_async<kThreads>(shared.stats[stage],
-                                params.workspace.tile_stats(first_tile(at.head) + at.visit.tile));
+    load_struct_async<kThreads>(
+        shared.stats[stage], params.workspace.tile_stats(
+                                 params.workspace.first_tile(sequence, at.head) + at.visit.tile));
   };
 
   if (walk.has(step)) {
@@ -83,13 +68,12 @@ CUTE_DEVICE void backward(const KeyTileParams& params, char* shared_memory) {
   using ScoreMma = BlockMma<Element, kConfig.warps, kConfig.score_warps>;
   using KeyMma = BlockMma<Element, kConfig.warps, kConfig.kv_warps>;
   using QueryMma = BlockMma<Element, kConfig.warps, kConfig.q_warps>;
-  const ScoreRule<Element, kGeneral, true> rule(problem, band, keys, kQueries);
+  const ScoreRule<Element, kGeneral, true> rule(problem, sequence.band, tile.keys, kQueries);
   Tensor tKrdK = KeyMma::template zeros<kKeys, kDim>();           // ((2, 2), keys, dim)
   Tensor tVrdV = KeyMma::template zeros<kKeys, kConfig.dim_v>();  // ((2, 2), keys, dim_v)
 
   for (int stage = 0; walk.has(step); stage ^= kConfig.stages - 1) {
-    const TileCoord coord{batch, step.head, step.visit.tile * kQueries, keys.begin,
-                          step.visit.kind};
+    const TileCoord coord = tile.coord(step);
     const auto next = walk.after(step);
     auto& sQ = shared.q[stage];
     auto& sdO = shared.grad_out[stage];
@@ -127,8 +111,7 @@ CUTE_DEVICE void backward(const KeyTileParams& params, char* shared_memory) {
       store_pairs(QueryMma::matrix(grad_q), query_rows(params.grad_q, problem.dim, step));
     } else {
       const DqSemaphore<kGeneral> semaphore(params, sequence, coord, kQueries, kKeys, warp_index());
-      add_grad_q<kDim>(params.workspace.grad_q_rows(first_tile(coord.head), coord.first_query),
-                       QueryMma::matrix(tQrdQ));
+      accumulate<kDim, 1>(tile.grad_q_rows(params.workspace, coord), QueryMma::matrix(tQrdQ));
       semaphore.release();
     }
     step = next;
@@ -136,6 +119,12 @@ CUTE_DEVICE void backward(const KeyTileParams& params, char* shared_memory) {
 
   if constexpr (kGeneral) KeyMma::matrix(tVrdV).scale(problem.dropout.gain);
   KeyMma::matrix(tKrdK).scale(problem.scale);
+  if (tile.is_split(params)) {
+    float* rows = tile.grad_k_rows(params);
+    accumulate<kDim + kConfig.dim_v, 1>(rows, KeyMma::matrix(tKrdK));
+    accumulate<kDim + kConfig.dim_v, 1>(rows + tile.kGradVOffset, KeyMma::matrix(tVrdV));
+    return;
+  }
   __syncthreads();
   KeyMma::store(rounded<Element>(tKrdK), shared.k);
   KeyMma::store(rounded<Element>(tVrdV), shared.v);

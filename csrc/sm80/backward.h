@@ -2,12 +2,14 @@
 #pragma once
 
 #include "launch/kernel.h"
-#include "schedule/backward_params.h"
+#include "schedule/key_tile.h"
 
 namespace cute_attn::sm80 {
 
 struct BackwardConfig {
   using Params = KeyTileParams;
+  static constexpr bool packed = false, ordered = false, whole_heads = false;
+  static constexpr QueryOrder query_order = QueryOrder::descending;
 
   int dim, dim_v = dim;
   int queries, keys;

@@ -16,7 +16,7 @@ WorkEstimate work_of(const ForwardConfig& config, const Job& job) {
 
 bool ForwardConfig::serves(const Job& job) const {
   const Problem& problem = job.problem;
-  if ((problem.sinks || problem.is_packed()) && !job.variant.general) return false;
+  if (problem.is_packed() && !job.variant.general) return false;
   return decodes ? !problem.is_packed() : !problem.is_cached();
 }
 

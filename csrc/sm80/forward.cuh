@@ -6,7 +6,7 @@
 
 #include "attention/dropout.cuh"
 #include "attention/score.cuh"
-#include "schedule/decode_epilogue.cuh"
+#include "schedule/decode.cuh"
 #include "sm80/copy.cuh"
 #include "sm80/forward.h"
 #include "sm80/gemm.cuh"
@@ -33,7 +33,7 @@ CUTE_DEVICE void forward(const QueryTileParams& params, char* shared_memory) {
   using Shared = ForwardShared<Types, kConfig>;
   static_assert(sizeof(Shared) == kConfig.spec().shared_bytes, "the spec counts other bytes");
   static_assert(!kConfig.decodes || kQueries == kConfig.query_warps * GqaPacking::kWarpRows,
-                "a warp must not span two heads");
+                "GQA packing counts on warps of 16 rows");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
 
   const Problem& problem = params.problem;
@@ -80,7 +80,7 @@ CUTE_DEVICE void forward(const QueryTileParams& params, char* shared_memory) {
   Tensor tOrO = Mma::template zeros<kQueries, kConfig.dim_v>();  // ((2, 2), queries, dim_v)
   const Matrix output = Mma::matrix(tOrO);
   OnlineSoftmax<decltype(output)::kRows> softmax(rule.softmax_scale(problem));
-  if (tile.has_sink(problem)) softmax.add_sink(problem.sinks[tile.head]);
+  softmax.add_sink([&](int r) { return tile.sink(params, output.row(r)); });
 
   await_loads();
   const auto q = [&] {
@@ -101,7 +101,7 @@ CUTE_DEVICE void forward(const QueryTileParams& params, char* shared_memory) {
     Tensor tSrS = ScoreMma::template zeros<kQueries, kKeys>();  // ((2, 2), queries, keys)
     const Matrix scores = ScoreMma::matrix(tSrS);
     ScoreMma::multiply_add(tSrS, q, shared.k.view());
-    rule.apply(scores, coord);
+    rule.apply(as_packed<kConfig.decodes>(scores, params.gqa), coord);
     await_loads();
 
     if (walk.has(visit)) load_async<kThreads>(shared.k, key_rows(params.k, problem.dim, visit));
@@ -113,7 +113,7 @@ CUTE_DEVICE void forward(const QueryTileParams& params, char* shared_memory) {
 
   softmax.normalize(output, kGeneral ? problem.dropout.gain : 1);
   if constexpr (kConfig.decodes) {
-    decode_epilogue<Output>(params, tile, softmax, output);
+    decode_epilogue<Output, Tile>(params, work, softmax, output);
   } else {
     if (params.lse)
       softmax.store_lse(params.lse + tile.first_index(problem), output, tile.live_rows());

@@ -28,7 +28,7 @@ CUTE_DEVICE void load_stats(QueryStats<kQueries>& stats, const WorkspaceParams& 
   if (threadIdx.x >= kStatsPerQuery * kPerArray) return;
   const Workspace& workspace = params.workspace;
   const int64_t first_tile =
-      workspace.first_tile(params.problem, params.problem.sequence<false>(coord.batch), coord.head);
+      workspace.first_tile(params.problem.sequence<false>(coord.batch), coord.head);
   const int query = coord.first_query + threadIdx.x % kPerArray * 4;
   SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint128_t>::copy(
       reinterpret_cast<const uint128_t&>(

@@ -1,5 +1,6 @@
 #include "sm90/backward.h"
 
+#include "launch/backward_work.h"
 #include "sm90/backward_setup.h"
 #include "sm90/cost.h"
 #include "sm90/tensor_maps.h"
@@ -7,9 +8,8 @@
 namespace cute_attn::sm90 {
 namespace {
 
-WorkEstimate work_of(const BackwardConfig& config, const Problem& problem) {
-  const auto work = WorkEstimate::by_keys(problem, config.queries, config.keys);
-  return config.whole_heads ? work.whole_heads() : work;
+WorkEstimate whole_heads_of(const Job& job) {
+  return WorkEstimate::by_keys(job.problem, job.variant.queries, job.variant.keys).whole_heads();
 }
 
 // Such a variant writes only the rows of dQ that see a key. And over several tiles of keys, each
@@ -42,30 +42,32 @@ double cost_of_carrying(const BackwardConfig& config, const Job& job, const Work
 bool BackwardConfig::serves(const Job& job) const {
   const Problem& problem = job.problem;
   if (whole_heads) return problem.is_dense() && suits_whole_heads(problem);
-  return job.variant.general || (!problem.deterministic && (packed || !problem.is_packed()));
+  return job.variant.general ||
+         (problem.deterministic == ordered && (packed || !problem.is_packed()));
 }
 
 double BackwardConfig::cost(const Job& job) const {
-  const WorkEstimate work = work_of(*this, job.problem);
-  const double overhead =
-      cost::backward_overhead(whole_heads ? ceil_div(job.problem.keys, keys) : 1);
+  if (!whole_heads)
+    return cost::accumulating_backward(job, cost::BackwardWork(job).time + kTimeToSetUpTma);
+  const WorkEstimate work = whole_heads_of(job);
+  const double overhead = cost::backward_overhead(ceil_div(job.problem.keys, keys));
   const double mean =
       cost::work_tile(job.variant, work, overhead, cost::kBackwardProducts, dim + dim_v);
   const double busy = cost::all_work_tiles(job, work, mean) + kTimeToSetUpTma;
-  if (!whole_heads) return cost::accumulating_backward(job, busy);
   return cost::storing_backward(job.problem, busy) + cost_of_carrying(*this, job, work);
 }
 
 Summary BackwardConfig::launches(const Job& job, Plan& plan) const {
   const Problem& problem = job.problem;
-  const WorkEstimate work = work_of(*this, problem);
+  const WorkEstimate work = whole_heads ? whole_heads_of(job) : cost::BackwardWork(job).work;
   Scratch<float> carried;
   if (whole_heads && problem.keys > keys) {
     const int64_t rows = problem.group * round_up(problem.queries, queries);
     carried = plan.scratch.allocate<float>(min(work.count(), job.resident_blocks()) * rows * dim);
   }
 
-  passes::BackwardSetup setup(job, plan, {.grad_q_run = whole_heads ? 0 : kGradQRun});
+  passes::BackwardSetup setup(
+      job, plan, {.run = kVectorRun, .adds_grad_q = !whole_heads, .splits = work.splits});
   const bool may_fuse = can_fuse_pre_post() && packed == problem.is_packed();
   const int blocks = plan_persistent_backward(job, plan, setup, work, may_fuse);
   plan.launch(job.kernel(), blocks, [config = *this, setup, carried](const Bindings& bind) {
@@ -77,7 +79,7 @@ Summary BackwardConfig::launches(const Job& job, Plan& plan) const {
                   extents.v.map(bind, call.grad_v, kWarpRows), bind(carried)};
   });
   setup.postprocess(job, plan);
-  return {.blocks = blocks, .pre_post_distance = setup.pre_post.distance};
+  return {blocks, work.splits.count(), setup.pre_post.distance};
 }
 
 }  // namespace cute_attn::sm90

@@ -65,15 +65,19 @@ CUTE_DEVICE void compute_grad_q(const BackwardParams& params,
          step = tile.walk.after(step), ++count) {
       Accumulator<kConfig.dim> tQrdQ;  // ((2, 2), 1, dim)
       const TileCoord coord = tile.coord(step);
-      grad_q.acquire(params, tile, coord, warp * kWarpRows);
+      if constexpr (!kConfig.ordered) grad_q.acquire(params, tile, coord, warp * kWarpRows);
       ds_ring.wait(count);
       shared.start_grad_q(tQrdQ, count, item);
+      if constexpr (kConfig.ordered) {
+        grad_q.release();  // The last step's additions have had time to land.
+        grad_q.acquire(params, tile, coord, warp * kWarpRows);
+      }
       finish<0>(tQrdQ);
       ds_ring.release(count);
       grad_q.send(params, tile, coord, warp * kWarpRows, tQrdQ,
                   store_buffer[kBackwardConsumerWarps + warp]);
-      grad_q.release();
     }
+    grad_q.release();
     rings.k.release(item);
     if (fuses_pre_post<kConfig>(params)) {
       await_landing();
@@ -98,7 +102,7 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
     if (WorkQueue::is_end(work)) break;
     const KeyTile<kConfig, kGeneral> tile(params, work);
     const ScoreRule<Element, kGeneral, true> rule(
-        problem, tile.sequence.band, tile_range(2 * work.tile + warpgroup, kWarpgroupRows),
+        problem, tile.sequence.band, tile_range(2 * tile.index + warpgroup, kWarpgroupRows),
         kQueries);
     Accumulator<kConfig.dim> tKrdK;    // ((2, 2), 1, dim)
     Accumulator<kConfig.dim_v> tVrdV;  // ((2, 2), 1, dim_v)
@@ -163,10 +167,16 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
     if constexpr (kGeneral) matrix(tVrdV, warp).scale(problem.dropout.gain);
     matrix(tKrdK, warp).scale(problem.scale);
     await_stores();
-    store_rows_async(tVrdV, store_buffer[warp].grad.v, params.grad_v_map,
-                     tile.key_origin(warp * kWarpRows));
-    store_rows_async(tKrdK, store_buffer[warp].grad.k, params.grad_k_map,
-                     tile.key_origin(warp * kWarpRows));
+    if (tile.is_split(params)) {
+      float* rows = tile.grad_k_rows(params, warp * kWarpRows);
+      reduce_add_async(tVrdV, store_buffer[warp].atoms, rows + tile.kGradVOffset);
+      await_stores();
+      reduce_add_async(tKrdK, store_buffer[warp].atoms, rows);
+    } else {
+      const Origin origin = key_origin(tile, warp * kWarpRows);
+      store_rows_async(tVrdV, store_buffer[warp].grad.v, params.grad_v_map, origin);
+      store_rows_async(tKrdK, store_buffer[warp].grad.k, params.grad_k_map, origin);
+    }
     end_tile<2>(params, rings, work, item, warp);
   }
   await_stores();

@@ -16,6 +16,8 @@ struct BackwardConfig {
   using Params = BackwardParams;
   static constexpr int keys = 2 * kWarpgroupRows;
   static constexpr int queries = kWarpgroupRows;
+  static constexpr bool all_keys = false;
+  static constexpr QueryOrder query_order = QueryOrder::ascending;
   static constexpr bool grad_out_with_q = true;  // One barrier serves both.
 
   int dim, dim_v = dim;
@@ -24,7 +26,8 @@ struct BackwardConfig {
   bool kv_in_registers = false;
   bool mask_in_shared = false;  // A tile of an additive mask travels with Q.
   int dq_warps = 0;             // It is 4 if a third warpgroup computes dQ.
-  bool packed = false;  // It takes packed sequences as a plain variant, and fuses their PrePost.
+  bool packed = false;   // It takes packed sequences as a plain variant, and fuses their PrePost.
+  bool ordered = false;  // It is deterministic on request as a plain variant.
   bool whole_heads = false;  // A block takes all of a head's tiles of keys, and stores dQ itself.
 
   constexpr int grad_out_stages() const { return stages; }
@@ -48,8 +51,10 @@ struct BackwardConfig {
   double cost(const Job& job) const;
   Summary launches(const Job& job, Plan& plan) const;
   Features features() const {
-    return {
-        {"packed", packed}, {"whole_heads", whole_heads}, {"fuses_pre_post", can_fuse_pre_post()}};
+    return {{"packed", packed},
+            {"ordered", ordered},
+            {"whole_heads", whole_heads},
+            {"fuses_pre_post", can_fuse_pre_post()}};
   }
 };
 

@@ -1,5 +1,6 @@
 #include "sm90/backward_deferred.h"
 
+#include "launch/backward_work.h"
 #include "sm90/backward_setup.h"
 #include "sm90/cost.h"
 
@@ -7,6 +8,8 @@ namespace cute_attn::sm90 {
 namespace {
 
 using Config = DeferredBackwardConfig;
+
+constexpr int kProducts = cost::kBackwardProducts - 1;
 
 // The K/V heads of the batch run in chunks, whose dS fits the scratch. Each chunk has two launches.
 struct HeadChunks {
@@ -32,6 +35,9 @@ struct HeadChunks {
         (limit + fraction * 4 * job.problem.query_count() * job.problem.dim) / sizeof(*scores.data);
     fits = head_elements <= room;
     const int most = heads = std::clamp<double>(room / head_elements, 1, all_heads);
+    by_keys =
+        cost::BackwardWork(job, cost::backward_overhead(), kProducts, double(most) / all_heads)
+            .work;
     if (most == all_heads) return;
     // A few heads less may fill the card's waves better.
     constexpr int kCandidates = 12;
@@ -66,7 +72,8 @@ double Config::cost(const Job& job) const {
   const WorkEstimate& first = chunks.by_keys;
   const double busy =
       chunks.waves(first, chunks.heads) *
-      work_tile(job.variant, first, backward_overhead(), kBackwardProducts - 1, dim + dim_v);
+          work_tile(job.variant, first, backward_overhead(), kProducts, dim + dim_v) +
+      BackwardWork::time_of_sums(job, first.splits.count());
   const double stored_bytes = 2.0 * first.count() * first.steps * first.height * first.width;
 
   const WorkEstimate& second = chunks.by_queries;
@@ -84,19 +91,20 @@ Summary Config::launches(const Job& job, Plan& plan) const {
   const Schedule by_keys = chunks.by_keys.schedule(problem, /*skips_tiles=*/false, chunks.blocks);
   const Schedule by_queries =
       chunks.by_queries.schedule(problem, /*skips_tiles=*/false, chunks.blocks);
-  passes::BackwardSetup setup(job, plan, {});
+  passes::BackwardSetup setup(job, plan, {.run = kVectorRun, .splits = chunks.by_keys.splits});
   setup.schedule = {by_keys};
-  setup.preprocess(job, plan, /*tile_counters=*/2 * chunks.count());
+  setup.preprocess(job, plan, /*draws_tiles=*/true);
 
-  const Scratch<int> counters = setup.schedule->tile_counter;
   for (int i = 0; i < 2 * chunks.count(); ++i) {
     const Range kv_heads = chunks.kv_heads(i / 2);
-    const Range heads{kv_heads.begin * problem.group, kv_heads.end * problem.group};
+    auto times = [&](int factor) { return Range{kv_heads.begin * factor, kv_heads.end * factor}; };
+    const Range heads = times(problem.group);
     DeferredScores scores = chunks.scores;
     scores.first_head = heads.begin;
     scores.is_complete = i % 2 == 1;
-    const Schedule schedule = scores.is_complete ? by_queries.only(heads) : by_keys.only(kv_heads);
-    setup.schedule = {schedule, counters.from(i)};
+    const Schedule schedule =
+        scores.is_complete ? by_queries.only(heads) : by_keys.only(times(setup.splits.of_group));
+    setup.schedule->layout = schedule;
     plan.launch(job.kernel(), min(schedule.size(), chunks.blocks),
                 [spec = spec(), setup, scores, grad_scores](const Bindings& bind) {
                   Params params{load_params(spec, setup, bind), scores};
@@ -104,7 +112,8 @@ Summary Config::launches(const Job& job, Plan& plan) const {
                   return params;
                 });
   }
-  return {chunks.blocks, chunks.count()};
+  setup.postprocess(job, plan);
+  return {chunks.blocks, chunks.count() * setup.splits.count()};
 }
 
 }  // namespace cute_attn::sm90

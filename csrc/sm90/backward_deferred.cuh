@@ -128,8 +128,12 @@ CUTE_DEVICE void consume(const DeferredBackwardParams& params,
     }
     if (!kConfig.kv_in_registers) release_keys();
 
-    const WarpTile own{tile.sequence.keys, work.head, tile.keys.begin + first_row};
-    if constexpr (kOwnsValues) {
+    const WarpTile own{tile.sequence.keys, tile.kv_head, tile.keys.begin + first_row};
+    if (tile.is_split(params)) {
+      if constexpr (!kOwnsValues) matrix(gradient, warp).scale(problem.scale);
+      add_directly(gradient,
+                   tile.grad_k_rows(params, first_row) + (kOwnsValues ? tile.kGradVOffset : 0));
+    } else if constexpr (kOwnsValues) {
       store_warp_tile<Element>(gradient, 1, params.grad_v, own, {0, problem.dim_v});
     } else {
       store_warp_tile<Element>(gradient, problem.scale, params.grad_k, own, {0, problem.dim});

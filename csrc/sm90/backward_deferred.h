@@ -16,6 +16,8 @@ struct DeferredBackwardConfig {
   using Params = DeferredBackwardParams;
   static constexpr int queries = kWarpgroupRows, keys = kWarpgroupRows;
   static constexpr int kv_stages = 1;
+  static constexpr bool all_keys = false, ordered = false;
+  static constexpr QueryOrder query_order = QueryOrder::ascending;
   static constexpr bool grad_out_with_q = false, mask_in_shared = false, packed = false,
                         whole_heads = false;
 

@@ -2,44 +2,17 @@
 #pragma once
 
 #include "schedule/dq_semaphore.cuh"
+#include "schedule/key_tile.h"
 #include "sm90/gemm.cuh"
 #include "sm90/mask_tiles.cuh"
 #include "sm90/pre_post.cuh"
 
 namespace cute_attn::sm90 {
 
-// The backward's work tile: a tile of keys, and the tiles of queries that it visits.
 template <auto kConfig, bool kGeneral>
-struct KeyTile {
-  using Walk = QueryWalk<kGeneral, /*kAscending=*/!kGeneral>;
-  using Step = typename Walk::Step;
-  static constexpr bool kRagged = kGeneral || kConfig.packed;
-
-  Work work;
-  Sequence sequence;
-  Range keys;
-  Walk walk;
-
-  CUTE_DEVICE KeyTile(const BackwardLoadParams& params, Work work)
-      : work(work),
-        sequence(params.problem.sequence<kRagged>(work.batch)),
-        keys(tile_range(work.tile, kConfig.keys)),
-        walk(params.problem, params.query_skip_list, work,
-             sequence.band.transposed().tiles_seen_by(keys, kConfig.queries)) {}
-
-  CUTE_DEVICE Origin key_origin(int row = 0) const {
-    return origin_in(sequence.keys, work.head, keys.begin + row);
-  }
-  CUTE_DEVICE Origin query_origin(Step step) const {
-    return origin_in(sequence.queries, step.head, step.visit.tile * kConfig.queries);
-  }
-  CUTE_DEVICE int64_t workspace_tile(const BackwardLoadParams& params, int head) const {
-    return params.workspace.first_tile(params.problem, sequence, head);
-  }
-  CUTE_DEVICE TileCoord coord(Step step) const {
-    return {work.batch, step.head, step.visit.tile * kConfig.queries, keys.begin, step.visit.kind};
-  }
-};
+CUTE_DEVICE Origin key_origin(const KeyTile<kConfig, kGeneral>& tile, int row = 0) {
+  return origin_in(tile.sequence.keys, tile.kv_head, tile.keys.begin + row);
+}
 
 // Returns a warpgroup's rows of K or V, as operand A of its products.
 template <bool kInRegisters, class Tile>
@@ -52,8 +25,8 @@ CUTE_DEVICE auto left_operand(Tile& keys, unsigned warp) {
 }
 
 // Releases a dQ semaphore once the warp's additions have reached global memory.
-template <bool kGeneral>
-CUTE_DEVICE void release_after_additions(const DqSemaphore<kGeneral>& semaphore) {
+template <bool kOrdered>
+CUTE_DEVICE void release_after_additions(const DqSemaphore<kOrdered>& semaphore) {
   if (!semaphore.is_active()) return;
   await_landing();
   semaphore.release();
@@ -136,22 +109,23 @@ CUTE_DEVICE void produce_queries(const BackwardLoadParams& params,
           sizeof(sQ) + sizeof(stats) + rings.mask.bytes(mask, coord) +
           (kConfig.grad_out_with_q ? sizeof(sdO) : 0));
       rings.mask.load(rings.q.stage(count), mask, params.mask_map, coord, barrier);
-      load_async(sQ, params.q_map, tile.query_origin(step), barrier);
+      const Origin origin = origin_in(tile.sequence.queries, coord.head, coord.first_query);
+      load_async(sQ, params.q_map, origin, barrier);
       // The sequence is looked up again, because keeping it would spill in packed variants.
-      const KeyTile<kConfig, kGeneral> again(
-          params, {kConfig.packed ? not_hoisted(work.batch) : work.batch});
-      const int64_t stats_tile = again.workspace_tile(params, step.head) + step.visit.tile;
+      const Sequence again = params.problem.sequence<KeyTile<kConfig, kGeneral>::kRagged>(
+          kConfig.packed ? not_hoisted(work.batch) : work.batch);
+      const int64_t stats_tile = params.workspace.first_tile(again, step.head) + step.visit.tile;
       SM90_BULK_COPY_G2S::copy(params.workspace.tile_stats(stats_tile), barrier, &stats,
                                sizeof(stats));
       if constexpr (!kConfig.grad_out_with_q) {
         barrier = rings.grad_out.acquire(count).arrive_expecting(sizeof(sdO));
       }
-      load_async(sdO, params.grad_out_map, tile.query_origin(step), barrier);
+      load_async(sdO, params.grad_out_map, origin, barrier);
     }
     // The consumers may not have passed the first dQ semaphore of a tile this short. If the block
     // drew its next tile now, that tile's successors would wait behind the same semaphore.
     const int steps = count - first_count;
-    if (kGeneral && params.workspace.semaphores && 0 < steps && steps < kConfig.stages + 3) {
+    if (tile.kOrdered && params.workspace.semaphores && 0 < steps && steps < kConfig.stages + 3) {
       // Waits until the tile has started, and until it has ended.
       rings.k.wait(item), rings.k.acquire(item + kConfig.kv_stages);
     }
@@ -169,7 +143,7 @@ CUTE_DEVICE void produce_keys(const BackwardLoadParams& params,
   Work running = WorkQueue::kEnd;
   for (int item = 0;; ++item) {
     const Work work = rings.queue.pop(item);
-    auto origin = [&] { return KeyTile<kConfig, kGeneral>(params, work).key_origin(); };
+    auto origin = [&] { return key_origin(KeyTile<kConfig, kGeneral>(params, work)); };
     if (prefetches && item > 0 && !WorkQueue::is_end(work) && elect_one_sync()) {
       prefetch_to_l2(tiles.k[0], params.k_map, origin());
       prefetch_to_l2(tiles.v[0], params.v_map, origin());

@@ -1,13 +1,14 @@
 // The parameters of backward_loads.cuh, with which those of every wgmma backward start.
 #pragma once
 
-#include "schedule/backward_params.h"
+#include "schedule/key_tile.h"
 #include "schedule/pre_post.h"
 #include "sm90/hardware.h"
 
 namespace cute_attn::sm90 {
 
 constexpr int kBackwardConsumerWarps = 8;
+constexpr int kVectorRun = 4;  // Lanes add so many floats at a time to a workspace.
 
 struct BackwardLoadParams : KeyTileParams {
   PrePost pre_post;

@@ -16,7 +16,7 @@ void fuse_pre_post(const Job& job, passes::BackwardSetup& setup, const WorkEstim
           ? std::min(double(problem.query_lengths.tokens) / problem.batch / problem.queries, 1.0)
           : 1;
   const double keys_of_a_query = mean_over_longest * work.steps * work.per_head * work.height /
-                                 (problem.group * workspace.tiles);
+                                 (work.splits.heads * workspace.tiles);
   // Where a query meets few keys, memory bounds the products too, and the passes use it better.
   if (keys_of_a_query < (workspace.dim > 64 ? 768 : 512)) return;
   setup.pre_post.fuse(
@@ -29,12 +29,13 @@ void fuse_pre_post(const Job& job, passes::BackwardSetup& setup, const WorkEstim
 int plan_persistent_backward(const Job& job, Plan& plan, passes::BackwardSetup& setup,
                              const WorkEstimate& work, bool may_fuse) {
   setup.schedule_key_tiles(job, work);
-  if (may_fuse && !setup.skip_lists.any()) fuse_pre_post(job, setup, work);
-  Schedule& schedule = setup.schedule->layout;
-  schedule.strictly_ordered = setup.pre_post.distance > 0 || setup.workspace.semaphores;
-  const int blocks = min(schedule.size(), job.resident_blocks());
-  setup.preprocess(job, plan,
-                   /*tile_counters=*/schedule.strictly_ordered || blocks < schedule.size());
+  if (may_fuse && !setup.skip_lists.any() && setup.workspace.layout.copies == 1)
+    fuse_pre_post(job, setup, work);
+  const int work_tiles = setup.schedule->layout.size();
+  const int blocks = min(work_tiles, job.resident_blocks());
+  // Blocks that wait for each other rely on tiles starting in order.
+  const bool waits = setup.pre_post.distance > 0 || job.problem.deterministic;
+  setup.preprocess(job, plan, /*draws_tiles=*/waits || blocks < work_tiles);
   return blocks;
 }
 

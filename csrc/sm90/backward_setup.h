@@ -6,9 +6,6 @@
 
 namespace cute_attn::sm90 {
 
-// Lanes add four floats at a time to dQ's accumulators.
-constexpr int kGradQRun = 4;
-
 // Schedules a persistent backward, plans its preprocess, and returns its number of blocks. If
 // `may_fuse`, the kernel takes over most of the pre- and postprocess where that pays.
 int plan_persistent_backward(const Job& job, Plan& plan, passes::BackwardSetup& setup,

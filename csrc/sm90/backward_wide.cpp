@@ -1,26 +1,31 @@
 #include "sm90/backward_wide.h"
 
+#include "launch/backward_work.h"
 #include "sm90/backward_setup.h"
 #include "sm90/cost.h"
 #include "sm90/tensor_maps.h"
 
 namespace cute_attn::sm90 {
+namespace {
+
+cost::BackwardWork work_of(const Job& job) {
+  return cost::BackwardWork(job, cost::backward_overhead() + kStepsToStoreThroughKeys);
+}
+
+}  // namespace
 
 bool WideBackwardConfig::serves(const Job& job) const {
   return job.variant.general || !(job.problem.is_packed() || job.problem.deterministic);
 }
 
 double WideBackwardConfig::cost(const Job& job) const {
-  const auto work = WorkEstimate::by_keys(job.problem, queries, keys);
-  const double overhead = cost::backward_overhead() + kStepsToStoreThroughKeys;
-  const double mean =
-      cost::work_tile(job.variant, work, overhead, cost::kBackwardProducts, dim + dim_v);
-  return cost::accumulating_backward(job, cost::all_work_tiles(job, work, mean) + kTimeToSetUpTma);
+  return cost::accumulating_backward(job, work_of(job).time + kTimeToSetUpTma);
 }
 
 Summary WideBackwardConfig::launches(const Job& job, Plan& plan) const {
-  const auto work = WorkEstimate::by_keys(job.problem, queries, keys);
-  passes::BackwardSetup setup(job, plan, {.grad_q_run = kGradQRun});
+  const auto work = work_of(job).work;
+  passes::BackwardSetup setup(job, plan,
+                              {.run = kVectorRun, .adds_grad_q = true, .splits = work.splits});
   const int blocks =
       plan_persistent_backward(job, plan, setup, work, /*may_fuse=*/!job.problem.is_packed());
   plan.launch(job.kernel(), blocks, [spec = spec(), setup](const Bindings& bind) {
@@ -29,7 +34,7 @@ Summary WideBackwardConfig::launches(const Job& job, Plan& plan) const {
                   extents.v.map(bind, bind.call.grad_v, kWarpRows)};
   });
   setup.postprocess(job, plan);
-  return {.blocks = blocks, .pre_post_distance = setup.pre_post.distance};
+  return {blocks, work.splits.count(), setup.pre_post.distance};
 }
 
 }  // namespace cute_attn::sm90

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "attention/gradient.cuh"
+#include "schedule/accumulate.cuh"
 #include "sm90/backward_loads.cuh"
 #include "sm90/backward_wide.h"
 #include "sm90/gemm.cuh"
@@ -52,6 +53,16 @@ struct TransposedGradient {
     });
     warpgroup_wait<0>();
     for_each([](auto& block, int) { pin(block); });
+  }
+
+  // Adds the gradient to rows of accumulators that are kWidth wide.
+  template <int kWidth>
+  CUTE_DEVICE void add_to(float scale, float* rows, unsigned warp) {
+    for_each([&](auto& block, int first) {
+      matrix(block, 0).scale(scale);
+      accumulate<kWidth, kVectorRun>(rows + Workspace::atom_offset(0, first, 0),
+                                     matrix(block, warp % 4).transposed());
+    });
   }
 
   // Stores the gradient through a tile that the whole warpgroup may overwrite.
@@ -167,8 +178,7 @@ CUTE_DEVICE void consume(const WideBackwardParams& params,
         rings.q.release_as_lanes(count);
       }
 
-      float* rows = params.workspace.grad_q_rows(tile.workspace_tile(params, coord.head),
-                                                 coord.first_query + first_row);
+      float* rows = tile.grad_q_rows(params.workspace, coord, first_row);
       constexpr Range kOwnColumns =
           kOwnsValues ? Range{0, kConfig.dq_split} : Range{kConfig.dq_split, kConfig.dim};
       const DqSemaphore<kGeneral> semaphore(params, tile.sequence, coord, kQueries, kKeys, warp);
@@ -178,11 +188,14 @@ CUTE_DEVICE void consume(const WideBackwardParams& params,
     }
 
     named_sync(1, 2 * kWarpgroupThreads);  // Nobody reads K or V any more.
-    if constexpr (kOwnsValues) {
-      gradient.send(kGeneral ? problem.dropout.gain : 1, tiles.v[0], params.grad_v_map,
-                    tile.key_origin(), warp);
+    const float scale = !kOwnsValues ? problem.scale : kGeneral ? problem.dropout.gain : 1;
+    if (tile.is_split(params)) {
+      gradient.template add_to<kConfig.dim + kConfig.dim_v>(
+          scale, tile.grad_k_rows(params) + (kOwnsValues ? tile.kGradVOffset : 0), warp);
+    } else if constexpr (kOwnsValues) {
+      gradient.send(scale, tiles.v[0], params.grad_v_map, key_origin(tile), warp);
     } else {
-      gradient.send(problem.scale, tiles.k[0], params.grad_k_map, tile.key_origin(), warp);
+      gradient.send(scale, tiles.k[0], params.grad_k_map, key_origin(tile), warp);
     }
     rings.v.release(item);
     rings.k.release(item);

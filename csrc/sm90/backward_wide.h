@@ -16,6 +16,8 @@ struct WideBackwardConfig {
   static constexpr int queries = kWarpgroupRows;
   static constexpr int stages = 2;  // Q has so many buffers.
   static constexpr int kv_stages = 1;
+  static constexpr bool all_keys = false, ordered = false;
+  static constexpr QueryOrder query_order = QueryOrder::ascending;
   static constexpr int dq_split = 64;  // The owner of dV computes the columns of dQ before this.
   static constexpr bool grad_out_with_q = false, mask_in_shared = false, packed = false,
                         whole_heads = false;

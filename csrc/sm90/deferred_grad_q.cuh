@@ -53,7 +53,8 @@ CUTE_DEVICE void produce_deferred(const DeferredBackwardParams& params,
                                   DeferredShared<Element, kConfig>& shared) {
   const Problem& problem = params.problem;
   unsigned count = 0;
-  for (int item = 0, index = blockIdx.x;; ++item, index = WorkQueue::draw(params.schedule, index)) {
+  for (int item = 0, index = WorkQueue::first(params.schedule);;
+       ++item, index = WorkQueue::draw(params.schedule, index)) {
     const Work work = shared.queue.push(item, WorkQueue::work_at<false>(params.schedule, index));
     if (WorkQueue::is_end(work)) return;
     const Range tiles = shared.key_tiles(problem, work.tile, DeferredScores::kGradQRows);

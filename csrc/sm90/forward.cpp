@@ -18,10 +18,10 @@ ForwardParams with_tensor_maps(const ForwardConfig& config, const Bindings& bind
   auto [q, k, v, out] = Extents(params.problem, config.dim, config.dim_v);
   if (config.decodes) k.promotion_bytes = v.promotion_bytes = 256;
   // A decoding variant builds its tiles of queries from heads, and its tiles of keys from pages.
-  const int query_rows = config.decodes ? kWarpRows : config.queries;
+  const int query_rows = config.decodes ? int{params.gqa.rows} : config.queries;
   const int key_rows = rows_of_key_box(params.problem.key_lengths, config.keys);
   return {params,
-          q.map(bind, params.q, query_rows),
+          q.map(bind, params.q, query_rows, params.gqa.heads),
           k.map(bind, params.k, key_rows),
           v.map(bind, params.v, key_rows),
           config.decodes ? TensorMap{} : out.map(bind, params.out, kWarpRows),
@@ -33,7 +33,6 @@ ForwardParams with_tensor_maps(const ForwardConfig& config, const Bindings& bind
 
 bool ForwardConfig::serves(const Job& job) const {
   const Problem& problem = job.problem;
-  if (problem.sinks && !job.variant.general) return false;
   if (problem.is_packed()) return !decodes && (packed || job.variant.general);
   return decodes || !problem.is_cached();
 }

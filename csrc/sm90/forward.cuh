@@ -7,7 +7,7 @@
 
 #include "attention/dropout.cuh"
 #include "attention/score.cuh"
-#include "schedule/decode_epilogue.cuh"
+#include "schedule/decode.cuh"
 #include "sm90/forward_loads.cuh"
 #include "sm90/gemm.cuh"
 
@@ -106,7 +106,7 @@ class ForwardConsumer {
     const Problem& problem = params_.problem;
     visit_ = tile_.first_step();
     softmax_ = Softmax(Rule::softmax_scale(problem));
-    if (tile_.has_sink(problem)) softmax_.add_sink(problem.sinks[tile_.head]);
+    softmax_.add_sink([&](int r) { return tile_.sink(params_, output().row(r)); });
     shared_.q_ring.wait(item_);
     compute_weights<kStartsOutput>(score_rule(), [](const auto&) {});
   }
@@ -136,7 +136,7 @@ class ForwardConsumer {
     finish<kStartsOutput ? 1 : 0>(tSrS_);
     if constexpr (!kConfig.mask_in_shared) k_ring.release(step_);
     if (!tile_.walk.has(visit_)) q_ring.release(item_);
-    rule.apply(scores(), coord,
+    rule.apply(as_packed<kConfig.decodes>(scores(), params_.gqa), coord,
                shared_.mask.template adder<false>(k_ring.stage(step_), problem.mask, warp_));
     if constexpr (kConfig.mask_in_shared) k_ring.release(step_);
 
@@ -169,7 +169,7 @@ class ForwardConsumer {
     const Tile tile(params_, work, first_row_);
     softmax.normalize(output(), kGeneral ? problem.dropout.gain : 1);
     if constexpr (kConfig.decodes) {
-      decode_epilogue<Output>(params_, tile, softmax, output());
+      decode_epilogue<Output, Tile>(params_, work, softmax, output());
     } else {
       const Origin at = query_origin(tile, first_row_);
       if (kConfig.stores_contiguously && params_.splits_sectors) {

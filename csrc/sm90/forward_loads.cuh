@@ -47,7 +47,7 @@ CUTE_DEVICE Origin key_origin(const Tile& tile, Visit visit) {
 template <ForwardConfig kConfig, bool kGeneral, class Shared>
 CUTE_DEVICE void produce_q_and_k(const ForwardParams& params, Shared& shared) {
   unsigned step = 0;
-  for (int item = 0, index = blockIdx.x;; ++item) {
+  for (int item = 0, index = WorkQueue::first(params.schedule);; ++item) {
     const Work work = shared.queue.push(
         item, WorkQueue::work_at<QueryTile<kConfig, kGeneral>::kRagged>(params.schedule, index));
     if (WorkQueue::is_end(work)) return;
@@ -97,19 +97,15 @@ CUTE_DEVICE void produce_v(const ForwardParams& params, Shared& shared) {
   }
 }
 
-// In a decoding variant, one thread draws the work tiles and loads each warp's rows of Q.
+// In a decoding variant, one thread draws the work tiles and loads Q, whose box has several heads.
 template <ForwardConfig kConfig, bool kGeneral, class Shared>
 CUTE_DEVICE void produce_packed_q(const ForwardParams& params, Shared& shared) {
-  for (int item = 0, index = blockIdx.x;; ++item, index = WorkQueue::draw(params.schedule, index)) {
+  for (int item = 0, index = WorkQueue::first(params.schedule);;
+       ++item, index = WorkQueue::draw(params.schedule, index)) {
     const Work work = shared.queue.push(item, WorkQueue::work_at<false>(params.schedule, index));
     if (WorkQueue::is_end(work)) return;
-    auto& sQ = shared.q[shared.q_ring.stage(item)];
-    uint64_t* barrier = shared.q_ring.acquire(item).arrive_expecting(sizeof(sQ));
-    CUTE_NO_UNROLL
-    for (int row = 0; row < kConfig.queries; row += kWarpRows) {
-      const QueryTile<kConfig, kGeneral> tile(params, work, row);
-      load_async(sQ, params.q_map, query_origin(tile, row), barrier, row);
-    }
+    const QueryTile<kConfig, kGeneral> tile(params, work);
+    load_item(shared.q, shared.q_ring, item, params.q_map, query_origin(tile));
   }
 }
 

@@ -22,10 +22,9 @@ class AddedGradQ {
   CUTE_DEVICE void send(const BackwardParams& params, const KeyTile<kConfig, kGeneral>& tile,
                         const TileCoord& coord, int first_row, Tensor& term,
                         StoreBuffer& store_buffer) {
-    const int64_t first_tile = tile.workspace_tile(params, coord.head);
     await_stores();
     reduce_add_async(term, store_buffer.atoms,
-                     params.workspace.grad_q_rows(first_tile, coord.first_query + first_row));
+                     tile.grad_q_rows(params.workspace, coord, first_row));
   }
 
   // Releases the semaphore once the addition has landed. Calling this a step later hides the wait.
@@ -35,7 +34,7 @@ class AddedGradQ {
   }
 
  private:
-  DqSemaphore<kGeneral> semaphore_;
+  DqSemaphore<KeyTile<kConfig, kGeneral>::kOrdered> semaphore_;
 };
 
 // For a block that takes all of a head's keys. The sum passes from one tile of keys to the next

@@ -127,11 +127,13 @@ class WorkQueue {
 
   // These return the block's first index in the schedule, and the one that follows `index`.
   CUTE_DEVICE static int first(const Schedule& schedule) {
-    return schedule.strictly_ordered ? atomicAdd(schedule.tile_counter, 1) : blockIdx.x;
+    return draw(schedule, int(blockIdx.x - gridDim.x));
   }
   CUTE_DEVICE static int draw(const Schedule& schedule, int index) {
-    const int skipped = schedule.strictly_ordered ? 0 : gridDim.x;
-    return skipped + (schedule.tile_counter ? atomicAdd(schedule.tile_counter, 1) : index);
+    if (!schedule.tile_counter) return index + gridDim.x;
+    // Each block draws one index past the end, and the last of those wraps the counter to 0.
+    return atomicInc(reinterpret_cast<unsigned*>(schedule.tile_counter),
+                     schedule.size() + gridDim.x - 1);
   }
 
   CUTE_DEVICE void init(int reader_warps) { ring_.init(1, 32 * reader_warps); }

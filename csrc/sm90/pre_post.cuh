@@ -60,7 +60,7 @@ class FusedPrePost {
 
   CUTE_DEVICE void clear() const {
     for_each(pre_post_.preprocessed_by(owner_), 0, 1,
-             [&](int index) { clear_grad_q(params_.workspace, index); });
+             [&](int index) { clear_accumulators(params_.workspace, index); });
   }
 
   // Each consumer warp calls this for its part of the work.
@@ -72,7 +72,9 @@ class FusedPrePost {
     });
     for_each(pre_post_.postprocessed_by(owner_), kWarps - 1 - warp, kWarps, [&](int index) {
       const QueryWarpTile at = warp_tile(index);
-      if (!kPacked || at.first >= 0) postprocess_grad_q<Element, kConfig.dim, 4>(params_, at);
+      if (!kPacked || at.first >= 0)
+        round_accumulators<Element, kConfig.dim, kVectorRun>(params_.workspace, at,
+                                                             rounding_of_grad_q(params_));
     });
   }
 

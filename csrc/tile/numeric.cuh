@@ -111,4 +111,13 @@ CUTE_DEVICE auto rounded(const Tensor<ArrayEngine<float, kSize>, Layout>& source
   return target;
 }
 
+// Programmatic dependent launch: waits until the stream's earlier work is complete, and lets the
+// next kernel's blocks take their places meanwhile. That hides most of the gap between two
+// launches. Every thread must call it before it touches global memory.
+CUTE_DEVICE void follow_previous_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 }  // namespace cute_attn

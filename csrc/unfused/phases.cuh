@@ -130,7 +130,7 @@ CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
     const Rule rule(problem, own.sequence.band, {query, query + kQueries}, kKeys);
     const Workspace& workspace = params.workspace;
     const auto* stats = reinterpret_cast<const QueryStats<kQueries>*>(workspace.tile_stats(
-        workspace.first_tile(problem, own.sequence, own.head) + tile_of(query, kQueries)));
+        workspace.first_tile(own.sequence, own.head) + tile_of(query, kQueries)));
 
     CUTE_NO_UNROLL
     for (int tile = walk.tiles().begin + first_tile; tile < walk.tiles().end;

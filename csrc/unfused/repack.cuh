@@ -116,8 +116,7 @@ CUTE_DEVICE void repack(const RepackParams& params) {
     if (source && column == 0) {
       const auto [sequence, head] = head_in_batch(params.problem, at.head);
       const Workspace& workspace = params.workspace;
-      delta =
-          fabsf(workspace.stat(workspace.first_tile(params.problem, sequence, head), at.row, 2));
+      delta = fabsf(workspace.stat(workspace.first_tile(sequence, head), at.row, 2));
       if (!(delta < 0x1p100f)) known.needs_fp64 = true;
     }
     raise_peak(known.delta_peak, delta);

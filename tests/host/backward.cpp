@@ -1,10 +1,14 @@
-// Every warp tile is pre- and postprocessed once and in time, and every deferred tile has a place
-// of its own.
+// Every warp tile is pre- and postprocessed once and in time, split walks leave nothing out, and
+// every deferred tile has a place of its own.
 #include <array>
+#include <map>
+#include <ranges>
 #include <set>
 #include <vector>
 
 #include "expect.h"
+#include "launch/work_estimate.h"
+#include "schedule/key_tile.h"
 #include "schedule/pre_post.h"
 #include "sm90/deferred_scores.h"
 
@@ -16,7 +20,7 @@ template <bool kPacked>
 void check_pre_post(const Problem& problem, const Schedule& schedule, int in_flight,
                     const int* tile_ends = nullptr) {
   const Workspace workspace = Workspace::make(problem, 64, 8, 4);
-  PrePost pre_post = PrePost::make(problem, workspace);
+  PrePost pre_post = PrePost::make(problem, workspace, problem.heads / schedule.heads);
   pre_post.fuse(schedule, in_flight);
   pre_post.tile_ends = tile_ends;
 
@@ -26,8 +30,8 @@ void check_pre_post(const Problem& problem, const Schedule& schedule, int in_fli
   auto kv_head_of = [&](int index) {
     const QueryWarpTile warp_tile = pre_post.warp_tile<kPacked>(problem, workspace, index);
     EXPECT(warp_tile.first_tile * 64 + warp_tile.first == index * QueryWarpTile::kQueries);
-    return (kPacked ? 0 : warp_tile.sequence.batch) * problem.kv_heads() +
-           problem.kv_head(warp_tile.head);
+    return (kPacked ? 0 : warp_tile.sequence.batch) * schedule.heads +
+           warp_tile.head / (problem.heads / schedule.heads);
   };
   auto advance = [&](Range range, Stage to) {
     for (int i = range.begin; i < range.end; ++i) {
@@ -97,16 +101,63 @@ void check_deferred(const Band& band) {
   }
 }
 
+struct TinyConfig {
+  static constexpr int dim = 8, queries = 2, keys = 3;
+  static constexpr bool packed = false, ordered = true, whole_heads = false, all_keys = false;
+  static constexpr QueryOrder query_order = QueryOrder::ascending;
+};
+
+// Split walks meet each tile of scores once. A tile of dQ meets its tiles of keys in ascending
+// order, which the semaphores need, and two splits of one tile of keys have different copies of dK.
+void check_splits(const Problem& problem, int of_group, int of_queries, int bundle) {
+  const WorkEstimate work = WorkEstimate::by_keys(problem, TinyConfig::queries, TinyConfig::keys)
+                                .split(of_group, of_queries);
+  static float accumulators[1 << 20];
+  KeyTileParams params{{{{problem}}},
+                       work.schedule(problem, false, 4),
+                       work.splits,
+                       Workspace::make(problem.transposed(), TinyConfig::keys, 16, 4)};
+  params.schedule.stagger(bundle);
+  params.key_workspace.grad_q = accumulators, params.key_workspace.copies = work.splits.count();
+
+  std::map<std::array<int, 3>, std::vector<int>> key_tiles;
+  std::set<float*> sums;
+  for (int i = 0; i < params.schedule.size(); ++i) {
+    const KeyTile<TinyConfig{}, false> tile(params, params.schedule.at(i));
+    EXPECT(sums.insert(tile.grad_k_rows(params)).second);
+    for (auto step = tile.walk.first(); tile.walk.has(step); step = tile.walk.after(step)) {
+      EXPECT(problem.kv_head(step.head) == tile.kv_head);
+      key_tiles[{tile.work.batch, step.head, step.visit.tile}].push_back(tile.index);
+    }
+  }
+  for (int i = 0; i < problem.batch * problem.heads * ceil_div(problem.queries, 2); ++i) {
+    const int batch = i % problem.batch, head = i / problem.batch % problem.heads,
+              tile = i / problem.batch / problem.heads;
+    const Range seen = problem.longest_band().tiles_seen_by(tile_range(tile, 2), 3);
+    EXPECT(
+        std::ranges::equal(key_tiles[{batch, head, tile}], std::views::iota(seen.begin, seen.end)));
+  }
+}
+
 int main() {
+  for (Window window : {Window{}, Window{.right = 0}, Window{4, 1, true}}) {
+    for (int i = 0; i < 4 * 5 * 7; ++i) {
+      check_splits({Dtype::bf16, 2, 12, 6, 17, 11, 8, 8, 1, window}, std::array{1, 2, 3, 6}[i % 4],
+                   1 + i % 5, 1 + i % 7);
+    }
+  }
   for (int queries : {1, 64, 200, 1000}) {
     for (int keys : {1, 129, 700}) {
       for (int flags = 0; flags < 4; ++flags) {
         for (int in_flight : {1, 7, 30, 1000}) {
           const Problem problem{Dtype::bf16, 3, 12, flags & 1 ? 3 : 1, queries, keys};
-          check_pre_post<false>(
-              problem,
-              Schedule::make(3, problem.kv_heads(), ceil_div(keys, 128), flags & 2, false, 4),
-              in_flight);
+          for (int of_group : {1, int{problem.group}}) {
+            Schedule schedule = Schedule::make(3, problem.kv_heads() * of_group,
+                                               ceil_div(keys, 128), flags & 2, false, 4);
+            check_pre_post<false>(problem, schedule, in_flight);
+            schedule.stagger(5);
+            check_pre_post<false>(problem, schedule, in_flight);
+          }
         }
       }
     }

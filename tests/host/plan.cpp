@@ -58,7 +58,7 @@ void check_grid(const Variant& variant, const Problem& problem, const Card& card
   int work_tiles = problem.heads * ceil_div(problem.queries, variant.queries);
   if (has(variant, "decodes")) {
     const GqaPacking gqa = GqaPacking::make(problem, variant.queries);
-    EXPECT(gqa.rows * gqa.heads == variant.queries && gqa.rows % GqaPacking::kWarpRows == 0);
+    EXPECT(gqa.rows * gqa.heads == variant.queries);
     EXPECT((gqa.heads == 1 || gqa.rows >= problem.queries) &&
            gqa.packs * gqa.heads >= problem.group);
     work_tiles =
@@ -69,7 +69,8 @@ void check_grid(const Variant& variant, const Problem& problem, const Card& card
     EXPECT(!plan.workspace.grad_q && !problem.is_packed());
   } else if (variant.pass == Pass::backward) {
     work_tiles = problem.kv_heads() *
-                 (has(variant, "whole_heads") ? 1 : ceil_div(problem.keys, variant.keys));
+                 (has(variant, "whole_heads") ? 1 : ceil_div(problem.keys, variant.keys)) *
+                 plan.summary.splits;
     const bool stores_grad_q =
         has(variant, "whole_heads") || has(variant, "all_keys") || has(variant, "defers");
     EXPECT(stores_grad_q || plan.workspace.layout.dim >= problem.dim);
@@ -183,6 +184,7 @@ void check_every_variant_is_picked() {
               problem.mask = {.type = Mask::Type::element, .batches = 1, .heads = 1};
               problem.mask.size_summary(queries, keys);
             }
+            problem.deterministic = options == 1 && keys == 1027;
             if (options & 8) {
               problem.query_lengths = {kOnDevice, problem.batch * problem.queries};
               problem.key_lengths = {kOnDevice, problem.batch * problem.keys};

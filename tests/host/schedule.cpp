@@ -60,12 +60,12 @@ void check_walks(Range tiles, const std::array<int, 2>& visible) {
     }
     EXPECT(!walk.has(step));
   };
-  check(QueryWalk<true>(problem, skip_list, {}, tiles), true);
-  check(QueryWalk<false>(problem, skip_list, {}, tiles), false);
+  check(QueryWalk<true, QueryOrder::heads_inside>(problem.mask, skip_list, {}, 2, tiles), true);
+  check(QueryWalk<false, QueryOrder::descending>(problem.mask, skip_list, {}, 2, tiles), false);
 
   // Heads that share their mask go tile by tile.
   const Problem shared{.heads = 2, .group = 2, .mask = {.batches = 1, .heads = 1}};
-  const QueryWalk<true> together(shared, skip_list, {}, tiles);
+  const QueryWalk<true, QueryOrder::heads_inside> together(shared.mask, skip_list, {}, 2, tiles);
   auto both = together.first();
   for (int i = 2 * tiles.end - 1; i >= 2 * tiles.begin; --i) {
     if (!(visible[0] >> i / 2 & 1)) continue;
@@ -74,7 +74,7 @@ void check_walks(Range tiles, const std::array<int, 2>& visible) {
   }
   EXPECT(!together.has(both));
 
-  const QueryWalk<false, true> ascending(problem, skip_list, {}, tiles);
+  const QueryWalk<false, QueryOrder::ascending> ascending(problem.mask, skip_list, {}, 2, tiles);
   auto step = ascending.first();
   for (int i = 0; i < 2 * tiles.size(); ++i, step = ascending.after(step)) {
     EXPECT(ascending.has(step) && step.head == i / tiles.size());
@@ -107,9 +107,7 @@ void check_workspace(int run) {
   std::set<int> offsets;
   for (int row = 0; row < kRows; ++row) {
     for (int column = 0; column < kDim; ++column) {
-      const int lane = row % 8 * 4 + column % 8 / 2, value = row % 16 / 8 * 2 + column % 2;
-      offsets.insert(Workspace::atom_offset(row, column, kDim) +
-                     Workspace::offset_in_atom(lane, value, run));
+      offsets.insert(Workspace::offset_of(row, column, kDim, run));
     }
   }
   EXPECT(offsets.size() == kRows * kDim && *offsets.rbegin() == kRows * kDim - 1);
@@ -136,10 +134,10 @@ void check_packed_workspace(const std::array<int, 4>& starts) {
   for (int i = 0; i < 6; ++i) {
     const Sequence sequence = problem.sequence(i % 3);
     EXPECT(sequence.first_token() == starts[i % 3]);
-    EXPECT(workspace.first_tile(problem, sequence, i / 3) >= free);
-    free = workspace.first_tile(problem, sequence, i / 3) + ceil_div(sequence.band.rows, 4);
+    EXPECT(workspace.first_tile(sequence, i / 3) >= free);
+    free = workspace.first_tile(sequence, i / 3) + ceil_div(sequence.band.rows, 4);
   }
-  EXPECT(free <= workspace.tile_count(problem));
+  EXPECT(free <= workspace.tiles_of_a_copy);
 }
 
 void check_even_split(Range whole, int parts) {
