@@ -58,7 +58,8 @@ def only(variant, **limits):
     def goes_with_it(other):
         if variant["arithmetic"] == "split":  # Its backward needs the forward's scores to the bit.
             return other["arithmetic"] == "split" and other["family"] == variant["family"]
-        return variant["pass"] != "mask_gradient" or other["arithmetic"] == variant["arithmetic"]
+        is_free = variant["pass"] != "mask_gradient" and variant["arithmetic"] != "bf16x3"
+        return is_free or other["arithmetic"] == variant["arithmetic"]
 
     others = [x for x in VARIANTS if x["pass"] != variant["pass"] and goes_with_it(x)]
     return library.restricted("|".join(f"^{x['name']}$" for x in [variant, *others]), **limits)

@@ -28,7 +28,7 @@ from cute_attn._api.options import Options
 
 def with_test_dims(variant):
     """Those that loop over the head dim get one that takes a few steps."""
-    if variant["pass"] == "mask_gradient":
+    if variant["pass"] == "mask_gradient" and variant["arithmetic"] != "bf16x3":
         return variant | {"dim": 72, "dim_v": 40}
     if variant["decodes"] and not variant["fp32"]:
         return variant
@@ -49,6 +49,8 @@ def inputs_for(variant, heads, queries, keys, dtype=torch.bfloat16, narrower=0):
     is_forced = variant["arithmetic"] == "fp64" and (variant["dim"] > 256 or not has_fast_fp64())
     if is_forced and min(queries, keys) > 16:
         queries, keys = (11, keys) if queries < keys else (queries, 13)
+    if variant["arithmetic"] == "bf16x3":  # It leaves shorter calls to fp64.
+        queries, keys = max(queries, 17), max(keys, 17)
     dtype = torch.float32 if variant["fp32"] else dtype
     dim, dim_v = variant["dim"] - narrower, variant["dim_v"] - 2 * narrower
     return operands("cuda", 2, heads, queries, dim, keys, dim_v, heads // 2, dtype)
@@ -106,13 +108,22 @@ def test_one_key_dominates(variant, dtype):
 
 def is_known_miss(error, variant):
     """These do not pass. But they must not grow, and no other result may join them."""
+    if variant["arithmetic"] == "bf16x3":
+        return False
     names = ("dQ", "dK", "out") if variant["fp32"] else ("dQ", "dK")
     return error.name in names and error.measured < 3 * error.allowed
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-@pytest.mark.parametrize("variant", [x for x in VARIANTS if x.values[0]["pass"] == "forward"])
+@pytest.mark.parametrize(
+    "variant",
+    [
+        x
+        for x in VARIANTS
+        if x.values[0]["pass"] == "forward" and x.values[0]["arithmetic"] != "bf16x3"
+    ],
+)
 def test_a_single_key_gives_its_value(variant, dtype):
     query, key, value = inputs_for(variant, 32, 200, 1, dtype)
     with only(variant):

@@ -13,7 +13,7 @@ import pytest
 from cute_attn import library
 
 BUILD = library.build_info()
-DTYPES = {"half": ["fp16", "bf16"], "split": ["fp32"], "fp64": ["fp32"]}
+DTYPES = {"half": ["fp16", "bf16"], "split": ["fp32"], "bf16x3": ["fp32"], "fp64": ["fp32"]}
 
 
 def kernels(**wanted):
@@ -55,6 +55,8 @@ def test_sm80_instructions(listings, kernel, variant):
     assert len(listings[kernel]) == len(BUILD["sass"])
     mma = "HMMA.16816.F32.BF16 " if kernel.endswith("bf16") else "HMMA.16816.F32 "
     expected = [mma, "LDSM", "LDGSTS.E.BYPASS.LTC128B.128"]
+    if variant["arithmetic"] == "bf16x3":
+        expected = ["HMMA.16816.F32.BF16 ", "LDSM", "LDG.E.128"]
     if variant["arithmetic"] == "fp64":
         expected = ["DMMA", "LDG.E.128"]
     for code in listings[kernel]:

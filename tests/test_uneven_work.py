@@ -8,7 +8,13 @@ import cute_attn
 
 pytestmark = pytest.mark.gpu
 
-KERNELS = ("sm80_backward", "sm90_backward", "sm90_backward_wide", "sm90_backward_deferred")
+KERNELS = (
+    "sm80_backward",
+    "sm80_fp32_backward",
+    "sm90_backward",
+    "sm90_backward_wide",
+    "sm90_backward_deferred",
+)
 SPLITTING = [
     pytest.param(x, id=x["name"])
     for x in VARIANTS
@@ -25,7 +31,15 @@ ADDING_IN_ORDER = [
 def inputs_for(variant, batch, heads, kv_heads, queries, keys):
     keys = min(keys, variant["keys"]) if variant["all_keys"] else keys
     return operands(
-        "cuda", batch, heads, queries, variant["dim"] - 8, keys, variant["dim_v"] - 16, kv_heads
+        "cuda",
+        batch,
+        heads,
+        queries,
+        variant["dim"] - 8,
+        keys,
+        variant["dim_v"] - 16,
+        kv_heads,
+        torch.float32 if variant["fp32"] else torch.bfloat16,
     )
 
 

@@ -34,7 +34,7 @@ class Json {
 
 Json described(const Variant& variant) {
   constexpr const char* kPasses[] = {"forward", "backward", "mask_gradient"};
-  constexpr const char* kArithmetics[] = {"half", "split", "fp64"};
+  constexpr const char* kArithmetics[] = {"half", "split", "bf16x3", "fp64"};
   Json features, json;
   for (const Feature& feature : variant.features()) {
     if (feature.is_on) features.add(std::quoted(feature.name));

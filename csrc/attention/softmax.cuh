@@ -152,17 +152,6 @@ class OnlineSoftmax {
   // Call this after normalize.
   CUTE_DEVICE SplitLse lse(int r) const { return {shift(r), unshifted(r) + __logf(sum_[r])}; }
 
-  // `first` points at the tile's first row, and `rows` of them exist.
-  template <class Output>
-  CUTE_DEVICE void store_lse(SplitLse* first, const Output& output, int rows) const {
-    CUTE_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      if (lane_index() % kQuad == 0 && output.row(r) < rows) {
-        first[output.row(r)] = lse(r);
-      }
-    }
-  }
-
  private:
   // The reference trails the row's maximum by up to this much, so most tiles skip the shuffles and
   // the rescaling. Weights stay below 2^8, well inside fp16.
@@ -176,6 +165,70 @@ class OnlineSoftmax {
   float scale_;
   float reference_[kRows];  // A scaled score, or -inf until the row meets a key.
   float sum_[kRows];        // Until normalize, it covers only this thread's columns.
+};
+
+// Stores a normalised softmax's LSE. `first` points at the tile's first row, and `rows` of them
+// exist.
+template <class Softmax, class Output>
+CUTE_DEVICE void store_lse(const Softmax& softmax, SplitLse* first, const Output& output,
+                           int rows) {
+  CUTE_UNROLL
+  for (int r = 0; r < Output::kRows; ++r) {
+    if (lane_index() % kQuad == 0 && output.row(r) < rows) first[output.row(r)] = softmax.lse(r);
+  }
+}
+
+// An OnlineSoftmax to fp32's precision. The reference is the row's maximum, whose weight is then
+// exactly 1. A key that has all of the weight gives exactly its value, so that dP and delta cancel.
+template <int kRows>
+class Fp32Softmax {
+ public:
+  using Factors = float[kRows];
+
+  CUTE_DEVICE Fp32Softmax(float scale, float sink) : scale_(scale) {
+    CUTE_UNROLL
+    for (int r = 0; r < kRows; ++r) peak_[r] = sink, sum_[r] = sink == -kInfinity ? 0 : 1. / kQuad;
+  }
+
+  template <class Scores, class Rescale>
+  CUTE_DEVICE void update(const Scores& scores, Rescale rescale) {
+    Factors factors;
+    bool rescales = false;
+    CUTE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const float old = peak_[r];
+      peak_[r] = fmaxf(old, __fmul_rn(lanes_max<kQuad>(row_max(scores, r)), scale_));
+      factors[r] = fast_exp2((old - shift(r)) * kLog2e);
+      rescales |= peak_[r] != old;
+      float sum = 0;
+      CUTE_UNROLL
+      for (int c = 0; c < Scores::kColumns; ++c) {
+        sum += scores(r, c) = fast_exp2(shifted(scores(r, c), scale_, shift(r)) * kLog2e);
+      }
+      sum_[r] = sum_[r] * factors[r] + sum;
+    }
+    if (any_lane(rescales)) rescale(factors);
+  }
+
+  template <class Output>
+  CUTE_DEVICE void normalize(const Output& output, float gain) {
+    Factors factors;
+    CUTE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      sum_[r] = lanes_sum<kQuad>(sum_[r]);
+      factors[r] = sum_[r] == 0 ? 0 : gain / sum_[r];
+    }
+    output.scale_rows(factors);
+  }
+
+  CUTE_DEVICE SplitLse lse(int r) const { return precise_lse(shift(r), log(sum_[r])); }
+
+ private:
+  CUTE_DEVICE float shift(int r) const { return peak_[r] == -kInfinity ? 0 : peak_[r]; }
+
+  float scale_;
+  float peak_[kRows];
+  double sum_[kRows];
 };
 
 // Replaces (query, key) scores by the probabilities that the forward gave them.

@@ -23,8 +23,9 @@ enum class Pass { forward, backward, mask_gradient };
 // sm80 stands for the kernels on mma.sync, which run on every card. sm90 needs wgmma and TMA.
 enum class Family { sm80 = 80, sm90 = 90 };
 
-// fp16 and bf16 are multiplied as they are. fp32 is split into two fp16 parts, or widened to fp64.
-enum class Arithmetic { half, split, fp64 };
+// fp16 and bf16 are multiplied as they are. fp32 is split into two scaled fp16 parts or
+// into three bf16 parts, or widened to fp64.
+enum class Arithmetic { half, split, bf16x3, fp64 };
 
 struct KernelSpec {
   Pass pass;

@@ -16,6 +16,7 @@ struct Launch {
   Kernel kernel;
   int64_t blocks;
   std::function<void(const Launch&, const Bindings&)> submit;
+  Scratch<int> is_needed = {};  // See Problem.
 };
 
 struct Clear {
@@ -56,9 +57,12 @@ struct Plan {
 
   // `tensors` holds the problem that was planned, and `memory` has scratch.bytes().
   void run(const Tensors& tensors, void* memory, Executor& executor) const {
-    const Bindings bind(tensors, memory, derived, executor);
+    Bindings bind(tensors, memory, derived, executor);
     for (const Clear& clear : clears) executor.clear(clear.address(bind), clear.bytes);
-    for (const Launch& launch : launches) launch.submit(launch, bind);
+    for (const Launch& launch : launches) {
+      bind.call.problem.is_needed = bind(launch.is_needed);
+      launch.submit(launch, bind);
+    }
   }
 };
 

@@ -35,6 +35,7 @@ struct Job {
   int64_t scratch_limit = kScratchLimit;
   std::optional<MaskShape> mask_gradient = {};  // It is set if a backward must compute that too.
   const Variant* backward = nullptr;            // A kernel for the mask's gradient follows this.
+  const Variant* stand_by = nullptr;  // It takes over if fp16 parts cannot hold the values.
 
   int resident_blocks() const { return card.sms * variant.blocks_per_sm; }
 

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "launch/backward_work.h"
 #include "passes/image.h"
 #include "passes/pack.h"
 
@@ -67,8 +68,11 @@ void BackwardSetup::preprocess(const Job& job, Plan& plan, bool draws_tiles) {
   if (draws_tiles) schedule->tile_counter = counters_, schedule->is_cleared_by_a_pass = true;
   if (pre_post.distance > 0) finished_ = counters_.from(draws_tiles);
   tile_ends_ = plan_pack(job, plan, schedule ? &*schedule : nullptr);
-  plan_pass(takes_wide_pass(problem, problem.dim_v) ? "preprocess_wide" : "preprocess", job, plan,
-            key_pre_post_.warp_tiles(), pre_post.warp_tiles_of_a_pass());
+  const bool in_parts = job.variant.arithmetic == Arithmetic::bf16x3;
+  plan_pass(in_parts                                  ? "preprocess_bf16x3"
+            : takes_wide_pass(problem, problem.dim_v) ? "preprocess_wide"
+                                                      : "preprocess",
+            job, plan, key_pre_post_.warp_tiles(), pre_post.warp_tiles_of_a_pass());
   plan.workspace = workspace;
   plan.setup_launches = plan.launches.size();
 }
@@ -107,6 +111,17 @@ void BackwardSetup::plan_pass(std::string_view name, const Job& job, Plan& plan,
                                      bind(counters_),
                                      counter_count_};
               });
+}
+
+Summary plan_block_per_key_tile(const Job& job, Plan& plan, bool adds_grad_q) {
+  const WorkEstimate work = cost::BackwardWork(job).work;
+  BackwardSetup setup(job, plan, {.run = 1, .adds_grad_q = adds_grad_q, .splits = work.splits});
+  setup.schedule_key_tiles(job, work);
+  const int blocks = setup.schedule->layout.size();
+  setup.preprocess(job, plan);
+  plan.launch(job.kernel(), blocks, [setup](const Bindings& bind) { return setup.params(bind); });
+  setup.postprocess(job, plan);
+  return {blocks, work.splits.count()};
 }
 
 Summary plan_mask_gradient(const Job& job, Plan& plan) {

@@ -49,6 +49,9 @@ class BackwardSetup {
   PrePost key_pre_post_ = {};
 };
 
+// Plans a whole backward that has a block for each work tile, and KeyTileParams as its parameters.
+Summary plan_block_per_key_tile(const Job& job, Plan& plan, bool adds_grad_q);
+
 // Plans a whole kernel for the gradient of an additive mask, whose parameters are
 // MaskGradientParams.
 Summary plan_mask_gradient(const Job& job, Plan& plan);

@@ -2,6 +2,7 @@
 // warp takes a warp tile, kColumns at a time.
 #pragma once
 
+#include "passes/bf16x3_delta.cuh"
 #include "passes/pre_post.h"
 #include "schedule/pre_post.cuh"
 
@@ -19,8 +20,9 @@ CUTE_DEVICE void clear_copies(const Workspace& workspace, const PrePost& pre_pos
   }
 }
 
-template <class Element, int kColumns = kPrePostColumns>
+template <class Element, int kColumns = kPrePostColumns, bool kInParts = false>
 CUTE_DEVICE void preprocess(const PrePostParams& params) {
+  if (kInParts && params.problem.is_skipped()) return;
   const PrePost& pre_post = params.pre_post;
   const int thread = blockIdx.x * blockDim.x + threadIdx.x;
   for (int i = thread; i < params.counter_count; i += gridDim.x * blockDim.x) {
@@ -33,7 +35,11 @@ CUTE_DEVICE void preprocess(const PrePostParams& params) {
   const QueryWarpTile warp_tile = pre_post.warp_tile<true>(params.problem, params.workspace, index);
   if (warp_tile.first < 0) return;
   clear_copies(params.workspace, pre_post, index);
-  if (kColumns == kPrePostColumns && params.problem.dim_v <= 32) {
+  if constexpr (kInParts) {
+    const int row = lane_index() % QueryWarpTile::kQueries;
+    store_stats(params, warp_tile, row == lane_index() ? row : -1,
+                [&] { return bf16x3_delta(params, warp_tile, row); });
+  } else if (kColumns == kPrePostColumns && params.problem.dim_v <= 32) {
     preprocess_stats<Element, 32>(params, warp_tile);
   } else {
     preprocess_stats<Element, kColumns>(params, warp_tile);
@@ -43,7 +49,7 @@ CUTE_DEVICE void preprocess(const PrePostParams& params) {
 template <class Element, int kColumns = kPrePostColumns>
 CUTE_DEVICE void postprocess(const PrePostParams& params) {
   const int rank = warp_tiles_from_the_end(params);
-  if (rank >= params.query_warps) return;
+  if (rank >= params.query_warps || (!kIsCoarse<Element> && params.problem.is_skipped())) return;
   auto round = [&](const Workspace& workspace, const QueryWarpTile& warp_tile, const Rounding& to) {
     if (warp_tile.first < 0 || warp_tile.live_rows() <= 0) return;
     auto with_run = [&](auto run) {
@@ -66,6 +72,10 @@ CUTE_DEVICE void postprocess(const PrePostParams& params) {
   round(keys.workspace, keys.pre_post.warp_tile<true>(keys.problem, keys.workspace, index / 2),
         index % 2 ? Rounding{params.grad_v, keys.grad_v_column, params.problem.dim_v, 1}
                   : Rounding{params.grad_k, 0, params.problem.dim, 1});
+}
+
+CUTE_DEVICE void preprocess_bf16x3(const PrePostParams& params) {
+  preprocess<fp32, kPrePostColumns, true>(params);
 }
 
 // These are kernels of their own, because their registers would cost narrow heads their occupancy.

@@ -1,5 +1,6 @@
 #include "plan/planner.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "unfused/magnitudes.h"
@@ -81,8 +82,8 @@ std::optional<Arithmetic> common_arithmetic(const Planner& planner, const Proble
     return fastest(planner, problem, {Pass::forward, request.family, arithmetic}).time +
            fastest(planner, problem, {Pass::backward, request.family, arithmetic}).time;
   };
-  return time_of_both(Arithmetic::fp64) < time_of_both(Arithmetic::split) ? Arithmetic::fp64
-                                                                          : Arithmetic::split;
+  return std::ranges::min({Arithmetic::split, Arithmetic::bf16x3, Arithmetic::fp64}, {},
+                          time_of_both);
 }
 
 }  // namespace
@@ -92,8 +93,13 @@ Choice Planner::choose(const Problem& problem, const Request& request) const {
       *this, problem, {request.pass, request.family, common_arithmetic(*this, problem, request)})};
   // A backward in split products has dS in its scratch, and sums the mask's gradient from there.
   if (request.mask_gradient && choice.main->arithmetic != Arithmetic::split) {
-    choice.mask_gradient =
-        require_fastest(*this, problem, {.pass = Pass::mask_gradient, .backward = choice.main});
+    choice.mask_gradient = require_fastest(*this, problem,
+                                           {.pass = Pass::mask_gradient,
+                                            .arithmetic = choice.main->arithmetic,
+                                            .backward = choice.main});
+  }
+  if (choice.main->arithmetic == Arithmetic::split && !request.mask_gradient) {
+    choice.stand_by = fastest(*this, problem, {request.pass, {}, Arithmetic::bf16x3}).variant;
   }
   return choice;
 }
@@ -102,7 +108,8 @@ Plan Planner::plan(const Problem& problem, const Request& request, const Choice&
   Plan plan;
   auto launches_of = [&](const Variant& variant, const Variant* backward) {
     return variant.launches(
-        {variant, problem, card, scratch_limit, request.mask_gradient, backward}, plan);
+        {variant, problem, card, scratch_limit, request.mask_gradient, backward, choice.stand_by},
+        plan);
   };
   plan.summary = launches_of(*choice.main, nullptr);
   if (choice.mask_gradient) plan.mask_summary = launches_of(*choice.mask_gradient, choice.main);

@@ -20,6 +20,7 @@ struct Request {
 struct Choice {
   const Variant* main;
   const Variant* mask_gradient = nullptr;  // It is null unless that takes a kernel of its own.
+  const Variant* stand_by = nullptr;       // See Job.
 };
 
 // Problems have at least one query and one key.

@@ -43,28 +43,23 @@ CUTE_DEVICE void sum_deltas(const WorkspaceParams& params, const QueryWarpTile& 
   for (int r = 0; r < kRounds; ++r) sums[r] = lanes_sum<kLanes>(sums[r]);
 }
 
-// Fills in the QueryStats, and the terms of the sinks' gradients.
-template <class Element, int kColumns>
-CUTE_DEVICE void preprocess_stats(const WorkspaceParams& params, const QueryWarpTile& warp_tile) {
-  constexpr int kLanes = kColumns <= 32 ? 4 : 8;  // So many lanes work on one row.
-  constexpr int kRowsAtOnce = 32 / kLanes, kRounds = QueryWarpTile::kQueries / kRowsAtOnce;
+// Fills in a query's QueryStats, and its term of its sink's gradient. Each lane takes the warp
+// tile's query `row`, or none if that is negative, and gets its delta from find_delta(), which all
+// call.
+template <class FindDelta>
+CUTE_DEVICE void store_stats(const WorkspaceParams& params, const QueryWarpTile& warp_tile, int row,
+                             FindDelta find_delta) {
   const Problem& problem = params.problem;
   const Workspace& workspace = params.workspace;
-  const int round = lane_index() % kLanes;  // This lane stores the results of that round.
-  const int query = warp_tile.first + round * kRowsAtOnce + lane_index() / kLanes;
+  const int query = warp_tile.first + row;
   const int64_t index = problem.first_query_index(warp_tile.sequence, warp_tile.head) + query;
-  const bool exists = round < kRounds && query < warp_tile.sequence.band.rows;
+  const bool exists = row >= 0 && query < warp_tile.sequence.band.rows;
   const SplitLse lse = exists ? params.lse[index] : SplitLse{0, -kInfinity};
-
-  // dS subtracts delta from a value that is nearly equal, so fp32 inputs need its sum in fp64.
-  typename ElementTraits<Element>::Sum sums[kRounds] = {}, delta = 0;
-  if (warp_tile.live_rows() > 0) sum_deltas<Element, kLanes, kColumns>(params, warp_tile, sums);
-  CUTE_UNROLL
-  for (int r = 0; r < kRounds; ++r) delta = r == round ? sums[r] : delta;
+  auto delta = warp_tile.live_rows() > 0 ? find_delta() : 0;
 
   const bool sees_keys = lse.rest != -kInfinity;
   if (params.grad_lse && sees_keys) delta -= params.grad_lse[index];
-  if (round < kRounds) {
+  if (row >= 0) {
     workspace.stat(warp_tile.first_tile, query, 0) = lse.shift;
     workspace.stat(warp_tile.first_tile, query, 1) = sees_keys ? lse.rest * kLog2e : kInfinity;
     workspace.stat(warp_tile.first_tile, query, 2) = sees_keys ? delta : 0;
@@ -74,6 +69,22 @@ CUTE_DEVICE void preprocess_stats(const WorkspaceParams& params, const QueryWarp
     const float probability = expf(problem.sinks[warp_tile.head] - lse.shift - lse.rest);
     params.sink_terms[index] = sees_keys ? -probability * delta : 0;
   }
+}
+
+template <class Element, int kColumns>
+CUTE_DEVICE void preprocess_stats(const WorkspaceParams& params, const QueryWarpTile& warp_tile) {
+  constexpr int kLanes = kColumns <= 32 ? 4 : 8;  // So many lanes work on one row.
+  constexpr int kRowsAtOnce = 32 / kLanes, kRounds = QueryWarpTile::kQueries / kRowsAtOnce;
+  const int round = lane_index() % kLanes;  // This lane stores the results of that round.
+  const int row = round < kRounds ? round * kRowsAtOnce + int(lane_index()) / kLanes : -1;
+  store_stats(params, warp_tile, row, [&] {
+    // dS subtracts delta from a value that is nearly equal, so fp32 inputs need its sum in fp64.
+    typename ElementTraits<Element>::Sum sums[kRounds] = {}, delta = 0;
+    sum_deltas<Element, kLanes, kColumns>(params, warp_tile, sums);
+    CUTE_UNROLL
+    for (int r = 0; r < kRounds; ++r) delta = r == round ? sums[r] : delta;
+    return delta;
+  });
 }
 
 // Clears what the tiles of keys will add to.

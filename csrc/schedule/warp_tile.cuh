@@ -36,14 +36,25 @@ template <class Element, class Sum>
 CUTE_DEVICE void store_warp_tile(Sum& sum, float scale, const Operand& operand,
                                  const WarpTile& warp_tile, Range columns) {
   const int row = lane_index() / kQuad;
-  const int column = columns.begin + lane_index() % kQuad * kVector<Element>;
   const WarpTileRows<Element, 2, 8> rows(operand, warp_tile, row);
-  as_matrix<16, 16>(sum, 0, 0).scale(scale);
-  for_each_row_vector(rounded<Element>(sum), [&](int r, int further, uint4 vector) {
-    uint4* target = rows.vector(r, column, further);
+  const Matrix values = as_matrix<16, 16>(sum, 0, columns.begin);
+  values.scale(scale);
+  auto store = [&](int r, int column, int further, auto piece) {
+    auto* target = reinterpret_cast<decltype(piece)*>(rows.vector(r, column, further));
     if (row + 8 * r < warp_tile.live_rows() && column + further < columns.end)
-      __stcg(target, vector);
-  });
+      __stcg(target, piece);
+  };
+  if constexpr (is_same_v<Element, fp32>) {
+    values.for_each([&](int r, int c) {
+      if (c % 2 == 0)
+        store(r, values.column(0), values.column_offset(c), float2{values(r, c), values(r, c + 1)});
+    });
+  } else {
+    const int column = columns.begin + lane_index() % kQuad * kVector<Element>;
+    for_each_row_vector(rounded<Element>(sum), [&](int r, int further, uint4 vector) {
+      store(r, column, further, vector);
+    });
+  }
 }
 
 }  // namespace cute_attn

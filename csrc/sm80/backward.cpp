@@ -18,15 +18,7 @@ double BackwardConfig::cost(const Job& job) const {
 }
 
 Summary BackwardConfig::launches(const Job& job, Plan& plan) const {
-  const WorkEstimate work = cost::BackwardWork(job).work;
-  passes::BackwardSetup setup(job, plan,
-                              {.run = 1, .adds_grad_q = !all_keys, .splits = work.splits});
-  setup.schedule_key_tiles(job, work);
-  const int blocks = setup.schedule->layout.size();
-  setup.preprocess(job, plan);
-  plan.launch(job.kernel(), blocks, [setup](const Bindings& bind) { return setup.params(bind); });
-  setup.postprocess(job, plan);
-  return {blocks, work.splits.count()};
+  return passes::plan_block_per_key_tile(job, plan, /*adds_grad_q=*/!all_keys);
 }
 
 }  // namespace cute_attn::sm80

@@ -104,19 +104,20 @@ CUTE_DEVICE void store_tile(Tile& tile, const Rows& global) {
   });
 }
 
-// Writes a 16-bit Matrix straight from the registers.
+// Writes a Matrix straight from the registers.
 template <class Values, class Element>
 CUTE_DEVICE void store_pairs(const Values& values, const GlobalRows<Element>& global) {
+  using Pair = conditional_t<sizeof(Element) == 2, uint32_t, float2>;
   CUTE_UNROLL
   for (int r = 0; r < Values::kRows; ++r) {
     const int row = global.first + values.row(r);
     const int columns = row < global.rows ? global.columns - values.column(0) : 0;
     char* start = reinterpret_cast<char*>(global.data + values.column(0));
-    auto* pairs = reinterpret_cast<uint32_t*>(start + uint64_t{global.stride} * unsigned(row));
+    auto* pairs = reinterpret_cast<Pair*>(start + uint64_t{global.stride} * unsigned(row));
     CUTE_UNROLL
     for (int c = 0; c < Values::kColumns; c += 2) {
       const int offset = values.column_offset(c);
-      if (offset < columns) pairs[offset / 2] = reinterpret_cast<const uint32_t&>(values(r, c));
+      if (offset < columns) pairs[offset / 2] = reinterpret_cast<const Pair&>(values(r, c));
     }
   }
 }

@@ -116,7 +116,7 @@ CUTE_DEVICE void forward(const QueryTileParams& params, char* shared_memory) {
     decode_epilogue<Output, Tile>(params, work, softmax, output);
   } else {
     if (params.lse)
-      softmax.store_lse(params.lse + tile.first_index(problem), output, tile.live_rows());
+      store_lse(softmax, params.lse + tile.first_index(problem), output, tile.live_rows());
     Mma::store(rounded<Output>(tOrO), shared.out);
     __syncthreads();
     store_tile<kThreads>(

@@ -86,7 +86,7 @@ class BlockMma {
     });
   }
 
- private:
+ protected:
   // The four registers of a 16 x 16 block of an operand.
   struct Block {
     uint32_t quarters[4];

@@ -93,7 +93,7 @@ CUTE_DEVICE void short_forward(const ShortForwardParams& params, char* shared_me
     softmax.normalize(output, kGeneral ? problem.dropout.gain : 1);
     if (params.lse) {
       SplitLse* lse = params.lse + problem.flat_head(batch, head) * problem.queries;
-      softmax.store_lse(lse + queries.begin, output, band.rows - queries.begin);
+      store_lse(softmax, lse + queries.begin, output, band.rows - queries.begin);
     }
     Mma::store(rounded<Element>(tOrO), stage.out);
   }

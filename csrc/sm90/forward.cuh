@@ -180,7 +180,7 @@ class ForwardConsumer {
         store_rows_async(tOrO_, acquire_store_buffer(), params_.out_map, at);
       }
       if (params_.lse) {
-        softmax.store_lse(params_.lse + tile.first_index(problem), output(), tile.live_rows());
+        store_lse(softmax, params_.lse + tile.first_index(problem), output(), tile.live_rows());
       }
     }
     __syncwarp();  // Otherwise the compiler would take the whole loop for divergent.

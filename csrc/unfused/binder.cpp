@@ -91,6 +91,7 @@ Params Binder::phase_params(const Bindings& bind, const PhaseLaunch& launch) con
       .column_tiles = launch.column_tiles,
       .skip_list = bind(by_key ? skip_lists.queries : skip_lists.keys),
       .magnitudes = fp64_only ? nullptr : bind(scratch.magnitudes),
+      .has_stand_by = has_stand_by,
       .scores = {scores_as(0, backward ? probabilities : weights), scores_as(1, grad_scores)},
       .tile_keys = tiling.keys,
       .tile_sums = bind(scratch.tile_sums),

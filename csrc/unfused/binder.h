@@ -23,7 +23,8 @@ struct PhaseLaunch {
 struct Binder {
   Tiling tiling;
   bool backward;
-  bool fp64_only;  // The call is too small to split, so the fp64 engine does all of it.
+  bool fp64_only;     // The call is too small to split, so the fp64 engine does all of it.
+  bool has_stand_by;  // See Job.
   Chunking chunking;
   ChunkScratch scratch;
   PlannedWorkspace workspace;

@@ -89,11 +89,12 @@ struct ChunkPlanner {
                  ceil_div(key_tiles(chunk), std::clamp<int64_t>(wanted, 1, most)));
   }
 
-  // In fp32 there are two launches, and the device decides which of them does the work.
+  // In fp32, unless a fused kernel stands by, there are two launches, and the device decides which
+  // of them does the work.
   void launch(const PhaseLaunch& phase) const {
     const int blocks = min(phase.schedule.size(), job.resident_blocks());
     if (!binder->fp64_only) plan_phase(blocks, params_of(phase));
-    if (!problem.dtypes.is_fp32()) return;
+    if (!problem.dtypes.is_fp32() || job.stand_by) return;
     const Kernel engine{"fp64_engine", "fp64_products", binder->backward ? "backward" : "forward",
                         kPassThreads};
     plan.launch(engine, blocks, [binder = binder, phase](const Bindings& bind) {
@@ -126,7 +127,8 @@ Binder set_up(const Tiling& tiling, const Job& job, Plan& plan) {
   const Problem& problem = job.problem;
   Binder binder{.tiling = tiling,
                 .backward = job.variant.pass == Pass::backward,
-                .fp64_only = is_too_small_to_split(problem)};
+                .fp64_only = is_too_small_to_split(problem),
+                .has_stand_by = job.stand_by != nullptr};
   if (binder.backward) {
     passes::BackwardSetup setup(job, plan, {.walks_keys = true});
     setup.preprocess(job, plan);
@@ -140,6 +142,26 @@ Binder set_up(const Tiling& tiling, const Job& job, Plan& plan) {
       Chunking::make(problem, tiling, binder.backward, job.scratch_limit, job.resident_blocks());
   binder.scratch = binder.chunking.allocate(plan.scratch, problem, tiling, binder.backward);
   return binder;
+}
+
+// Its launches return at once, unless the repack pass has found values that the parts cannot hold.
+void plan_stand_by(const Job& job, Plan& plan, Scratch<Magnitudes> magnitudes) {
+  const size_t first = plan.launches.size();
+  job.stand_by->launches({*job.stand_by, job.problem, job.card, job.scratch_limit}, plan);
+  for (Launch& launch : std::span(plan.launches).subspan(first)) {
+    launch.is_needed = {magnitudes.offset + int64_t{offsetof(Magnitudes, needs_fp64)}};
+  }
+}
+
+// Chunks are cut from whole rectangles of scores, so a narrow band or short packed sequences leave
+// launches with nothing to do.
+double time_of_idle_chunks(const Job& job, const WorkEstimate& work) {
+  constexpr double kTimeOfAChunk = 40;
+  const Problem& problem = job.problem;
+  const double all = double(problem.batch) * problem.heads * problem.queries * problem.keys;
+  const double visited = work.count() * work.steps * work.height * work.width;
+  const int bytes = bytes_of(problem.dtypes.query) * (job.variant.pass == Pass::backward ? 2 : 1);
+  return kTimeOfAChunk * bytes * std::max(all - 2 * visited, 0.0) / kScratchLimit;
 }
 
 }  // namespace
@@ -165,6 +187,7 @@ double cost(const Tiling& tiling, const Job& job, double family_overhead) {
   const double mean =
       work_tile(job.variant, work, overhead, backward ? kBackwardProducts : kForwardProducts, dims);
   return all_work_tiles(job, work, mean) + (is_fp32 ? 8 : 2) * kTimeOfAPass +
+         time_of_idle_chunks(job, work) +
          is_fp32 * kBytesToRepack * input_elements(problem, job.variant.pass) /
              kBytesPerMicrosecond +
          is_too_small_to_split(problem) * kLastResort;
@@ -187,6 +210,7 @@ Summary launches(const Tiling& tiling, const Job& job, Plan& plan,
   binder->chunking.for_each(problem, [&](const Chunk& chunk) {
     binder->backward ? planner.backward(chunk) : planner.forward(chunk);
   });
+  if (job.stand_by) plan_stand_by(job, plan, binder->scratch.magnitudes);
   return {job.resident_blocks(), binder->chunking.count(problem)};
 }
 

@@ -23,7 +23,7 @@ CUTE_DEVICE void raise_peak(float& peak, float magnitude) {
 // One block chooses the units, each quarter of it from a sample of one tensor.
 CUTE_DEVICE void sample_units(const RepackParams& params) {
   constexpr int kThreads = kSampleThreads / kUserRoles, kDraws = 8;
-  constexpr int kPeakExponent = 9, kMostExponents = 64;
+  constexpr int kMostExponents = 64;
   __shared__ float peaks[kUserRoles];
   const int role = threadIdx.x / kThreads;
   const Source& source = params.tensors[role].whole;
@@ -53,25 +53,29 @@ CUTE_DEVICE void sample_units(const RepackParams& params) {
   for (int i = 0; i < kUserRoles; ++i) {
     const int exponent = peaks[i] == 0 ? 0 : (__float_as_int(peaks[i]) >> 23) - 127;
     exponents += abs(exponent);
-    found.units[i] = ldexpf(1, exponent - kPeakExponent);
+    found.units[i] = ldexpf(1, exponent - peak_exponent(Role(i)));
   }
   found.needs_fp64 = exponents > kMostExponents;
   *params.magnitudes = found;
 }
 
-// Returns whether two fp16 parts hold these values well enough. Normal data has the odd value near
-// 0, whose lost digits are far below its neighbours' rounding. Two such values side by side, or one
-// far smaller, suggest a whole row or column of another magnitude.
+// Returns whether two fp16 parts hold these values well enough. The whole block calls it. Normal
+// data has the odd value near 0, whose lost digits are far below its neighbours' rounding. Two such
+// values side by side, or two far smaller ones in a few rows, suggest a row or column of another
+// magnitude.
 template <class Values>
-CUTE_DEVICE bool fit_parts(const Values& values) {
+CUTE_DEVICE bool fit_parts(const Values& values, Role role) {
+  const float peak = 1 << peak_exponent(role);
   int doubts = 0;
+  bool has_tiny = false;
   CUTE_UNROLL
   for (int i = 0; i < kRepackWidth; ++i) {
     const float magnitude = fabsf(values.data()[i]);
     if (!(magnitude < 65000.f)) doubts += 2;
-    if (magnitude < 0x1p-14f) doubts += magnitude < 0x1p-30f ? 2 : 1;
+    doubts += magnitude < 0x1p-23f * peak;
+    has_tiny |= magnitude < 0x1p-39f * peak;
   }
-  return doubts < 2;
+  return __syncthreads_count(has_tiny) < 2 && doubts < 2;
 }
 
 // A thread takes eight values. Rows that a sequence lacks become zeros, as far as a tile reaches.
@@ -105,7 +109,7 @@ CUTE_DEVICE void repack(const RepackParams& params) {
       nonzero.data()[i] = loaded[i] == 0 ? 1 : values.data()[i];
       peak = fmaxf(peak, fabsf(loaded[i]));
     }
-    if (!fit_parts(nonzero)) known.needs_fp64 = true;
+    if (!fit_parts(nonzero, Role(role))) known.needs_fp64 = true;
     if (needed) write_parts<fp16, kFp32Parts>(values, repacked, at);
     if (role < int(Role::grad_out) || !params.workspace.stats) return;
 

@@ -28,6 +28,7 @@ CUTE_DEVICE void rescale_weights(const Params& params, Position at, float factor
 // A lane takes a query, and the warps divide its tiles.
 template <class Element, int kParts>
 CUTE_DEVICE void rescale_tiles(const Params& params) {
+  if (params.has_stand_by && needs_fp64(params)) return;
   const Problem& problem = params.problem;
   const Chunk& chunk = params.chunk;
   const int blocks_per_head = ceil_div(chunk.queries.size(), 32), tile_keys = params.tile_keys;

@@ -1,0 +1,26 @@
+#include "sm80/fp32_forward.h"
+
+#include "launch/cost.h"
+#include "passes/forward_setup.h"
+#include "unfused/magnitudes.h"
+
+namespace cute_attn::sm80 {
+
+bool Fp32ForwardConfig::serves(const Job& job) const {
+  return !job.problem.is_cached() && !unfused::is_too_small_to_split(job.problem);
+}
+
+double Fp32ForwardConfig::cost(const Job& job) const {
+  constexpr double kStepsToSplitQ = 0.5;
+  const auto work = WorkEstimate::by_queries(job.problem, queries, keys);
+  const double overhead = cost::forward_overhead(job.problem, work) + kStepsToSplitQ;
+  return cost::all_work_tiles(
+      job, work, cost::work_tile(job.variant, work, overhead, cost::kForwardProducts, 2 * dim));
+}
+
+Summary Fp32ForwardConfig::launches(const Job& job, Plan& plan) const {
+  return passes::plan_block_per_tile(job, plan,
+                                     WorkEstimate::by_queries(job.problem, queries, keys));
+}
+
+}  // namespace cute_attn::sm80

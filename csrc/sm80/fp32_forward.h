@@ -1,0 +1,39 @@
+// The config and the parameters of fp32_forward.cuh.
+#pragma once
+
+#include "launch/kernel.h"
+#include "schedule/query_tile.h"
+
+namespace cute_attn::sm80 {
+
+struct Fp32ForwardConfig {
+  using Params = QueryTileParams;
+  static constexpr bool packed = false, decodes = false;
+  static constexpr int keys = 32, warps = 4;
+
+  int dim;
+  int queries;
+  bool q_in_registers = false;  // Q then passes through the buffers of K and V.
+  int blocks_per_sm;
+
+  constexpr KernelSpec spec() const {
+    const int elements = (q_in_registers ? max(queries, 2 * keys) : queries + 2 * keys) * dim;
+    return {.pass = Pass::forward,
+            .family = Family::sm80,
+            .arithmetic = Arithmetic::bf16x3,
+            .dim = dim,
+            .dim_v = dim,
+            .queries = queries,
+            .keys = keys,
+            .threads = 32 * warps,
+            .shared_bytes = 3 * elements * kHalfBytes,
+            .blocks_per_sm = blocks_per_sm};
+  }
+
+  bool serves(const Job& job) const;
+  double cost(const Job& job) const;
+  Summary launches(const Job& job, Plan& plan) const;
+  Features features() const { return {}; }
+};
+
+}  // namespace cute_attn::sm80
