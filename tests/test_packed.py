@@ -11,6 +11,7 @@ from support import (
     new_memory_is_nan,
     only,
     operands,
+    peak_bytes,
     references,
 )
 
@@ -320,3 +321,23 @@ def test_one_kv_head_whose_group_is_split(gpu, dim, deterministic):
     lengths = [[900, 0, 130, 256], [900, 40, 0, 256]]
     sizes = {"dim": dim, "heads": 16, "kv_heads": 1}
     assert_packed(gpu, lengths, deterministic=deterministic, sizes=sizes, is_causal=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim"), [(torch.bfloat16, 40), (torch.bfloat16, 256), (torch.float32, 64)], ids=str
+)
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_many_short_sequences_and_a_long_one(gpu, dtype, dim, deterministic):
+    lengths = [[*torch.randint(9, (260,)).tolist(), 333, 5]] * 2
+    sizes = {"dim": dim, "dtype": dtype}
+    assert_packed(gpu, lengths, deterministic=deterministic, sizes=sizes, is_causal=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128])
+def test_the_workspace_of_tiny_sequences(dim):
+    offsets = offsets_of(torch.randint(1, 9, (100_000,)).tolist(), "cuda")
+    inputs = tokens("cuda", int(offsets[-1]), int(offsets[-1]), dim, 2, 2)
+    out = packed(offsets, offsets, [8, 8])(*(x.requires_grad_() for x in inputs))
+    used = peak_bytes(lambda: torch.autograd.grad(out, inputs, out))
+    assert used - 3 * out.nbytes <= 4 * out.nbytes

@@ -13,6 +13,9 @@ namespace cute_attn::cost {
 
 constexpr double kReferenceSms = 132, kBytesPerMicrosecond = 2.5e6, kTimeOfAPass = 3;
 
+constexpr double kLastResort =
+    1e9;  // It is the time of a kernel that only a lack of others justifies.
+
 // A forward's step has two products, and a backward's five.
 constexpr int kForwardProducts = 2, kBackwardProducts = 5;
 
@@ -98,7 +101,13 @@ inline double accumulating_backward(const Job& job, double busy) {
   constexpr double kSemaphoreSlowdown = 1.2;
   const Problem& problem = job.problem;
   const double tiles = Workspace::make(problem, job.variant.queries, 0, 0).tiles_of_a_copy;
-  const double bytes = 4 * tiles * job.variant.queries * job.variant.dim;
+  double bytes = 4 * tiles * job.variant.queries * job.variant.dim;
+  if (Workspace::would_be_sparse(problem)) {
+    // Only mma.sync kernels have dense accumulators, and the memory of sparse ones is not worth any
+    // speed.
+    if (job.variant.family == Family::sm90) return kLastResort + busy;
+    bytes = 4.0 * problem.query_count() * problem.dim;
+  }
   if (problem.deterministic) busy *= kSemaphoreSlowdown;
   return overlapped(busy, backward_traffic(problem, 2 * bytes)) + kTimeOfAPass +
          3 * bytes / kBytesPerMicrosecond;

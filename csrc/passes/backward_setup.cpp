@@ -117,6 +117,10 @@ Summary plan_block_per_key_tile(const Job& job, Plan& plan, bool adds_grad_q) {
   const WorkEstimate work = cost::BackwardWork(job).work;
   BackwardSetup setup(job, plan, {.run = 1, .adds_grad_q = adds_grad_q, .splits = work.splits});
   setup.schedule_key_tiles(job, work);
+  if (Workspace& layout = setup.workspace.layout; Workspace::would_be_sparse(job.problem)) {
+    layout.dense_tokens = job.problem.query_lengths.tokens, layout.dim = job.problem.dim,
+    layout.copies = 1;
+  }
   const int blocks = setup.schedule->layout.size();
   setup.preprocess(job, plan);
   plan.launch(job.kernel(), blocks, [setup](const Bindings& bind) { return setup.params(bind); });

@@ -4,6 +4,7 @@
 
 #include "passes/bf16x3_delta.cuh"
 #include "passes/pre_post.h"
+#include "schedule/accumulate.cuh"
 #include "schedule/pre_post.cuh"
 
 namespace cute_attn::passes {
@@ -16,7 +17,25 @@ CUTE_DEVICE int warp_tiles_from_the_end(const PrePostParams& params) {
 
 CUTE_DEVICE void clear_copies(const Workspace& workspace, const PrePost& pre_post, int index) {
   for (int copy = 0; copy < workspace.copies; ++copy) {
-    clear_accumulators(workspace, int64_t{copy} * pre_post.warp_tiles() + index);
+    const int64_t in_copy = int64_t{copy} * pre_post.warp_tiles() + index;
+    if (!workspace.dense_tokens) clear_accumulators(workspace, in_copy);
+    clear_semaphores(workspace, in_copy);
+  }
+}
+
+// Calls visit(sums, first column) for each slice of a warp tile's dense accumulators, and clears
+// them if kClears.
+template <bool kClears, class Visit>
+CUTE_DEVICE void for_each_dense_slice(const Workspace& workspace, const QueryWarpTile& warp_tile,
+                                      Visit visit) {
+  constexpr int kSlice = 32;
+  CUTE_NO_UNROLL
+  for (int first = 0; first < workspace.dim && warp_tile.live_rows() > 0; first += kSlice) {
+    Fragment<float, 1, kSlice / 8> sums;
+    const Matrix values = as_matrix<16, 16>(sums, 0, first);
+    for_each_dense(workspace, warp_tile.sequence, warp_tile.head, warp_tile.first, values,
+                   [&](int r, int c, float& sum) { kClears ? sum = 0 : values(r, c) = sum; });
+    visit(sums, first);
   }
 }
 
@@ -35,6 +54,8 @@ CUTE_DEVICE void preprocess(const PrePostParams& params) {
   const QueryWarpTile warp_tile = pre_post.warp_tile<true>(params.problem, params.workspace, index);
   if (warp_tile.first < 0) return;
   clear_copies(params.workspace, pre_post, index);
+  if (params.workspace.dense_tokens)
+    for_each_dense_slice<true>(params.workspace, warp_tile, [](auto&, int) {});
   if constexpr (kInParts) {
     const int row = lane_index() % QueryWarpTile::kQueries;
     store_stats(params, warp_tile, row == lane_index() ? row : -1,
@@ -52,6 +73,11 @@ CUTE_DEVICE void postprocess(const PrePostParams& params) {
   if (rank >= params.query_warps || (!kIsCoarse<Element> && params.problem.is_skipped())) return;
   auto round = [&](const Workspace& workspace, const QueryWarpTile& warp_tile, const Rounding& to) {
     if (warp_tile.first < 0 || warp_tile.live_rows() <= 0) return;
+    if (workspace.dense_tokens) {
+      return for_each_dense_slice<false>(workspace, warp_tile, [&](auto& sums, int first) {
+        store_warp_tile<Element>(sums, to.scale, to.gradient, warp_tile, {first, to.dim});
+      });
+    }
     auto with_run = [&](auto run) {
       // Summing copies takes twice the registers a column, which would cost the others occupancy.
       if (workspace.copies == 1)

@@ -94,6 +94,9 @@ CUTE_DEVICE void clear_accumulators(const Workspace& workspace, int64_t index) {
   CUTE_NO_UNROLL
   for (int i = lane_index(); i < QueryWarpTile::kQueries * workspace.dim / 4; i += 32)
     vectors[i] = {};
+}
+
+CUTE_DEVICE void clear_semaphores(const Workspace& workspace, int64_t index) {
   if (workspace.semaphores && lane_index() < Workspace::kSemaphoresPerTile) {
     const int warp_tiles_per_tile = workspace.tile_queries / QueryWarpTile::kQueries;
     workspace.tile_semaphores(unsigned(index) / warp_tiles_per_tile)[lane_index()] = 0;

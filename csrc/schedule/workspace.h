@@ -30,6 +30,15 @@ struct Workspace {
   // accumulators and the semaphores. The postprocess sums those in order.
   FastDivmod copies = 1;
   int tiles_of_a_copy;
+  // If set, dQ's accumulators are plain (head, token, dim) of so many packed tokens, with no atoms.
+  int dense_tokens = 0;
+
+  // Every packed sequence starts a tile of its own, which many short ones would leave mostly empty.
+  static constexpr bool would_be_sparse(const Problem& problem) {
+    constexpr int kLeastMeanLength = 80, kLeastSequences = 256;
+    return problem.is_packed() && problem.batch >= kLeastSequences &&
+           problem.query_lengths.tokens < int64_t{kLeastMeanLength} * problem.batch;
+  }
 
   static constexpr Workspace make(const Problem& problem, int tile_queries, int dim, int run) {
     const int tiles = problem.is_packed()
@@ -44,7 +53,9 @@ struct Workspace {
   }
 
   CUTE_ATTN_HOST_DEVICE constexpr int64_t floats_of_a_copy() const {
-    return int64_t{tiles_of_a_copy} * tile_queries * dim;
+    return (dense_tokens ? int64_t{heads} * dense_tokens
+                         : int64_t{tiles_of_a_copy} * tile_queries) *
+           dim;
   }
 
   // Each packed sequence starts a tile of its own. One spare tile for each earlier sequence leaves
@@ -81,6 +92,10 @@ struct Workspace {
   // Returns the row of atoms that starts at `query`, a multiple of 16.
   CUTE_ATTN_HOST_DEVICE float* grad_q_rows(int64_t first_tile, int query) const {
     return grad_q + (first_tile * tile_queries + query) * dim;
+  }
+
+  CUTE_ATTN_HOST_DEVICE float* dense_row(const Sequence& sequence, int head, int query) const {
+    return grad_q + (int64_t{head} * dense_tokens + sequence.first_token() + query) * dim;
   }
 
   // Returns the distance from a row of atoms to the atom that holds (row, column).

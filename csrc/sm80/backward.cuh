@@ -111,7 +111,7 @@ CUTE_DEVICE void backward(const KeyTileParams& params, char* shared_memory) {
       store_pairs(QueryMma::matrix(grad_q), query_rows(params.grad_q, problem.dim, step));
     } else {
       const DqSemaphore<kGeneral> semaphore(params, sequence, coord, kQueries, kKeys, warp_index());
-      accumulate<kDim, 1>(tile.grad_q_rows(params.workspace, coord), QueryMma::matrix(tQrdQ));
+      accumulate_grad_q(params.workspace, tile, coord, QueryMma::matrix(tQrdQ));
       semaphore.release();
     }
     step = next;

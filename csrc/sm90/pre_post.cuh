@@ -59,8 +59,9 @@ class FusedPrePost {
   }
 
   CUTE_DEVICE void clear() const {
-    for_each(pre_post_.preprocessed_by(owner_), 0, 1,
-             [&](int index) { clear_accumulators(params_.workspace, index); });
+    for_each(pre_post_.preprocessed_by(owner_), 0, 1, [&](int index) {
+      clear_accumulators(params_.workspace, index), clear_semaphores(params_.workspace, index);
+    });
   }
 
   // Each consumer warp calls this for its part of the work.

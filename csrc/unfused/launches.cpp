@@ -173,7 +173,6 @@ bool serves(const Problem& problem) {
 
 double cost(const Tiling& tiling, const Job& job, double family_overhead) {
   using namespace cute_attn::cost;
-  constexpr double kLastResort = 1e9;  // On the fp64 engine, it is for what nothing else serves.
   constexpr double kBytesToRepack = 8;
   const Problem& problem = job.problem;
   const bool backward = job.variant.pass == Pass::backward, is_fp32 = problem.dtypes.is_fp32();
