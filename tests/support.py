@@ -184,7 +184,7 @@ def calls_to_us():
 
     ours = [event for event in profile.events() if event.name.startswith("cute_attn::")]
     calls += [event.name.removeprefix("cute_attn::") for event in ours if is_outermost(event)]
-    calls[:] = [name.removeprefix("plain_") for name in calls if name != "require_card"]
+    calls[:] = [name.removeprefix("plain_") for name in calls if name != "describe_card"]
 
 
 def peak_bytes(call):

@@ -6,13 +6,14 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from support import calls_to_us, operands, run_python
+from support import calls_to_us, has_fast_fp64, operands, run_python
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as imported_earlier
 from torch.utils.checkpoint import checkpoint
 
 import cute_attn
+from cute_attn._ops import supervision
 from cute_attn._patch import routing
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -380,3 +381,31 @@ assert not {"transformers", "torch.distributed.tensor", "torch._dynamo"} & sys.m
 """
     done = run_python("-c", script)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("facts", "dtype", "reason"),
+    [
+        ({"capability": 100}, torch.bfloat16, "plain 16-bit"),
+        ({"has_fast_fp64": False}, torch.float32, "fp64 products"),
+    ],
+)
+def test_calls_that_another_card_would_lose(monkeypatch, facts, dtype, reason):
+    card = supervision.card(0) | facts
+    monkeypatch.setattr(supervision, "card", lambda index: card)
+    with cute_attn.patch():
+        with left_to_torch(reason):
+            F.scaled_dot_product_attention(*operands("cuda", 1, 2, 4, 64, 100, dtype=dtype))
+        with calls_to_us() as calls:
+            inputs = operands("cuda", 1, 2, 100, 64, dtype=dtype)
+            F.scaled_dot_product_attention(*inputs, torch.rand(100, 100, device="cuda") < 0.9)
+    assert calls == ["infer"]
+
+
+@pytest.mark.gpu
+def test_the_card_is_read():
+    card, properties = supervision.card(0), torch.cuda.get_device_properties(0)
+    assert card["l2_bytes"] == properties.L2_cache_size
+    assert 2e5 < card["peak_bytes_per_microsecond"] < 2e7 and 0.05 < card["tensor_speed"] < 1.5
+    assert card["has_fast_fp64"] == has_fast_fp64()

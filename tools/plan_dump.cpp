@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstring>
 
+#include "cards.h"
 #include "plan/planner.h"
 #include "plan/variants.h"
 #include "sweep.h"
@@ -98,7 +99,7 @@ void dump(const Planner& planner, const sweep::Case& one, const char* mode,
 }  // namespace
 
 int main() {
-  for (const Card& card : sweep::kCards) {
+  for (const Card& card : cards::kAll) {
     const Planner planner{card, all_variants()};
     sweep::for_each_case([&](const sweep::Case& one) {
       if (one.problem.is_dense())

@@ -1,19 +1,12 @@
-// A wide sweep of cards and calls, with addresses that nothing reads.
+// A wide sweep of calls, with addresses that nothing reads.
 #pragma once
 
 #include <optional>
 #include <string>
 
-#include "launch/card.h"
 #include "schedule/mask_gradient.h"
 
 namespace cute_attn::sweep {
-
-constexpr Card kCards[] = {{80, 108, 163 << 10},
-                           {86, 84, 99 << 10},
-                           {90, 132, 227 << 10},
-                           {90, 114, 227 << 10},
-                           {100, 148, 227 << 10}};
 
 // Each number gives an aligned address of its own.
 template <class Value = void>

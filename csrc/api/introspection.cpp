@@ -4,8 +4,10 @@
 #include <iomanip>
 
 #include "api/call.h"
+#include "launch/cost_model.h"
 #include "runtime/images.h"
 #include "runtime/planners.h"
+#include "unfused/magnitudes.h"
 
 namespace cute_attn::api {
 namespace {
@@ -47,11 +49,13 @@ Json described(const Variant& variant) {
   json.add("dim", variant.dim).add("dim_v", variant.dim_v);
   json.add("queries", variant.queries).add("keys", variant.keys);
   json.add("threads", variant.threads).add("shared_bytes", variant.shared_bytes);
+  json.add("tflops", variant.tflops);
   return json;
 }
 
 std::string build_info() {
-  Json sass, variants;
+  Json sass, variants, constants;
+  cost::model.for_each([&](const char* name, double value) { constants.add(name, value); });
   for (int target : kTargets.sass) sass.add(target);
   for (const Variant* variant : compiled_variants()) variants.add(described(*variant).object());
   const std::string cuda =
@@ -61,12 +65,14 @@ std::string build_info() {
       .add("cutlass", std::quoted(CUTE_ATTN_CUTLASS_VERSION))
       .add("ptx", kTargets.ptx)
       .add("sass", sass.list())
+      .add("cost_model", constants.object())
       .add("variants", variants.list())
       .object();
 }
 
-void add_pass(Json& passes, const Variant& variant, const Summary& summary, int64_t scratch_bytes) {
-  Json json = described(variant);
+void add_pass(Json& passes, const Job& job, const Summary& summary, int64_t scratch_bytes) {
+  Json json = described(job.variant);
+  json.add("estimate", job.variant.cost(job));
   json.add("blocks", summary.blocks).add("splits", summary.splits);
   json.add("scratch_bytes", scratch_bytes).add("pre_post_distance", summary.pre_post_distance);
   passes.add(json.object());
@@ -76,11 +82,11 @@ void add_passes(Json& passes, const Planner& planner, const Problem& problem,
                 const Request& request) {
   const Choice choice = planner.choose(problem, request);
   const Plan plan = planner.plan(problem, request, choice);
-  add_pass(passes, *choice.main, plan.summary, plan.scratch.bytes());
+  add_pass(passes, {*choice.main, problem, planner.card}, plan.summary, plan.scratch.bytes());
   if (!choice.mask_gradient) return;
   const MaskShape shape = *request.mask_gradient;
   const auto [splits, rows, columns] = plan.mask_partials.value_or(MaskPartials{});
-  add_pass(passes, *choice.mask_gradient, plan.mask_summary,
+  add_pass(passes, {*choice.mask_gradient, problem, planner.card}, plan.mask_summary,
            sizeof(float) * splits * shape.batch * shape.heads * rows * columns);
 }
 
@@ -107,7 +113,19 @@ struct ExplainOver {
   }
 };
 
-void require_card(int64_t device) { card_of(device); }
+// Throws if the build cannot run on this card.
+std::string describe_card(int64_t device) {
+  const Card& card = card_of(device);
+  Json json;
+  json.add("capability", card.capability).add("has_fast_fp64", card.has_fast_fp64());
+  json.add("tensor_speed", card.tensor_speed).add("l2_bytes", card.l2_bytes);
+  json.add("peak_bytes_per_microsecond", card.peak_bytes_per_microsecond);
+  json.add("longest_in_fp64", unfused::kLongestUnsplit)
+      .add("widest_in_fp64", unfused::kWidestUnsplit);
+  return json.object();
+}
+
+void set_cost(std::string name, double value) { set_cost_constant(name, value); }
 
 void restrict_variants(std::string pattern, int64_t shared_bytes, int64_t scratch_bytes) {
   restrict_planners(pattern, shared_bytes, scratch_bytes);
@@ -120,14 +138,16 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cute_attn, library) {
   library.def(("explain(bool mask_needs_grad, " + std::string(Call::kSchema) +
                ", bool infers=False) -> str")
                   .c_str());
-  library.def("require_card(int device) -> ()");
+  library.def("describe_card(int device) -> str");
+  library.def("set_cost(str name, float value) -> ()");
   library.def("restrict_variants(str pattern, int shared_bytes, int scratch_bytes) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(cute_attn, CompositeExplicitAutograd, library) {
   library.impl("build_info", TORCH_BOX(&build_info));
   library.impl("explain", TORCH_BOX(&Call::WithTypes<ExplainOver>::explain));
-  library.impl("require_card", TORCH_BOX(&require_card));
+  library.impl("describe_card", TORCH_BOX(&describe_card));
+  library.impl("set_cost", TORCH_BOX(&set_cost));
   library.impl("restrict_variants", TORCH_BOX(&restrict_variants));
 }
 

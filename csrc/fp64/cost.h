@@ -21,19 +21,17 @@ class WalkCost {
   // Each slice of a result's `columns` takes a walk of its own, whose scores are products of
   // `depth`.
   void add(const WorkEstimate& work, int depth, int columns) {
-    constexpr double kStepsToStartAndEnd = 1;
     const double step_flop =
         2.0 * work.height * work.width * ceil_div(columns, slice_) * (depth + slice_);
     const double mean =
-        cost::time_of_flop(job_.variant, (work.steps + kStepsToStartAndEnd) * step_flop);
+        cost::time_of_flop(job_, (work.steps + cost::model.steps_of_an_fp64_walk) * step_flop);
     all_ += mean * work.count();
     longest_ = std::max(longest_, mean * work.unevenness);
   }
 
   double time() const {
-    constexpr double kFractionLeftAtTheEnd = 0.75;  // The longest walk may start late.
     return all_ / job_.card.sms +
-           kFractionLeftAtTheEnd * cost::slowness_alone(job_.variant) * longest_;
+           cost::model.fp64_straggling * cost::slowness_alone(job_.variant) * longest_;
   }
 
  private:

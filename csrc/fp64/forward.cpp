@@ -12,7 +12,7 @@ double ForwardConfig::cost(const Job& job) const {
   const auto work = WorkEstimate::decoding(problem, queries, keys, job.resident_blocks());
   WalkCost walks(job, slice);
   walks.add(work, padded(problem.dim), padded(problem.dim_v));
-  return walks.time() + cost::combine(problem, work.gqa.splits);
+  return walks.time() + cost::combine(job, work.gqa.splits);
 }
 
 Summary ForwardConfig::launches(const Job& job, Plan& plan) const {

@@ -13,7 +13,6 @@ struct BackwardWork {
   explicit BackwardWork(const Job& job, double overhead = backward_overhead(),
                         int products = kBackwardProducts, double fraction = 1)
       : work(WorkEstimate::by_keys(job.problem, job.variant.queries, job.variant.keys)) {
-    constexpr double kStepsToAdd = 1, kStraggling = 0.25;
     constexpr int kMostWaves = 3, kMostQuerySplits = 256;
     const Problem& problem = job.problem;
     const WorkEstimate whole = work;
@@ -22,14 +21,14 @@ struct BackwardWork {
       const WorkEstimate candidate = whole.split(of_group, of_queries);
       const int splits = of_group * of_queries;
       const double mean =
-          work_tile(job.variant, candidate, overhead + (splits > 1 ? kStepsToAdd : 0), products,
+          work_tile(job, candidate, overhead + (splits > 1 ? model.steps_to_add_keys : 0), products,
                     job.variant.dim + job.variant.dim_v);
       WorkEstimate launch = candidate;
       launch.heads = std::ceil(launch.heads * launch.batch * fraction), launch.batch = 1;
       const double total = all_work_tiles(job, launch, mean) / fraction + time_of_sums(job, splits);
       // Uneven tiles do not even out fully where there are few of them.
       const double stragglers = candidate.may_differ(problem, problem.mask.type != Mask::Type::none)
-                                    ? kStraggling * mean * candidate.unevenness / fraction
+                                    ? model.straggling * mean * candidate.unevenness / fraction
                                     : 0;
       if (total + stragglers < least) least = total + stragglers, work = candidate, time = total;
     };
@@ -53,7 +52,8 @@ struct BackwardWork {
     const Workspace sums =
         Workspace::make(job.problem.transposed(), variant.keys, variant.dim + variant.dim_v, 0);
     const double bytes = 4.0 * sums.floats_of_a_copy() * (job.problem.deterministic ? splits : 1);
-    return bytes > job.scratch_limit ? INFINITY : kTimeOfAPass + 3 * bytes / kBytesPerMicrosecond;
+    return bytes > job.scratch_limit ? INFINITY
+                                     : model.time_of_a_pass + time_of_bytes(job.card, 3 * bytes);
   }
 };
 

@@ -13,10 +13,19 @@ struct Card {
   int sms;
   int shared_bytes;  // The most that one block may use.
 
-  // On the others, fp64 tensor cores have a small fraction of fp32's rate.
-  constexpr bool has_fast_fp64() const {
-    return capability == 80 || capability == 90 || capability == 100;
+  // The rest defaults to an H100's.
+  double peak_bytes_per_microsecond = 3.352e6;
+  int l2_bytes = 50 << 20;
+  double tensor_speed = 1, fp64_speed = 1;  // These are an SM's rates over an H100's.
+
+  // The system takes some shared memory for each block, and the SM has that much beyond one
+  // block's.
+  constexpr int blocks_that_fit(int bytes) const {
+    constexpr int kReserved = 1024;
+    return (shared_bytes + kReserved) / (bytes + kReserved);
   }
+
+  constexpr bool has_fast_fp64() const { return fp64_speed > 0.2; }
 };
 
 // What a build's device code was compiled for. `ptx` is 0 if it holds none.

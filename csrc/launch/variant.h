@@ -37,7 +37,10 @@ struct Job {
   const Variant* backward = nullptr;            // A kernel for the mask's gradient follows this.
   const Variant* stand_by = nullptr;  // It takes over if fp16 parts cannot hold the values.
 
-  int resident_blocks() const { return card.sms * variant.blocks_per_sm; }
+  int blocks_per_sm() const {
+    return min(variant.blocks_per_sm, card.blocks_that_fit(variant.shared_bytes));
+  }
+  int resident_blocks() const { return card.sms * blocks_per_sm(); }
 
   Kernel kernel() const {
     return {

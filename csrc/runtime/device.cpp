@@ -8,16 +8,34 @@
 namespace cute_attn {
 namespace {
 
+// No attribute tells what mma.sync gives on an SM, with sums in fp32. The last figure is a
+// GeForce's.
+double mma_flop_per_clock(int capability) {
+  if (capability == 90) return 2760;
+  return capability == 80 || capability / 10 == 10 ? 2048 : 512;
+}
+
 Card query_card(int device) {
   auto attribute = [&](cudaDeviceAttr which) {
     int value;
     check_cuda(cudaDeviceGetAttribute(&value, which, device), "querying the device");
     return value;
   };
-  const Card card{attribute(cudaDevAttrComputeCapabilityMajor) * 10 +
-                      attribute(cudaDevAttrComputeCapabilityMinor),
-                  attribute(cudaDevAttrMultiProcessorCount),
-                  attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+  const int capability = attribute(cudaDevAttrComputeCapabilityMajor) * 10 +
+                         attribute(cudaDevAttrComputeCapabilityMinor);
+  constexpr double kH100Kilohertz = 1.98e6;
+  const double clock = attribute(cudaDevAttrClockRate) / kH100Kilohertz;
+  // Only Hopper's tensor cores double the rate of its fp64 units, which is half that of fp32.
+  const double fp64 =
+      (capability == 90 ? 2.0 : 1.0) / attribute(cudaDevAttrSingleToDoublePrecisionPerfRatio);
+  const Card card{.capability = capability,
+                  .sms = attribute(cudaDevAttrMultiProcessorCount),
+                  .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+                  .peak_bytes_per_microsecond = 2e-3 * attribute(cudaDevAttrMemoryClockRate) *
+                                                attribute(cudaDevAttrGlobalMemoryBusWidth) / 8,
+                  .l2_bytes = attribute(cudaDevAttrL2CacheSize),
+                  .tensor_speed = clock * mma_flop_per_clock(capability) / mma_flop_per_clock(90),
+                  .fp64_speed = clock * fp64};
   require_covered(kTargets, card.capability);
   return card;
 }

@@ -2,6 +2,7 @@
 
 #include <regex>
 
+#include "launch/cost_model.h"
 #include "plan/variants.h"
 #include "runtime/device.h"
 #include "runtime/images.h"
@@ -23,11 +24,10 @@ std::vector<const Variant*>& allowed_variants() {
 }
 
 int64_t scratch_limit = kScratchLimit;
-int restrictions =
-    0;  // It counts the calls of restrict_planners, each of which outdates all plans.
+int generation = 0;  // Each change of the planners outdates all plans.
 
 struct RecentPlan {
-  int device = -1, restrictions;
+  int device = -1, generation;
   Problem problem;
   Request request;
   std::shared_ptr<const Plan> plan;
@@ -51,15 +51,24 @@ std::shared_ptr<const Plan> plan_for(int device, const Problem& problem, const R
   const Problem bare = problem.without_addresses();
   for (const RecentPlan& one : recent) {
     if (one.problem == bare && one.request == request && one.device == device &&
-        one.restrictions == restrictions) {
+        one.generation == generation) {
       return one.plan;
     }
   }
   const Planner planner = planner_for(device);
   auto plan =
       std::make_shared<const Plan>(planner.plan(bare, request, planner.choose(bare, request)));
-  recent[made++ % kRemembered] = {device, restrictions, bare, request, plan};
+  recent[made++ % kRemembered] = {device, generation, bare, request, plan};
   return plan;
+}
+
+void set_cost_constant(std::string_view name, double value) {
+  double* found = nullptr;
+  cost::model.for_each(
+      [&](std::string_view own, double& constant) { found = own == name ? &constant : found; });
+  if (!found) throw std::runtime_error("cute_attn: the cost model has no " + std::string(name));
+  *found = value;
+  ++generation;
 }
 
 void restrict_planners(const std::string& pattern, int shared_bytes, int64_t scratch_bytes) {
@@ -68,7 +77,7 @@ void restrict_planners(const std::string& pattern, int shared_bytes, int64_t scr
     return std::regex_search(variant->name.begin(), variant->name.end(), expression) &&
            (shared_bytes == 0 || variant->shared_bytes <= shared_bytes);
   });
-  ++restrictions;
+  ++generation;
   scratch_limit = scratch_bytes ? scratch_bytes : kScratchLimit;
 }
 

@@ -20,4 +20,7 @@ std::shared_ptr<const Plan> plan_for(int device, const Problem& problem, const R
 // `scratch_bytes`. An empty pattern and 0 lift the limits.
 void restrict_planners(const std::string& pattern, int shared_bytes, int64_t scratch_bytes);
 
+// For fitting: changes a row of cost_model.def. It is not for concurrent use either.
+void set_cost_constant(std::string_view name, double value);
+
 }  // namespace cute_attn

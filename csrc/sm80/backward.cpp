@@ -13,8 +13,7 @@ bool BackwardConfig::serves(const Job& job) const {
 
 double BackwardConfig::cost(const Job& job) const {
   const double busy = cost::BackwardWork(job).time;
-  return all_keys ? cost::storing_backward(job.problem, busy)
-                  : cost::accumulating_backward(job, busy);
+  return all_keys ? cost::storing_backward(job, busy) : cost::accumulating_backward(job, busy);
 }
 
 Summary BackwardConfig::launches(const Job& job, Plan& plan) const {

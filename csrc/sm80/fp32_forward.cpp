@@ -11,11 +11,10 @@ bool Fp32ForwardConfig::serves(const Job& job) const {
 }
 
 double Fp32ForwardConfig::cost(const Job& job) const {
-  constexpr double kStepsToSplitQ = 0.5;
   const auto work = WorkEstimate::by_queries(job.problem, queries, keys);
-  const double overhead = cost::forward_overhead(job.problem, work) + kStepsToSplitQ;
+  const double overhead = cost::forward_overhead(job.problem, work) + cost::model.steps_to_split_q;
   return cost::all_work_tiles(
-      job, work, cost::work_tile(job.variant, work, overhead, cost::kForwardProducts, 2 * dim));
+      job, work, cost::work_tile(job, work, overhead, cost::kForwardProducts, 2 * dim));
 }
 
 Summary Fp32ForwardConfig::launches(const Job& job, Plan& plan) const {

@@ -13,7 +13,7 @@ double MaskGradientConfig::cost(const Job& job) const {
   const auto work = WorkEstimate::by_queries(problem, queries, keys);
   const int dims = round_up(problem.dim, slice) + round_up(problem.dim_v, slice);
   return cost::all_work_tiles(
-      job, work, cost::work_tile(job.variant, work, cost::backward_overhead(), kProducts, dims));
+      job, work, cost::work_tile(job, work, cost::backward_overhead(), kProducts, dims));
 }
 
 Summary MaskGradientConfig::launches(const Job& job, Plan& plan) const {

@@ -14,7 +14,7 @@ double ShortForwardConfig::cost(const Job& job) const {
   const auto work = WorkEstimate::by_queries(job.problem, queries, keys);
   const double overhead = cost::forward_overhead(job.problem, work);
   return cost::all_work_tiles(
-      job, work, cost::work_tile(job.variant, work, overhead, cost::kForwardProducts, 2 * dim));
+      job, work, cost::work_tile(job, work, overhead, cost::kForwardProducts, 2 * dim));
 }
 
 Summary ShortForwardConfig::launches(const Job& job, Plan& plan) const {

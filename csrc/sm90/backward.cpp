@@ -25,16 +25,16 @@ bool suits_whole_heads(const Problem& problem) {
 // Blocks that take whole heads meet Q, dO and their sums of dQ again at each later tile of keys,
 // which is cheap only while all of those fit L2.
 double cost_of_carrying(const BackwardConfig& config, const Job& job, const WorkEstimate& work) {
-  constexpr double kUsableL2 = 24e6;
-  constexpr double kBytesHeld = 8, kBytesFound = 1,
-                   kBytesMissed = 12;  // These are for one element.
+  constexpr double kBytesHeld = 8;  // An element takes so many in Q, dO and the sum.
+  const double usable_l2 = cost::model.usable_l2 * job.card.l2_bytes;
   const double first_steps =
       double(job.problem.group) * ceil_div(job.problem.queries, config.queries);
   const int tile = config.queries * config.dim;
   const double held = min(work.count(), job.card.sms) * first_steps * tile * kBytesHeld;
-  const double bytes = kBytesFound + kBytesMissed * std::max(1 - kUsableL2 / held, 0.0);
-  return max(work.count(), job.card.sms) * (work.steps - first_steps) * tile * bytes /
-         cost::kBytesPerMicrosecond;
+  const double bytes = cost::model.bytes_to_carry_in_l2 +
+                       cost::model.bytes_to_carry_past_l2 * std::max(1 - usable_l2 / held, 0.0);
+  return cost::time_of_bytes(
+      job.card, max(work.count(), job.card.sms) * (work.steps - first_steps) * tile * bytes);
 }
 
 }  // namespace
@@ -48,13 +48,13 @@ bool BackwardConfig::serves(const Job& job) const {
 
 double BackwardConfig::cost(const Job& job) const {
   if (!whole_heads)
-    return cost::accumulating_backward(job, cost::BackwardWork(job).time + kTimeToSetUpTma);
+    return cost::accumulating_backward(
+        job, cost::BackwardWork(job).time + cost::model.time_to_set_up_tma);
   const WorkEstimate work = whole_heads_of(job);
   const double overhead = cost::backward_overhead(ceil_div(job.problem.keys, keys));
-  const double mean =
-      cost::work_tile(job.variant, work, overhead, cost::kBackwardProducts, dim + dim_v);
-  const double busy = cost::all_work_tiles(job, work, mean) + kTimeToSetUpTma;
-  return cost::storing_backward(job.problem, busy) + cost_of_carrying(*this, job, work);
+  const double mean = cost::work_tile(job, work, overhead, cost::kBackwardProducts, dim + dim_v);
+  const double busy = cost::all_work_tiles(job, work, mean) + cost::model.time_to_set_up_tma;
+  return cost::storing_backward(job, busy) + cost_of_carrying(*this, job, work);
 }
 
 Summary BackwardConfig::launches(const Job& job, Plan& plan) const {

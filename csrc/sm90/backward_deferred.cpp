@@ -65,23 +65,23 @@ bool Config::serves(const Job& job) const { return job.problem.is_dense(); }
 
 double Config::cost(const Job& job) const {
   using namespace cost;
-  constexpr double kFlopPerMicrosecond = 600e6;  // This is the rate of the second launch.
   const HeadChunks chunks(job, kScratchLimit);
   if (!chunks.fits) return INFINITY;
 
   const WorkEstimate& first = chunks.by_keys;
-  const double busy =
-      chunks.waves(first, chunks.heads) *
-          work_tile(job.variant, first, backward_overhead(), kProducts, dim + dim_v) +
-      BackwardWork::time_of_sums(job, first.splits.count());
+  const double busy = chunks.waves(first, chunks.heads) *
+                          work_tile(job, first, backward_overhead(), kProducts, dim + dim_v) +
+                      BackwardWork::time_of_sums(job, first.splits.count());
   const double stored_bytes = 2.0 * first.count() * first.steps * first.height * first.width;
 
   const WorkEstimate& second = chunks.by_queries;
-  const double step = second.height * second.width * kReferenceSms *
-                      std::max(2 * dim / kFlopPerMicrosecond, 2 / kBytesPerMicrosecond);
-  return overlapped(busy, backward_traffic(job.problem, stored_bytes)) +
-         chunks.waves(second, chunks.heads) * (second.steps + 1) * step + kTimeOfAPass +
-         2 * kTimeToSetUpTma;
+  const double step =
+      second.height * second.width *
+      std::max(2 * dim * kReferenceSms / (model.deferred_tflops * 1e6 * job.card.tensor_speed),
+               time_of_bytes(job.card, 2 * job.card.sms));
+  return overlapped(busy, backward_traffic(job, stored_bytes)) +
+         chunks.waves(second, chunks.heads) * (second.steps + 1) * step + model.time_of_a_pass +
+         2 * model.time_to_set_up_tma;
 }
 
 Summary Config::launches(const Job& job, Plan& plan) const {

@@ -9,7 +9,8 @@ namespace cute_attn::sm90 {
 namespace {
 
 cost::BackwardWork work_of(const Job& job) {
-  return cost::BackwardWork(job, cost::backward_overhead() + kStepsToStoreThroughKeys);
+  return cost::BackwardWork(job,
+                            cost::backward_overhead() + cost::model.steps_to_store_through_keys);
 }
 
 }  // namespace
@@ -19,7 +20,7 @@ bool WideBackwardConfig::serves(const Job& job) const {
 }
 
 double WideBackwardConfig::cost(const Job& job) const {
-  return cost::accumulating_backward(job, work_of(job).time + kTimeToSetUpTma);
+  return cost::accumulating_backward(job, work_of(job).time + cost::model.time_to_set_up_tma);
 }
 
 Summary WideBackwardConfig::launches(const Job& job, Plan& plan) const {

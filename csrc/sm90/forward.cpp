@@ -38,19 +38,19 @@ bool ForwardConfig::serves(const Job& job) const {
 }
 
 double ForwardConfig::cost(const Job& job) const {
-  constexpr double kNarrowBoxSlowdown = 1.3;
   const Problem& problem = job.problem;
   const WorkEstimate work = work_of(*this, job);
   const bool stores_split_sectors = !decodes && !stores_contiguously && splits_sectors(problem.dim);
   double overhead =
       decodes ? cost::decode_overhead(job, work) : cost::forward_overhead(problem, work);
-  if (borrows_v()) overhead += kStepsToStoreThroughKeys;
-  if (stores_split_sectors) overhead += kStepsToStoreSplitSectors;
+  if (borrows_v()) overhead += cost::model.steps_to_store_through_keys;
+  if (stores_split_sectors) overhead += cost::model.steps_to_store_split_sectors;
 
-  double mean = cost::work_tile(job.variant, work, overhead, cost::kForwardProducts, dim + dim_v);
-  if (stores_split_sectors && panel_bytes(dim * kHalfBytes) < 128) mean *= kNarrowBoxSlowdown;
-  return cost::all_work_tiles(job, work, mean) + kTimeToSetUpTma +
-         cost::combine(problem, work.gqa.splits);
+  double mean = cost::work_tile(job, work, overhead, cost::kForwardProducts, dim + dim_v);
+  if (stores_split_sectors && panel_bytes(dim * kHalfBytes) < 128)
+    mean *= cost::model.narrow_box_slowdown;
+  return cost::all_work_tiles(job, work, mean) + cost::model.time_to_set_up_tma +
+         cost::combine(job, work.gqa.splits);
 }
 
 Summary ForwardConfig::launches(const Job& job, Plan& plan) const {

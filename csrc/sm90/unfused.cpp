@@ -33,8 +33,9 @@ bool UnfusedConfig::serves(const Job& job) const { return unfused::serves(job.pr
 
 double UnfusedConfig::cost(const Job& job) const {
   const bool stores_split_sectors = pass == Pass::forward && splits_sectors(job.problem.dim);
-  return unfused::cost(tiling, job, stores_split_sectors ? kStepsToStoreSplitSectors : 0) +
-         kTimeToSetUpTma;
+  return unfused::cost(tiling, job,
+                       stores_split_sectors ? cost::model.steps_to_store_split_sectors : 0) +
+         cost::model.time_to_set_up_tma;
 }
 
 Summary UnfusedConfig::launches(const Job& job, Plan& plan) const {

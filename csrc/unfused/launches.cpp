@@ -156,12 +156,12 @@ void plan_stand_by(const Job& job, Plan& plan, Scratch<Magnitudes> magnitudes) {
 // Chunks are cut from whole rectangles of scores, so a narrow band or short packed sequences leave
 // launches with nothing to do.
 double time_of_idle_chunks(const Job& job, const WorkEstimate& work) {
-  constexpr double kTimeOfAChunk = 40;
   const Problem& problem = job.problem;
   const double all = double(problem.batch) * problem.heads * problem.queries * problem.keys;
   const double visited = work.count() * work.steps * work.height * work.width;
   const int bytes = bytes_of(problem.dtypes.query) * (job.variant.pass == Pass::backward ? 2 : 1);
-  return kTimeOfAChunk * bytes * std::max(all - 2 * visited, 0.0) / kScratchLimit;
+  return cute_attn::cost::model.time_of_a_chunk * bytes * std::max(all - 2 * visited, 0.0) /
+         kScratchLimit;
 }
 
 }  // namespace
@@ -184,11 +184,11 @@ double cost(const Tiling& tiling, const Job& job, double family_overhead) {
   const double overhead =
       family_overhead + (backward ? backward_overhead() : forward_overhead(problem, work));
   const double mean =
-      work_tile(job.variant, work, overhead, backward ? kBackwardProducts : kForwardProducts, dims);
-  return all_work_tiles(job, work, mean) + (is_fp32 ? 8 : 2) * kTimeOfAPass +
+      work_tile(job, work, overhead, backward ? kBackwardProducts : kForwardProducts, dims);
+  return all_work_tiles(job, work, mean) + (is_fp32 ? 8 : 2) * model.time_of_a_pass +
          time_of_idle_chunks(job, work) +
-         is_fp32 * kBytesToRepack * input_elements(problem, job.variant.pass) /
-             kBytesPerMicrosecond +
+         time_of_bytes(job.card,
+                       is_fp32 * kBytesToRepack * input_elements(problem, job.variant.pass)) +
          is_too_small_to_split(problem) * kLastResort;
 }
 

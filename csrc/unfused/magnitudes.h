@@ -26,9 +26,11 @@ struct Magnitudes {
 
 // Where its sums are this short, or are those of a matrix and a vector, PyTorch's own fp32
 // attention is more accurate than split products can be.
+constexpr int kLongestUnsplit = 16, kWidestUnsplit = 8;
+
 constexpr bool is_too_small_to_split(const Problem& problem) {
-  return problem.dtypes.is_fp32() &&
-         (min(problem.queries, problem.keys) <= 16 || min(problem.dim, problem.dim_v) <= 8);
+  return problem.dtypes.is_fp32() && (min(problem.queries, problem.keys) <= kLongestUnsplit ||
+                                      min(problem.dim, problem.dim_v) <= kWidestUnsplit);
 }
 
 }  // namespace cute_attn::unfused

@@ -1,6 +1,7 @@
 """Counts the calls of the ops, and gives their errors their types."""
 
 import functools
+import json
 from typing import Any
 
 import torch
@@ -36,12 +37,11 @@ def supervise(op: Any) -> Any:
 
 
 @functools.cache
-def refusal_of_card(index: int) -> str | None:
-    """Why no kernel of this build can run on a CUDA device, if none can."""
+def card(index: int) -> dict[str, Any]:
+    """What plans know of a CUDA device; or as "refusal", why no kernel of this build runs on it."""
     try:
-        torch.ops.cute_attn.require_card(index)
+        return dict(json.loads(torch.ops.cute_attn.describe_card(index)))
     except RuntimeError as error:
         if not isinstance(refusal := typed(error), UnsupportedError):
             raise
-        return str(refusal).removeprefix("cute_attn: ")
-    return None
+        return {"refusal": str(refusal).removeprefix("cute_attn: ")}

@@ -54,8 +54,22 @@ def _refusal_of_state() -> str | None:
     return "sdpa_kernel asks for the math back end" if _prefers_math() else None
 
 
-def _refusal_of_card(index: int) -> str | None:
-    return supervision.refusal_of_card(index)
+def _fact_of_card(index: int, name: str) -> Any:
+    return supervision.card(index).get(name)
+
+
+def _expected_loss(
+    index: int, query: Tensor, key: Tensor, value: Tensor, is_plain: bool
+) -> str | None:
+    if query.dtype != torch.float32 or torch.is_autocast_enabled("cuda"):
+        if is_plain and _fact_of_card(index, "capability") // 10 == 10:
+            return "torch has kernels of this card's own for plain 16-bit calls"
+    elif not (_fact_of_card(index, "has_fast_fp64") or query.is_nested) and (
+        min(query.shape[-2], key.shape[-2]) <= _fact_of_card(index, "longest_in_fp64")
+        or min(query.shape[-1], value.shape[-1]) <= _fact_of_card(index, "widest_in_fp64")
+    ):
+        return "short float32 calls take fp64 products, at which this card is slow"
+    return None
 
 
 def _refusal_of_class(kind: type) -> str | None:
@@ -67,10 +81,10 @@ def _refusal_of_class(kind: type) -> str | None:
     return None
 
 
-RUN_WHILE_TRACING = (_left_to_torch, _refusal_of_state, _refusal_of_card, _refusal_of_class)
+RUN_WHILE_TRACING = (_left_to_torch, _refusal_of_state, _fact_of_card, _refusal_of_class)
 
 
-def _refusal(query: Any, key: Any, value: Any, mask: Any = None) -> str | None:
+def _refusal(query: Any, key: Any, value: Any, mask: Any = None, dropout_p: Any = 0) -> str | None:
     """What must be known before the call, because a compiled one could not turn back."""
     for x in (query, key, value) if mask is None else (query, key, value, mask):
         if type(x) is not Tensor and (reason := _refusal_of_class(type(x))):
@@ -85,13 +99,17 @@ def _refusal(query: Any, key: Any, value: Any, mask: Any = None) -> str | None:
         return None if query.is_cpu else f"the tensors are on {query.device.type}"
     if query.dtype == torch.float64:
         return "float64 has no CUDA kernel"
-    if min(query.dim(), value.dim()) > 0 and max(query.shape[-1], value.shape[-1]) > _WIDEST:
+    if min(query.dim(), key.dim(), value.dim()) < 2:
+        return None  # `sdpa` explains the mistake.
+    if max(query.shape[-1], value.shape[-1]) > _WIDEST:
         return f"a head dim is over {_WIDEST}"
-    return _refusal_of_card(query.device.index)
+    index = query.device.index
+    refusal: str | None = _fact_of_card(index, "refusal")
+    return refusal or _expected_loss(index, query, key, value, mask is None and not dropout_p)
 
 
 def _routed(otherwise: Any, *arguments: Any, **keywords: Any) -> Any:
-    reason = _refusal(*arguments[:4])
+    reason = _refusal(*arguments[:5])
     if reason is None:
         try:
             return sdpa(*arguments, **keywords)

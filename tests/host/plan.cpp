@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <set>
 
+#include "../../tools/cards.h"
 #include "expect.h"
 #include "plan/planner.h"
 #include "plan/variants.h"
@@ -11,11 +12,7 @@
 
 using namespace cute_attn;
 
-constexpr Card kCards[] = {
-    {80, 108, 163 << 10}, {86, 84, 99 << 10},    {89, 128, 99 << 10},
-    {90, 132, 227 << 10}, {100, 148, 227 << 10}, {120, 170, 99 << 10},
-};
-constexpr Card kA100 = kCards[0], kH100 = kCards[3];
+using cards::kA100, cards::kH100;
 
 constexpr int kLengths[][2] = {{1, 4},     {4, 9000},  {40, 43},   {64, 65},     {129, 129},
                                {197, 197}, {256, 256}, {4096, 77}, {1024, 1027}, {20000, 20003}};
@@ -80,7 +77,7 @@ void check_grid(const Variant& variant, const Problem& problem, const Card& card
            plan.workspace.stats.offset <= kScratchLimit + accumulator_bytes);
   }
   EXPECT(plan.summary.blocks == problem.batch * work_tiles ||
-         plan.summary.blocks == card.sms * variant.blocks_per_sm);
+         plan.summary.blocks == Job{variant, problem, card}.resident_blocks());
 }
 
 // Chunks tile the scores, keep groups whole or evenly cut, and stay within the memory bound.
@@ -156,13 +153,14 @@ void check_choices(const Problem& problem, const Card& card, std::set<const Vari
     if (pass == Pass::backward && problem.is_cached()) continue;
     if (pass == Pass::backward && problem.mask.type != Mask::Type::none)
       request.mask_gradient = {1, 1, 1, 1};
-    const auto [variant, mask_gradient] = planner.choose(problem, request);
+    const auto [variant, mask_gradient, stand_by] = planner.choose(problem, request);
     EXPECT(variant->pass == pass);
     if (pass == Pass::forward && problem.dtypes.is_fp32())
       check_arithmetic(*variant, problem, planner);
     check_fit(*variant, problem, card);
     if (!has(*variant, "unfused") && !problem.is_packed()) check_grid(*variant, problem, card);
     picked.insert(variant);
+    if (stand_by) check_fit(*stand_by, problem, card), picked.insert(stand_by);
     if (!mask_gradient) continue;
     check_fit(*mask_gradient, problem, card);
     picked.insert(mask_gradient);
@@ -171,7 +169,7 @@ void check_choices(const Problem& problem, const Card& card, std::set<const Vari
 
 void check_every_variant_is_picked() {
   std::set<const Variant*> picked;
-  for (const Card& card : kCards) {
+  for (const Card& card : cards::kAll) {
     for (int dim = 8; dim <= 1024; dim += dim < 256 ? 8 : 192) {
       for (int dim_v = 32; dim_v <= 1024; dim_v += dim_v < 256 ? 32 : 248) {
         for (const auto& [queries, keys] : kLengths) {
@@ -200,6 +198,21 @@ void check_every_variant_is_picked() {
     if (!picked.contains(variant)) std::fprintf(stderr, "never picked: %s\n", variant->name.data());
   }
   EXPECT(picked.size() == all_variants().size());
+}
+
+// On a long call, an SM gets at least eight warps, however little shared memory it has.
+void check_occupancy() {
+  for (const Card& card : cards::kAll) {
+    for (Pass pass : {Pass::forward, Pass::backward}) {
+      for (int dim : {64, 128, 256}) {
+        if (pass == Pass::backward && dim == 256 && card.shared_bytes < kA100.shared_bytes)
+          continue;
+        const Problem problem{Dtype::bf16, 4, 16, 1, 8192, 8192, dim, dim, 1};
+        const Variant& variant = *Planner{card, all_variants()}.choose(problem, {pass}).main;
+        EXPECT(Job{variant, problem, card}.blocks_per_sm() * variant.threads >= 256);
+      }
+    }
+  }
 }
 
 void check_refusals() {
@@ -240,6 +253,7 @@ int main() {
       }
     }
   }
+  check_occupancy();
   check_refusals();
   check_targets();
 }
