@@ -8,11 +8,14 @@
 
 namespace cute_attn {
 
-// Computes delta = dO . O. A lane's sums[r] is that of row r * kRowsAtOnce + lane / kLanes.
-template <class Element, int kLanes, int kColumns, class Sum, int kRounds>
-CUTE_DEVICE void sum_deltas(const WorkspaceParams& params, const QueryWarpTile& warp_tile,
-                            Sum (&sums)[kRounds]) {
+// Returns delta = dO . O of row (lane % kLanes) * kRowsAtOnce + lane / kLanes. dS subtracts it from
+// a value that is nearly equal, so fp32 inputs need its sum in fp64.
+template <class Element, int kLanes, int kColumns>
+CUTE_DEVICE auto sum_delta(const WorkspaceParams& params, const QueryWarpTile& warp_tile) {
+  using Sum = typename ElementTraits<Element>::Sum;
   constexpr int kRowsAtOnce = 32 / kLanes, kStep = kLanes * kVector<Element>;
+  constexpr int kRounds = QueryWarpTile::kQueries / kRowsAtOnce;
+  Sum sums[kRounds] = {}, delta = 0;
   constexpr int kLoads = ceil_div(kColumns, kStep);
   using Rows = WarpTileRows<Element, kRounds, kRowsAtOnce>;
   const Rows out(params.out, warp_tile, lane_index() / kLanes);
@@ -40,7 +43,11 @@ CUTE_DEVICE void sum_deltas(const WorkspaceParams& params, const QueryWarpTile& 
     }
   }
   CUTE_UNROLL
-  for (int r = 0; r < kRounds; ++r) sums[r] = lanes_sum<kLanes>(sums[r]);
+  for (int r = 0; r < kRounds; ++r) {
+    const Sum total = lanes_sum<kLanes>(sums[r]);
+    delta = r == lane_index() % kLanes ? total : delta;
+  }
+  return delta;
 }
 
 // Fills in a query's QueryStats, and its term of its sink's gradient. Each lane takes the warp
@@ -77,14 +84,8 @@ CUTE_DEVICE void preprocess_stats(const WorkspaceParams& params, const QueryWarp
   constexpr int kRowsAtOnce = 32 / kLanes, kRounds = QueryWarpTile::kQueries / kRowsAtOnce;
   const int round = lane_index() % kLanes;  // This lane stores the results of that round.
   const int row = round < kRounds ? round * kRowsAtOnce + int(lane_index()) / kLanes : -1;
-  store_stats(params, warp_tile, row, [&] {
-    // dS subtracts delta from a value that is nearly equal, so fp32 inputs need its sum in fp64.
-    typename ElementTraits<Element>::Sum sums[kRounds] = {}, delta = 0;
-    sum_deltas<Element, kLanes, kColumns>(params, warp_tile, sums);
-    CUTE_UNROLL
-    for (int r = 0; r < kRounds; ++r) delta = r == round ? sums[r] : delta;
-    return delta;
-  });
+  store_stats(params, warp_tile, row,
+              [&] { return sum_delta<Element, kLanes, kColumns>(params, warp_tile); });
 }
 
 // Clears what the tiles of keys will add to.
