@@ -1,6 +1,7 @@
 """`python -m cute_attn`, and the example."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from support import run_python
 
 import cute_attn
-from cute_attn.cli import contestants, info, main, profile, report, workloads
+from cute_attn.cli import contestants, info, main, profile, report, sweep, workloads
 from cute_attn.cli.console import CommandError
 from cute_attn.cli.measure import measure
 
@@ -74,6 +75,9 @@ def test_listed_workloads():
     [
         (["bench", "nonsense"], "no workload 'nonsense'. Groups: dense"),
         (["bench", "--causal"], "go with --shape"),
+        (["bench", "--seed", "3"], "goes with --sweep"),
+        (["bench", "dense", "--sweep", "3"], "draws its own calls"),
+        (["bench", "--sweep", "3", "--peers", "fa2"], "needs the peer"),
         (["bench", "--json", "no/such/folder.json"], "cannot write"),
         (["bench", "--plot", "chart.doc"], "must end in"),
         (["bench", "--chart", "chart.svg", "--peers", "fa2"], "needs the peer"),
@@ -111,7 +115,10 @@ def test_only_right_results_are_timed(capsys, tmp_path):
         assert path.read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("mask", ["padding", "causal_padding", "documents", "window", "bias"])
+@pytest.mark.parametrize(
+    "mask",
+    ["padding", "causal_padding", "documents", "window", "bias", "padding:min", "window:-10000"],
+)
 def test_masked_workloads_are_checked(mask):
     workload = workloads.Workload("masked", "mine", 3, 2, 2, 160, 160, 16, 16, mask=mask)
     outcome = measure(workload, contestants.lineup([]), "cpu")["cute_attn"]
@@ -126,6 +133,29 @@ def test_packed_and_paged_workloads_are_checked(layout):
     )
     outcomes = measure(workload, contestants.lineup(["default", "sdpa"]), "cpu")
     assert all(x.errors and "forward" in x.microseconds for x in outcomes.values())
+
+
+def test_a_sweep_depends_on_its_seed_alone():
+    calls = sweep.drawn(400, 5)
+    assert calls == sweep.drawn(400, 5) != sweep.drawn(400, 6)
+    assert {call.group for call in calls} == {"causal", "full", "cross", "decode"}
+    assert {1, 7, 32} <= {call.heads // call.kv_heads for call in calls}
+
+
+def test_a_sweep_prints_the_worst_first(capsys):
+    small = [x for x in sweep.drawn(400, 0) if x.batch * x.heads * x.seq_q * x.seq_k < 1e5][:20]
+    results = {call: measure(call, contestants.lineup(["default"]), "cpu") for call in small}
+    assert not any(row["cute_attn"].wrong or row["cute_attn"].refusal for row in results.values())
+    sweep.print_worst_first(results, "CPU")
+    forward = capsys.readouterr().out.partition("reach")[0]
+    ratios = [float(x) for x in re.findall(r"(\d+\.\d\d)x", forward)]
+    assert len(ratios) == 20 and ratios == sorted(ratios)
+
+
+@pytest.mark.gpu
+def test_sweep(capsys):
+    assert main(["bench", "--sweep", "2"]) == 0
+    assert "of 2 reach" in capsys.readouterr().out
 
 
 @pytest.mark.gpu

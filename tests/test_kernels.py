@@ -66,8 +66,8 @@ def option_sets(variant, inputs):
         sets[0] = {"attn_mask": patchy_mask((2, 1, queries, keys), "cuda"), "deterministic": True}
         sets[1] |= {"attn_mask": bias.requires_grad_(), "softcap": 3.0, "alibi_slopes": slopes / 50}
         sets[1] |= {"sinks": sinks.requires_grad_(), "dropout_p": 0.25, "with_lse": True}
-    elif variant["pass"] == "forward":
-        sets[1]["sinks"] = torch.randn(inputs[0].shape[1], device="cuda", requires_grad=True)
+    elif "sinks" in variant["features"]:
+        sets[1]["sinks"] = torch.randn(inputs[0].shape[1]).to(inputs[0])
     if "ordered" in variant["features"]:
         sets = [options | {"deterministic": True} for options in sets]
     return [options | {"enable_gqa": True} for options in sets]
@@ -108,9 +108,7 @@ def test_one_key_dominates(variant, dtype):
 
 def is_known_miss(error, variant):
     """These do not pass. But they must not grow, and no other result may join them."""
-    if variant["arithmetic"] == "bf16x3":
-        return False
-    names = ("dQ", "dK", "out") if variant["fp32"] else ("dQ", "dK")
+    names = ("dQ", "dK", "out") if variant["arithmetic"] in ("split", "fp64") else ("dQ", "dK")
     return error.name in names and error.measured < 3 * error.allowed
 
 

@@ -245,14 +245,18 @@ def test_splits_of_unlike_magnitude(gpu):
     torch.testing.assert_close(out[:, ::8, 0], inputs[2].mean(2), atol=1e-3, rtol=2**-7)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["sm80_decode", "sm80_forward.*decode", "sm90_forward.*decode"])
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize(
     ("queries", "group"), [(1, 16), (1, 71), (2, 128), (3, 24), (5, 12), (8, 33)]
 )
-def test_heads_that_share_a_warp(family, queries, group, dim):
+def test_heads_that_share_a_warp(kernel, queries, group, dim):
+    if "sm90" in kernel and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
     inputs = operands("cuda", 3, 2 * group, queries, dim, 704, kv_heads=2)
     sinks = 3 * torch.randn(2 * group, device="cuda")
-    with library.restricted(f"^{family}.*decode|backward"):
+    with library.restricted(f"{kernel}|backward"):
         assert_cached(inputs, [700, 9, 333], page_size=16, window=(200, 0), sinks=sinks)
         mask = patchy_mask((3, 1, queries, 704), "cuda")
         options = {"enable_gqa": True, "is_causal": True, "causal_align": "bottom_right"}

@@ -17,6 +17,7 @@ SANITIZER = shutil.which("compute-sanitizer")
         ("memcheck", "kernels", ""),
         ("memcheck", "packed", ""),
         ("memcheck", "kvcache", ""),
+        ("memcheck", "uneven_work", ""),
         # In parts that can run side by side.
         ("racecheck", "kernels", "sm90_forward"),
         ("racecheck", "kernels", "sm90_backward and not pre_post"),
@@ -24,7 +25,8 @@ SANITIZER = shutil.which("compute-sanitizer")
         ("racecheck", "packed", "pre_post"),
         ("racecheck", "kernels", "sm90_unfused"),
         ("racecheck", "kernels", "sm80_unfused"),
-        ("racecheck", "kernels", "not sm90 and not unfused"),
+        ("racecheck", "kernels", "sm80_decode or sm80_fp32"),
+        ("racecheck", "kernels", "not (sm90 or unfused or sm80_decode or sm80_fp32)"),
     ],
 )
 def test_clean(tool, file, subset):

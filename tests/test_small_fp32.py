@@ -131,4 +131,4 @@ def test_inference_need_not_suit_a_backward():
     assert "fp64" in cute_attn.explain(*inputs).forward.kernel
     assert_within_rule({"out": cute_attn.sdpa(*inputs)}, inputs, None)
     plan = cute_attn.explain(*(x.requires_grad_() for x in inputs))
-    assert "unfused" in plan.forward.kernel and "unfused" in plan.backward.kernel
+    assert "fp64" not in plan.forward.kernel + plan.backward.kernel

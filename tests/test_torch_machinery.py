@@ -316,8 +316,10 @@ def current_context():
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_a_green_context_stays_current(gpu, deterministic):
-    inputs = operands(gpu, 4, 16, 1500, 64)
+@pytest.mark.parametrize("length", [1500, 6000])
+def test_a_green_context_stays_current(gpu, deterministic, length):
+    """Most blocks start only after those on the context's few SMs have drawn all tiles."""
+    inputs = operands(gpu, 4, 16, length, 64)
     options = {"is_causal": True, "deterministic": deterministic}
     expected, whole_card = named_results(inputs, inputs[0], **options), current_context()
     green = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
@@ -380,3 +382,25 @@ def test_a_plain_forward_whose_backward_is_intercepted():
         found = torch.autograd.grad(out, inputs, inputs[0])
     assert_same(found, expected)
     assert counter.get_total_flops() == (2 + 5) * 2 * 2 * 4 * 100 * 100 * 64
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("by_argument", [False, True])
+def test_determinism_of_a_call_with_no_other_option(by_argument):
+    inputs = [x.requires_grad_() for x in operands("cuda", 2, 8, 3000, 128)]
+    torch.use_deterministic_algorithms(not by_argument)
+    try:
+        out = cute_attn.sdpa(*inputs, deterministic=by_argument or None)
+        grads = [torch.autograd.grad(out, inputs[0], out, retain_graph=True)[0] for _ in range(5)]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(x.equal(grads[0]) for x in grads)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_the_plain_ops_equal_the_general_ones(is_causal):
+    inputs = operands("cuda", 2, 8, 300, 64, kv_heads=2)
+    options = {"is_causal": is_causal, "enable_gqa": True, "scale": 0.1}
+    found = accuracy.results(cute_attn.sdpa, inputs, inputs[0], **options)
+    assert_same(found, named_results(inputs, inputs[0], **options))

@@ -55,6 +55,17 @@ struct Mask {
            key * key_stride;
   }
 
+  // Returns whether the summary shows these keys to be hidden from the whole cell of a query.
+  CUTE_ATTN_HOST_DEVICE constexpr bool hides(int64_t plane, int query, Range keys) const {
+    const uint8_t* row =
+        cells +
+        (plane * cell_rows + min(tile_of(query, kCellQueries), cell_rows - 1)) * cell_columns;
+    int flags = 0;
+    for (int key = keys.begin; key < keys.end; key += kCellKeys)
+      flags |= row[min(tile_of(key, kCellKeys), cell_columns - 1)];
+    return !(flags & kVisible);
+  }
+
   // Whether TMA can load tiles of it.
   CUTE_ATTN_HOST_DEVICE constexpr bool is_tileable() const {
     return type == Type::element && alignment == 16;

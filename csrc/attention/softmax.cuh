@@ -200,25 +200,32 @@ class Fp32Softmax {
       peak_[r] = fmaxf(old, __fmul_rn(lanes_max<kQuad>(row_max(scores, r)), scale_));
       factors[r] = fast_exp2((old - shift(r)) * kLog2e);
       rescales |= peak_[r] != old;
-      float sum = 0;
+      // An error of the sum is common to a whole row of the output, and so adds up in delta. The
+      // weights' high bits add exactly, and the rest is small.
+      constexpr float kRounder = 1024;
+      float high = 0, low = 0;
       CUTE_UNROLL
       for (int c = 0; c < Scores::kColumns; ++c) {
-        sum += scores(r, c) = fast_exp2(shifted(scores(r, c), scale_, shift(r)) * kLog2e);
+        scores(r, c) = fast_exp2(shifted(scores(r, c), scale_, shift(r)) * kLog2e);
+        const float rough = __fadd_rn(scores(r, c), kRounder) - kRounder;
+        high += rough, low += scores(r, c) - rough;
       }
-      sum_[r] = sum_[r] * factors[r] + sum;
+      sum_[r] = sum_[r] * factors[r] + high + low;
     }
     if (any_lane(rescales)) rescale(factors);
   }
 
   template <class Output>
   CUTE_DEVICE void normalize(const Output& output, float gain) {
-    Factors factors;
+    Factors high, low;
     CUTE_UNROLL
     for (int r = 0; r < kRows; ++r) {
       sum_[r] = lanes_sum<kQuad>(sum_[r]);
-      factors[r] = sum_[r] == 0 ? 0 : gain / sum_[r];
+      const double factor = sum_[r] == 0 ? 0 : gain / sum_[r];
+      high[r] = factor, low[r] = factor - high[r];
     }
-    output.scale_rows(factors);
+    output.for_each(
+        [&](int r, int c) { output(r, c) = fmaf(output(r, c), high[r], output(r, c) * low[r]); });
   }
 
   CUTE_DEVICE SplitLse lse(int r) const { return precise_lse(shift(r), log(sum_[r])); }

@@ -59,6 +59,11 @@ inline double decode_overhead(const Job& job, const WorkEstimate& work) {
          model.steps_to_store_from_registers * live_rows / job.variant.queries;
 }
 
+// A decoding step has too little work to hide the loads of an additive mask.
+inline double decode_slowdown(const Problem& problem) {
+  return problem.mask.any_tile() == TileKind::values ? model.decode_mask_slowdown : 1;
+}
+
 inline double backward_overhead(int key_tiles = 1) {
   return model.least_overhead + model.steps_to_store_keys * key_tiles;
 }

@@ -14,7 +14,7 @@ constexpr int64_t kScratchLimit = int64_t{512} << 20;
 
 struct Variant : KernelSpec {
   std::string_view name, kernel;
-  bool general;  // A plain variant knows no option but the band and sinks.
+  bool general;  // A plain variant knows no option but the band, unless its config says so.
   int tflops;
 
   constexpr Variant(KernelSpec spec, std::string_view name, std::string_view kernel, bool general,

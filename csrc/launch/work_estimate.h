@@ -35,10 +35,21 @@ class WorkEstimate {
   // A work tile is a GQA-packed tile of queries, and one split of the keys.
   static WorkEstimate decoding(const Problem& problem, int tile_queries, int tile_keys,
                                int resident_blocks) {
+    const WorkEstimate work = gqa_packed(problem, tile_queries, tile_keys);
+    return work.with_splits(work.splits_that_fill(resident_blocks));
+  }
+
+  // The same with all of the keys.
+  static WorkEstimate gqa_packed(const Problem& problem, int tile_queries, int tile_keys) {
     const GqaPacking gqa = GqaPacking::make(problem, tile_queries);
     WorkEstimate work(problem, false, problem.kv_heads() * gqa.packs, gqa.rows, tile_keys);
     work.gqa = gqa;
-    work.split_keys(resident_blocks);
+    return work;
+  }
+
+  WorkEstimate with_splits(int of_keys) const {
+    WorkEstimate work = *this;
+    work.gqa.splits = of_keys, work.per_head *= of_keys, work.steps /= of_keys;
     return work;
   }
 
@@ -115,7 +126,7 @@ class WorkEstimate {
   }
 
   // Split-KV takes as many splits as fill a few whole waves, if that pays for combining them.
-  void split_keys(int resident_blocks) {
+  int splits_that_fill(int resident_blocks) const {
     constexpr int kMostWaves = 4, kStepsToCombine = 2;
     const int tiles = steps + 0.5;
     auto cost = [&](int splits) {
@@ -127,9 +138,7 @@ class WorkEstimate {
       const int splits = min(waves * resident_blocks / count(), tiles / 2);
       if (splits > best && cost(splits) < 0.9 * cost(best)) best = splits;
     }
-    gqa.splits = best;
-    per_head *= best;
-    steps /= best;
+    return best;
   }
 
   bool rows_are_keys_;

@@ -36,16 +36,16 @@ BackwardSetup::BackwardSetup(const Job& job, Plan& plan, BackwardNeeds needs)
       plan_mask(job, plan, {.queries = true, .keys = needs.walks_keys || problem.deterministic});
 }
 
-void BackwardSetup::schedule_key_tiles(const Job& job, const WorkEstimate& work) {
+void BackwardSetup::schedule_key_tiles(const Job& job, const WorkEstimate& work,
+                                       double steps_behind) {
   // Interleaved heads push each other's Q, dO and dQ out of L2, so this tail is a short one.
   schedule = {work.schedule(job.problem, skip_lists.any(), max(job.resident_blocks() / 3, 1))};
   if (!job.problem.deterministic || workspace.layout.dim == 0) return;
 
-  // A tile of keys follows the one before by a few steps. It need not wait if it starts that much
-  // later, which takes so many independent chains of tiles.
-  constexpr double kStepsBehind = 2.5;
+  // A tile of keys need not wait if it starts that many steps after the one before, which takes so
+  // many independent chains of tiles.
   constexpr int kMostCopies = 32;
-  const int chains = std::ceil(kStepsBehind * job.resident_blocks() / (work.steps + 1));
+  const int chains = max(steps_behind * job.resident_blocks() / (work.steps + 1), 1);
   schedule->layout.stagger(chains);
   const int64_t copies_that_fit =
       job.scratch_limit / 4 / (sizeof(float) * workspace.layout.floats_of_a_copy());

@@ -30,8 +30,11 @@ class BackwardSetup {
   // Lays out the workspaces, and plans the passes over the mask.
   BackwardSetup(const Job& job, Plan& plan, BackwardNeeds needs);
 
-  // Sets the schedule of a kernel that computes dQ beside dK and dV.
-  void schedule_key_tiles(const Job& job, const WorkEstimate& work);
+  // Sets the schedule of a kernel that computes dQ beside dK and dV. Under dQ semaphores, its tile
+  // of keys follows the one before by `steps_behind`.
+  static constexpr double kStepsBehind = 1.5;
+  void schedule_key_tiles(const Job& job, const WorkEstimate& work,
+                          double steps_behind = kStepsBehind);
 
   // If the blocks draw their work tiles, it gives the schedule a counter.
   void preprocess(const Job& job, Plan& plan, bool draws_tiles = false);

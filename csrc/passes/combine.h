@@ -5,11 +5,12 @@
 
 namespace cute_attn::passes {
 
-constexpr int kCombineRows = 4;
+constexpr int kCombineWarps = 8, kCombineColumns = 4 * 32;
 
 struct CombineParams : ForwardCall {
   Partials partials;
   int splits;
+  FastDivmod column_tiles, queries;
 };
 
 }  // namespace cute_attn::passes

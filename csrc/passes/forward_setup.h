@@ -11,7 +11,8 @@ class ForwardSetup {
  public:
   // Plans the passes that come first. A persistent kernel has at most one wave of blocks, and any
   // other has a block for each work tile.
-  ForwardSetup(const Job& job, Plan& plan, const WorkEstimate& work, bool is_persistent);
+  ForwardSetup(const Job& job, Plan& plan, const WorkEstimate& work, bool is_persistent,
+               bool reads_skip_list = true);
 
   int blocks() const { return blocks_; }
   QueryTileParams params(const Bindings& bind) const;
@@ -29,6 +30,7 @@ class ForwardSetup {
 };
 
 // Plans a whole forward that is not persistent, and whose parameters are QueryTileParams.
-Summary plan_block_per_tile(const Job& job, Plan& plan, const WorkEstimate& work);
+Summary plan_block_per_tile(const Job& job, Plan& plan, const WorkEstimate& work,
+                            bool reads_skip_list = true);
 
 }  // namespace cute_attn::passes

@@ -18,13 +18,15 @@ struct PlannedFills {
 };
 
 // Skipping fills takes a launch and a reading of Q and K, which only a call with many scores
-// repays. ALiBi moves scores by more than the norms tell.
+// repays. ALiBi moves scores by more than the norms tell, and a mask for each head that the batch
+// shares is a learned bias.
 PlannedFills plan_fills(const Job& job, Plan& plan) {
   constexpr int kLeastLength = 256, kBlocksPerSm = 2;
   constexpr double kLeastProducts = 2e9;
   const Problem& problem = job.problem;
   const Mask& mask = problem.mask;
   if (mask.type == Mask::Type::boolean || problem.alibi.is_on() ||
+      (mask.heads > 1 && mask.batches < problem.batch) ||
       min(problem.queries, problem.keys) < kLeastLength ||
       double(problem.query_count()) * problem.keys * problem.dim < kLeastProducts) {
     return {};
@@ -74,11 +76,16 @@ PlannedSkipList plan_skip_list(const Job& job, Plan& plan, const PlannedFills& f
 SkipLists plan_mask(const Job& job, Plan& plan, Walks walks) {
   const Problem& problem = job.problem;
   if (problem.mask.type == Mask::Type::none) return {};
-  if (problem.keys <= job.variant.keys) walks = {};
+  const bool is_additive = problem.mask.type != Mask::Type::boolean;
+  // A small call would take longer to summarize an additive mask than to add all of it.
+  constexpr int kFewKeys = 512;
+  constexpr double kLeastTimeToSkip = 30;
+  const bool is_small = problem.keys <= kFewKeys && job.variant.cost(job) < kLeastTimeToSkip;
+  if (problem.keys <= job.variant.keys || (is_additive && is_small)) walks = {};
   const bool skips = walks.queries || walks.keys;
   const PlannedFills fills = skips ? plan_fills(job, plan) : PlannedFills{};
   // Kernels read a bool mask only as the summary's bits.
-  if (skips || problem.mask.type == Mask::Type::boolean) plan_summary(problem, plan, fills);
+  if (skips || walks.cells || !is_additive) plan_summary(problem, plan, fills);
   SkipLists lists;
   if (walks.queries) lists.queries = plan_skip_list(job, plan, fills, /*rows_are_keys=*/true);
   if (walks.keys) lists.keys = plan_skip_list(job, plan, fills, /*rows_are_keys=*/false);

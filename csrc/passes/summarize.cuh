@@ -9,16 +9,14 @@ namespace cute_attn::passes {
 
 // Up to 16 keys of one query, a bit each.
 struct MaskWord {
-  uint32_t visible = 0, anchors = 0;
-  bool is_valued = false;
-  float largest = -kInfinity;  // NaN makes it 0.
+  uint32_t visible = 0, valued = 0;
+  float largest = -kInfinity;
 
   CUTE_DEVICE void note(int key, uint8_t value) { visible |= uint32_t(value != 0) << key; }
   CUTE_DEVICE void note(int key, float value) {
     visible |= uint32_t(value != -kInfinity) << key;
-    anchors |= uint32_t(value >= kAnchor) << key;
-    is_valued |= value != -kInfinity && value != 0;
-    largest = fmaxf(largest, fminf(value, 0));
+    valued |= uint32_t(value != -kInfinity && value != 0) << key;
+    largest = max_or_nan(largest, value);
   }
   template <class Element>
   CUTE_DEVICE void note(int key, Element value) {
@@ -56,12 +54,12 @@ CUTE_DEVICE void note_fills(const SummaryParams& params, const MaskWord (&words)
   uint32_t anchors = 0, depth = depth_of(-kInfinity);
   CUTE_UNROLL
   for (int i = 0; i < kQueries; ++i) {
-    // Where one row of the mask serves all queries, they must all see the anchor.
+    // Where one row of the mask serves all queries, they must all see the word.
     const Range rows =
         problem.mask.query_stride ? Range{query + i, query + i + 1} : Range{0, problem.queries};
-    const uint32_t seen =
-        low_bits(rows.begin + band.upper + 1 - key) & ~low_bits(rows.end - 1 + band.lower - key);
-    anchors |= uint32_t((words[i].anchors & seen) != 0) << (query + i) % Mask::kCellQueries;
+    const bool is_seen = rows.end - 1 + band.lower <= key &&
+                         min(key + Mask::kCellKeys, band.columns) <= rows.begin + band.upper + 1;
+    anchors |= uint32_t(is_seen && words[i].largest >= kAnchor) << (query + i) % Mask::kCellQueries;
     depth = ::min(depth, depth_of(words[i].largest));
   }
   for (int lanes : {kCellsPerWarp, 2 * kCellsPerWarp}) {
@@ -115,7 +113,7 @@ CUTE_DEVICE void summarize(const SummaryParams& params) {
   for (int i = 0; i < kQueries; ++i) {
     bits.words[i] = words[i].visible;
     if (words[i].visible) flags |= Mask::kVisible;
-    if (words[i].is_valued) flags |= Mask::kValued;
+    if (words[i].valued) flags |= Mask::kValued;
     if (i < queries && words[i].visible != low_bits(keys)) flags |= Mask::kHidden;
   }
   flags |= __shfl_xor_sync(kWholeWarp, flags, kCellsPerWarp);

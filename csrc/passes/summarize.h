@@ -25,6 +25,7 @@ struct SkipListParams {
 // queries.
 struct Walks {
   bool queries = false, keys = false;
+  bool cells = false;  // It skips tiles by reading the summary itself.
 };
 
 struct SkipLists {

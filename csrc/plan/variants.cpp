@@ -4,6 +4,7 @@
 #include "fp64/forward.h"
 #include "fp64/mask_gradient.h"
 #include "sm80/backward.h"
+#include "sm80/decode.h"
 #include "sm80/forward.h"
 #include "sm80/fp32_backward.h"
 #include "sm80/fp32_forward.h"

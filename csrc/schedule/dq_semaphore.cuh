@@ -56,7 +56,8 @@ class DqSemaphore {
 
   CUTE_DEVICE bool is_active() const { return kOrdered && released_value_ != 0; }
 
-  // Call this once the warp's additions have reached global memory.
+  // Call this once the warp's additions have reached global memory. Even then a relaxed store would
+  // not do, because the next block's additions could overtake them.
   CUTE_DEVICE void release() const {
     if (!is_active()) return;
     __syncwarp();

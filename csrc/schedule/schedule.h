@@ -24,6 +24,8 @@ struct Schedule {
   // that finds no free SM holds none up. A launch finds it at 0, and leaves it so. If it is null, a
   // block takes every gridDim-th tile.
   int* tile_counter = nullptr;
+  // If set, a block starts on the tile of its index, so that every block has at least one.
+  bool deals_first_tiles = false;
   // So many of the leading heads run interleaved at a time; see `stagger`.
   FastDivmod bundle = 1;
   // If set, a head runs for the whole batch before the next head does, so that a bias which
@@ -57,18 +59,16 @@ struct Schedule {
 
   CUTE_ATTN_HOST_DEVICE constexpr int size() const { return (taken.end - taken.begin) * tiles; }
 
-  template <bool kRagged = false>
+  // Only a kernel with kStaggers can run a staggered schedule.
+  template <bool kRagged = false, bool kStaggers = false>
   CUTE_ATTN_HOST_DEVICE constexpr Work at(int index) const {
     const int leading_heads = taken.end - tail_heads;
     index += taken.begin * tiles;
     const int in_tail = index - leading_heads * tiles;
-    int head, rank;
-    if (in_tail < 0) {
-      const int member = bundle.divmod(index);
-      rank = tiles.divmod(index), head = index * bundle + member;
-    } else {
-      rank = tail_heads.quotient(in_tail), head = leading_heads + tail_heads.remainder(in_tail);
-    }
+    const int member = kStaggers ? bundle.divmod(index) : 0;
+    const int head = in_tail < 0 ? tiles.quotient(index) * (kStaggers ? int{bundle} : 1) + member
+                                 : leading_heads + tail_heads.remainder(in_tail);
+    const int rank = in_tail < 0 ? tiles.remainder(index) : tail_heads.quotient(in_tail);
     if (kRagged && packed_tiles) {
       const PackedTile listed = packed_tiles[in_tail < 0 ? rank : tiles + rank];
       return {listed.batch, head, listed.tile};

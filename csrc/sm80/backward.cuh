@@ -38,7 +38,7 @@ CUTE_DEVICE void backward(const KeyTileParams& params, char* shared_memory) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
 
   const Problem& problem = params.problem;
-  const KeyTile<kConfig, kGeneral> tile(params, params.schedule.at<kGeneral>(blockIdx.x));
+  const KeyTile<kConfig, kGeneral> tile(params, params.schedule.at<kGeneral, kGeneral>(blockIdx.x));
   const Sequence& sequence = tile.sequence;
   const auto& walk = tile.walk;
   auto step = walk.first();

@@ -1,4 +1,4 @@
-// Block-wide copies between global memory and tiles.
+// Copies by a block, or by one warp, between global memory and tiles.
 #pragma once
 
 #include "attention/lengths.h"
@@ -57,18 +57,18 @@ CUTE_DEVICE void for_each_vector(Tile& tile, const Rows& global, Visit visit) {
   constexpr int kWidth = kVector<typename Tile::Element>;
   constexpr int kAcross = Tile::kPanel / kWidth, kDown = kThreads / kAcross;
   static_assert(Tile::kRows % kDown == 0, "the threads must cover whole rows of the tile");
-  const unsigned thread = not_hoisted(threadIdx.x);
+  const unsigned thread = not_hoisted(kThreads == 32 ? lane_index() : threadIdx.x);
   const int row = thread / kAcross;
   const int column = thread % kAcross * kWidth;
-  const auto shared = tile.cursor(row, column);
   CUTE_UNROLL
   for (int r = 0; r < Tile::kRows; r += kDown) {
+    const auto shared = tile.cursor(row + r % 8, column);  // A cursor moves by 8 rows at a time.
     const auto [address, exists] = global.at(row + r, column);
     const int columns = not_hoisted(exists ? global.columns : 0);
     auto* vectors = reinterpret_cast<uint128_t*>(address);
     CUTE_UNROLL
     for (int c = 0; c < Tile::kColumns; c += Tile::kPanel) {
-      visit(shared.at(r, c), vectors[c / kWidth], column + c < columns);
+      visit(shared.at(r / 8 * 8, c), vectors[c / kWidth], column + c < columns);
     }
   }
 }

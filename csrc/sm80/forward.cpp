@@ -24,7 +24,8 @@ double ForwardConfig::cost(const Job& job) const {
   const WorkEstimate work = work_of(*this, job);
   const double overhead =
       decodes ? cost::decode_overhead(job, work) : cost::forward_overhead(job.problem, work);
-  const double mean = cost::work_tile(job, work, overhead, cost::kForwardProducts, dim + dim_v);
+  const double mean = cost::work_tile(job, work, overhead, cost::kForwardProducts, dim + dim_v) *
+                      (decodes ? cost::decode_slowdown(job.problem) : 1);
   return cost::all_work_tiles(job, work, mean) + cost::combine(job, work.gqa.splits);
 }
 

@@ -36,7 +36,7 @@ struct ForwardConfig {
   bool serves(const Job& job) const;
   double cost(const Job& job) const;
   Summary launches(const Job& job, Plan& plan) const;
-  Features features() const { return {{"decodes", decodes}}; }
+  Features features() const { return {{"decodes", decodes}, {"sinks"}}; }
 };
 
 }  // namespace cute_attn::sm80

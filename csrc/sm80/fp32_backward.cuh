@@ -28,7 +28,7 @@ CUTE_DEVICE void fp32_backward(const KeyTileParams& params, char* shared_memory)
   const Problem& problem = params.problem;
   if (problem.is_skipped()) return;
 
-  const KeyTile<kConfig, kGeneral> tile(params, params.schedule.at<kGeneral>(blockIdx.x));
+  const KeyTile<kConfig, kGeneral> tile(params, params.schedule.at<kGeneral, kGeneral>(blockIdx.x));
   const Sequence& sequence = tile.sequence;
   const auto& walk = tile.walk;
   auto step = walk.first();

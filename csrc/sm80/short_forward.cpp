@@ -7,7 +7,7 @@ namespace cute_attn::sm80 {
 
 bool ShortForwardConfig::serves(const Job& job) const {
   const Problem& problem = job.problem;
-  return problem.is_dense() && problem.keys <= keys;
+  return problem.is_dense() && problem.keys <= keys && (job.variant.general || !problem.sinks);
 }
 
 double ShortForwardConfig::cost(const Job& job) const {

@@ -83,7 +83,7 @@ CUTE_DEVICE void short_forward(const ShortForwardParams& params, char* shared_me
     Mma::multiply_add(tSrS, stage.q.view(), stage.k.view());
     rule.apply(scores, coord, [&](const auto& scaled) { return scaled.add(mask), true; });
     OnlineSoftmax<decltype(scores)::kRows> softmax(rule.softmax_scale(problem));
-    if (problem.sinks) softmax.add_sink([&](int) { return problem.sinks[head]; });
+    if (kGeneral && problem.sinks) softmax.add_sink([&](int) { return problem.sinks[head]; });
     softmax.update(scores, [](const auto&) {});
     if constexpr (kGeneral) drop_weights(scores, problem.dropout, coord);
 

@@ -68,6 +68,9 @@ Summary BackwardConfig::launches(const Job& job, Plan& plan) const {
 
   passes::BackwardSetup setup(
       job, plan, {.run = kVectorRun, .adds_grad_q = !whole_heads, .splits = work.splits});
+  // A third warpgroup releases a semaphore one step late, and runs up to two steps behind the
+  // others.
+  setup.schedule_key_tiles(job, work, dq_warps > 0 ? 5 : setup.kStepsBehind);
   const bool may_fuse = can_fuse_pre_post() && packed == problem.is_packed();
   const int blocks = plan_persistent_backward(job, plan, setup, work, may_fuse);
   plan.launch(job.kernel(), blocks, [config = *this, setup, carried](const Bindings& bind) {

@@ -65,17 +65,14 @@ CUTE_DEVICE void compute_grad_q(const BackwardParams& params,
          step = tile.walk.after(step), ++count) {
       Accumulator<kConfig.dim> tQrdQ;  // ((2, 2), 1, dim)
       const TileCoord coord = tile.coord(step);
-      if constexpr (!kConfig.ordered) grad_q.acquire(params, tile, coord, warp * kWarpRows);
+      grad_q.acquire(params, tile, coord, warp * kWarpRows);
       ds_ring.wait(count);
       shared.start_grad_q(tQrdQ, count, item);
-      if constexpr (kConfig.ordered) {
-        grad_q.release();  // The last step's additions have had time to land.
-        grad_q.acquire(params, tile, coord, warp * kWarpRows);
-      }
       finish<0>(tQrdQ);
       ds_ring.release(count);
       grad_q.send(params, tile, coord, warp * kWarpRows, tQrdQ,
                   store_buffer[kBackwardConsumerWarps + warp]);
+      if constexpr (kConfig.ordered) grad_q.release_previous();
     }
     grad_q.release();
     rings.k.release(item);

@@ -24,11 +24,11 @@ CUTE_DEVICE auto left_operand(Tile& keys, unsigned warp) {
   }
 }
 
-// Releases a dQ semaphore once the warp's additions have reached global memory.
-template <bool kOrdered>
+// Releases a dQ semaphore once all but the last kPending of the warp's bulk additions have landed.
+template <int kPending = 0, bool kOrdered>
 CUTE_DEVICE void release_after_additions(const DqSemaphore<kOrdered>& semaphore) {
   if (!semaphore.is_active()) return;
-  await_landing();
+  await_landing<kPending>();
   semaphore.release();
 }
 
@@ -84,18 +84,19 @@ template <bool kGeneral, class Element, auto kConfig>
 CUTE_DEVICE void produce_queries(const BackwardLoadParams& params,
                                  BackwardTiles<Element, kConfig>& tiles,
                                  BackwardRings<Element, kConfig>& rings) {
+  using Tile = KeyTile<kConfig, kGeneral>;
   unsigned count = 0;
   const Schedule& schedule = params.schedule;
   const int run = kConfig.whole_heads ? ceil_div(params.problem.keys, kConfig.keys) : 1;
   for (int item = 0, rank = 0, index = WorkQueue::first(schedule);; ++item) {
-    Work work = WorkQueue::work_at<KeyTile<kConfig, kGeneral>::kRagged>(schedule, index);
+    Work work = WorkQueue::work_at<Tile::kRagged, Tile::kOrdered>(schedule, index);
     work.tile += rank;
     if (fuses_pre_post<kConfig>(params) && !WorkQueue::is_end(work)) {
       FusedPrePost<Element, kConfig>(params, work).await_earlier_head();
     }
     rings.queue.push(item, work);
     if (WorkQueue::is_end(work)) return;
-    const KeyTile<kConfig, kGeneral> tile(params, work);
+    const Tile tile(params, work);
     const unsigned first_count = count;
     CUTE_NO_UNROLL
     for (auto step = tile.walk.first(); tile.walk.has(step);
@@ -112,7 +113,7 @@ CUTE_DEVICE void produce_queries(const BackwardLoadParams& params,
       const Origin origin = origin_in(tile.sequence.queries, coord.head, coord.first_query);
       load_async(sQ, params.q_map, origin, barrier);
       // The sequence is looked up again, because keeping it would spill in packed variants.
-      const Sequence again = params.problem.sequence<KeyTile<kConfig, kGeneral>::kRagged>(
+      const Sequence again = params.problem.sequence<Tile::kRagged>(
           kConfig.packed ? not_hoisted(work.batch) : work.batch);
       const int64_t stats_tile = params.workspace.first_tile(again, step.head) + step.visit.tile;
       SM90_BULK_COPY_G2S::copy(params.workspace.tile_stats(stats_tile), barrier, &stats,

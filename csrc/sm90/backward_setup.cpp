@@ -28,7 +28,6 @@ void fuse_pre_post(const Job& job, passes::BackwardSetup& setup, const WorkEstim
 
 int plan_persistent_backward(const Job& job, Plan& plan, passes::BackwardSetup& setup,
                              const WorkEstimate& work, bool may_fuse) {
-  setup.schedule_key_tiles(job, work);
   if (may_fuse && !setup.skip_lists.any() && setup.workspace.layout.copies == 1)
     fuse_pre_post(job, setup, work);
   const int work_tiles = setup.schedule->layout.size();

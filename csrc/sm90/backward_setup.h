@@ -6,8 +6,8 @@
 
 namespace cute_attn::sm90 {
 
-// Schedules a persistent backward, plans its preprocess, and returns its number of blocks. If
-// `may_fuse`, the kernel takes over most of the pre- and postprocess where that pays.
+// Plans the preprocess of a persistent backward that has its schedule, and returns its number of
+// blocks. If `may_fuse`, the kernel takes over most of the pre- and postprocess where that pays.
 int plan_persistent_backward(const Job& job, Plan& plan, passes::BackwardSetup& setup,
                              const WorkEstimate& work, bool may_fuse);
 

@@ -106,7 +106,9 @@ class ForwardConsumer {
     const Problem& problem = params_.problem;
     visit_ = tile_.first_step();
     softmax_ = Softmax(Rule::softmax_scale(problem));
-    softmax_.add_sink([&](int r) { return tile_.sink(params_, output().row(r)); });
+    if (kConfig.sinks || (kGeneral && problem.sinks)) {
+      softmax_.add_sink([&](int r) { return tile_.sink(params_, output().row(r)); });
+    }
     shared_.q_ring.wait(item_);
     compute_weights<kStartsOutput>(score_rule(), [](const auto&) {});
   }

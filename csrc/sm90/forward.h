@@ -35,6 +35,8 @@ struct ForwardConfig {
   bool stores_contiguously = false;  // It can write adjacent rows of the output as one piece.
   bool packed = false;               // It takes packed sequences even as a plain variant.
   bool decodes = false;              // It has GQA packing and split-KV, and reads caches.
+  bool sinks =
+      decodes;  // It takes sinks even as a plain variant, which costs each work tile a little.
 
   constexpr int consumers() const { return queries / kWarpgroupRows; }
   constexpr int producer_registers(bool general) const {
@@ -61,7 +63,7 @@ struct ForwardConfig {
   bool serves(const Job& job) const;
   double cost(const Job& job) const;
   Summary launches(const Job& job, Plan& plan) const;
-  Features features() const { return {{"decodes", decodes}, {"packed", packed}}; }
+  Features features() const { return {{"decodes", decodes}, {"packed", packed}, {"sinks", sinks}}; }
 };
 
 }  // namespace cute_attn::sm90

@@ -30,11 +30,17 @@ class AddedGradQ {
   // Releases the semaphore once the addition has landed. Calling this a step later hides the wait.
   CUTE_DEVICE void release() {
     release_after_additions(semaphore_);
-    semaphore_ = {};
+    semaphore_ = previous_ = {};
+  }
+
+  // A warp that sends at every step calls this after each, and `release` after the last.
+  CUTE_DEVICE void release_previous() {
+    release_after_additions<1>(previous_);
+    previous_ = semaphore_;
   }
 
  private:
-  DqSemaphore<KeyTile<kConfig, kGeneral>::kOrdered> semaphore_;
+  DqSemaphore<KeyTile<kConfig, kGeneral>::kOrdered> semaphore_, previous_;
 };
 
 // For a block that takes all of a head's keys. The sum passes from one tile of keys to the next

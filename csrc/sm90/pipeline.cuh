@@ -16,10 +16,6 @@ namespace cute_attn::sm90 {
 // CUTLASS's barriers do not stop the compiler from moving memory accesses across them.
 CUTE_DEVICE void compiler_fence() { asm volatile("" ::: "memory"); }
 
-// Shows the compiler that all lanes hold the same value. Loop bounds and wgmma's descriptors then
-// live in uniform registers.
-CUTE_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
-
 // Makes this warp's writes to shared memory visible to wgmma and TMA.
 CUTE_DEVICE void publish_to_async() {
   compiler_fence();
@@ -127,20 +123,21 @@ class WorkQueue {
 
   // These return the block's first index in the schedule, and the one that follows `index`.
   CUTE_DEVICE static int first(const Schedule& schedule) {
-    return draw(schedule, int(blockIdx.x - gridDim.x));
+    return schedule.deals_first_tiles ? blockIdx.x : draw(schedule, int(blockIdx.x - gridDim.x));
   }
   CUTE_DEVICE static int draw(const Schedule& schedule, int index) {
     if (!schedule.tile_counter) return index + gridDim.x;
     // Each block draws one index past the end, and the last of those wraps the counter to 0.
-    return atomicInc(reinterpret_cast<unsigned*>(schedule.tile_counter),
-                     schedule.size() + gridDim.x - 1);
+    const int dealt = schedule.deals_first_tiles ? gridDim.x : 0;
+    return dealt + atomicInc(reinterpret_cast<unsigned*>(schedule.tile_counter),
+                             schedule.size() + gridDim.x - dealt - 1);
   }
 
   CUTE_DEVICE void init(int reader_warps) { ring_.init(1, 32 * reader_warps); }
 
-  template <bool kRagged>
+  template <bool kRagged, bool kStaggers = false>
   CUTE_DEVICE static Work work_at(const Schedule& schedule, int index) {
-    return index < schedule.size() ? schedule.at<kRagged>(index) : kEnd;
+    return index < schedule.size() ? schedule.at<kRagged, kStaggers>(index) : kEnd;
   }
 
   CUTE_DEVICE Work push(unsigned item, Work work) {

@@ -24,6 +24,11 @@ CUTE_DEVICE float fast_exp2(float x) {
   return y;
 }
 
+CUTE_DEVICE float max_or_nan(float x, float y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
 // exp(x - shift) / 2^offset to fp32's precision, for a moderate shift. No rounding error passes
 // through a large exponent: the whole powers of two are counted apart from the fraction.
 // kWhole promises that the divisor is a power of two.
@@ -39,7 +44,7 @@ class PreciseExp {
   }
 
   CUTE_DEVICE float operator()(float x) const {
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(floor_));
+    x = max_or_nan(x, floor_);
     const float biased = fmaf(x, kLog2e, rounder_);  // Its last bits are the result's exponent.
     const float rest = fmaf(x, kLog2eTail, fmaf(x, kLog2e, rounder_ - biased)) - fraction_;
     return fast_exp2(rest) * __int_as_float(__float_as_int(biased) << 23);
@@ -74,6 +79,10 @@ CUTE_DEVICE unsigned warp_index() { return threadIdx.x / 32; }
 CUTE_DEVICE void prefetch_to_l1(const void* global) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
 }
+
+// Shows the compiler that all lanes hold the same value. Loop bounds and wgmma's descriptors then
+// live in uniform registers.
+CUTE_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
 CUTE_DEVICE bool any_lane(bool condition) { return __any_sync(kWholeWarp, condition); }
 

@@ -1,8 +1,9 @@
 // How fp32 values are brought into the range of fp16, in which they travel as two parts.
 //
 // Each of the user's tensors is divided by one power of two, its unit, which is found from a
-// sample. The parts then hold the values near the sample's peak to 23 bits. The repack pass checks
-// that this is enough; if not, a bf16x3 kernel starts over, or the call goes on with fp64 products.
+// sample. The parts then hold every value within 2^-23 to 2^6 times the sample's peak to 23 bits.
+// The repack pass checks that this is enough; if not, a bf16x3 kernel starts over, or the call goes
+// on with fp64 products.
 #pragma once
 
 #include "attention/problem.h"
@@ -13,9 +14,7 @@ namespace cute_attn::unfused {
 constexpr int kFp32Parts = 2;
 constexpr float kLowPartGain = 2048;  // Keeps the low part as far from underflow as the high one.
 
-// A sample's peak becomes about 2 to this power, where fp16 has 23 bits from 2^-14 to 2^16. Q and K
-// leave more room for outliers, because only the absolute error of a score matters.
-CUTE_ATTN_HOST_DEVICE constexpr int peak_exponent(Role role) { return role <= Role::key ? 5 : 9; }
+constexpr int kPeakExponent = 9;  // A sample's peak becomes about 2 to this power.
 
 struct Magnitudes {
   float units[kUserRoles];

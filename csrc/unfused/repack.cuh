@@ -53,7 +53,7 @@ CUTE_DEVICE void sample_units(const RepackParams& params) {
   for (int i = 0; i < kUserRoles; ++i) {
     const int exponent = peaks[i] == 0 ? 0 : (__float_as_int(peaks[i]) >> 23) - 127;
     exponents += abs(exponent);
-    found.units[i] = ldexpf(1, exponent - peak_exponent(Role(i)));
+    found.units[i] = ldexpf(1, exponent - kPeakExponent);
   }
   found.needs_fp64 = exponents > kMostExponents;
   *params.magnitudes = found;
@@ -64,16 +64,15 @@ CUTE_DEVICE void sample_units(const RepackParams& params) {
 // values side by side, or two far smaller ones in a few rows, suggest a row or column of another
 // magnitude.
 template <class Values>
-CUTE_DEVICE bool fit_parts(const Values& values, Role role) {
-  const float peak = 1 << peak_exponent(role);
+CUTE_DEVICE bool fit_parts(const Values& values) {
   int doubts = 0;
   bool has_tiny = false;
   CUTE_UNROLL
   for (int i = 0; i < kRepackWidth; ++i) {
     const float magnitude = fabsf(values.data()[i]);
     if (!(magnitude < 65000.f)) doubts += 2;
-    doubts += magnitude < 0x1p-23f * peak;
-    has_tiny |= magnitude < 0x1p-39f * peak;
+    doubts += magnitude < 0x1p-14f;
+    has_tiny |= magnitude < 0x1p-30f;
   }
   return __syncthreads_count(has_tiny) < 2 && doubts < 2;
 }
@@ -109,7 +108,7 @@ CUTE_DEVICE void repack(const RepackParams& params) {
       nonzero.data()[i] = loaded[i] == 0 ? 1 : values.data()[i];
       peak = fmaxf(peak, fabsf(loaded[i]));
     }
-    if (!fit_parts(nonzero, Role(role))) known.needs_fp64 = true;
+    if (!fit_parts(nonzero)) known.needs_fp64 = true;
     if (needed) write_parts<fp16, kFp32Parts>(values, repacked, at);
     if (role < int(Role::grad_out) || !params.workspace.stats) return;
 

@@ -43,7 +43,7 @@ void check_pre_post(const Problem& problem, const Schedule& schedule, int in_fli
 
   advance({0, pre_post.warp_tiles_of_a_pass()}, preprocessed);
   for (int i = 0; i < schedule.size(); ++i) {
-    const PrePost::Owner owner = pre_post.owner_of<kPacked>(problem, schedule.at<kPacked>(i));
+    const PrePost::Owner owner = pre_post.owner_of<kPacked>(problem, schedule.at<kPacked, true>(i));
     const int kv_head = owner.kv_head;
     if (pre_post.distance > 0) {
       EXPECT(kv_head < pre_post.distance ||
@@ -123,7 +123,7 @@ void check_splits(const Problem& problem, int of_group, int of_queries, int bund
   std::map<std::array<int, 3>, std::vector<int>> key_tiles;
   std::set<float*> sums;
   for (int i = 0; i < params.schedule.size(); ++i) {
-    const KeyTile<TinyConfig{}, false> tile(params, params.schedule.at(i));
+    const KeyTile<TinyConfig{}, false> tile(params, params.schedule.at<false, true>(i));
     EXPECT(sums.insert(tile.grad_k_rows(params)).second);
     for (auto step = tile.walk.first(); tile.walk.has(step); step = tile.walk.after(step)) {
       EXPECT(problem.kv_head(step.head) == tile.kv_head);

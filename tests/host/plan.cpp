@@ -14,8 +14,9 @@ using namespace cute_attn;
 
 using cards::kA100, cards::kH100;
 
-constexpr int kLengths[][2] = {{1, 4},     {4, 9000},  {40, 43},   {64, 65},     {129, 129},
-                               {197, 197}, {256, 256}, {4096, 77}, {1024, 1027}, {20000, 20003}};
+constexpr int kLengths[][2] = {{1, 4},     {4, 9000},    {24, 9000},    {40, 43},
+                               {64, 65},   {129, 129},   {197, 197},    {256, 256},
+                               {4096, 77}, {1024, 1027}, {20000, 20003}};
 constexpr int kOnDevice[1] = {};  // Plans do not read it.
 
 template <class Call>
@@ -167,6 +168,16 @@ void check_choices(const Problem& problem, const Card& card, std::set<const Vari
   }
 }
 
+// Sinks alone need no general variant.
+void check_sinks(Problem problem, const Card& card, std::set<const Variant*>& picked) {
+  static constexpr float kSinks[1] = {};
+  problem.sinks = kSinks;
+  const Variant* variant = Planner{card, all_variants()}.choose(problem, {Pass::forward}).main;
+  EXPECT(variant->general || has(*variant, "sinks"));
+  EXPECT(!variant->general || problem.dim > 128 || problem.queries < 1024 || card.capability != 90);
+  picked.insert(variant);
+}
+
 void check_every_variant_is_picked() {
   std::set<const Variant*> picked;
   for (const Card& card : cards::kAll) {
@@ -175,7 +186,7 @@ void check_every_variant_is_picked() {
         for (const auto& [queries, keys] : kLengths) {
           for (int options = 0; options < 24; ++options) {
             const Dtype dtype = options & 4 ? Dtype::fp32 : Dtype::bf16;
-            const int group = queries == 4 || queries > 256 ? 4 : 1;
+            const int group = keys == 9000 || queries > 256 ? 4 : 1;
             Problem problem{dtype, 16, 16, group, queries, keys, dim, dim_v, 1};
             if (options & 1) problem.window.right = 0;
             if (options & 2 && options < 8) {
@@ -183,11 +194,13 @@ void check_every_variant_is_picked() {
               problem.mask.size_summary(queries, keys);
             }
             problem.deterministic = options == 1 && keys == 1027;
+            if (options == 1 && dim_v == dim && dim % 64 == 0) check_sinks(problem, card, picked);
             if (options & 8) {
               problem.query_lengths = {kOnDevice, problem.batch * problem.queries};
               problem.key_lengths = {kOnDevice, problem.batch * problem.keys};
             }
             if (options & 16) problem.key_lengths.counts = kOnDevice;
+            if (options == 18) problem.softcap = Softcap::make(30, problem.scale);
             check_choices(problem, card, picked);
           }
         }
