@@ -9,15 +9,14 @@ bool ForwardConfig::serves(const Job& job) const { return suits(job); }
 
 double ForwardConfig::cost(const Job& job) const {
   const Problem& problem = job.problem;
-  const auto work = WorkEstimate::decoding(problem, queries, keys, job.resident_blocks());
+  const auto work = cost::forward_work(job, decodes);
   WalkCost walks(job, slice);
   walks.add(work, padded(problem.dim), padded(problem.dim_v));
   return walks.time() + cost::combine(job, work.gqa.splits);
 }
 
 Summary ForwardConfig::launches(const Job& job, Plan& plan) const {
-  return passes::plan_block_per_tile(
-      job, plan, WorkEstimate::decoding(job.problem, queries, keys, job.resident_blocks()));
+  return passes::plan_block_per_tile(job, plan, cost::forward_work(job, decodes));
 }
 
 }  // namespace cute_attn::fp64

@@ -46,6 +46,13 @@ inline double time_of_flop(const Job& job, double flop) {
          (variant.general ? model.general_slowdown : 1);
 }
 
+// Returns the work tiles of a forward. Those of a decoding variant are GQA-packed and split.
+inline WorkEstimate forward_work(const Job& job, bool decodes) {
+  const int queries = job.variant.queries, keys = job.variant.keys;
+  return decodes ? WorkEstimate::decoding(job.problem, queries, keys, job.resident_blocks())
+                 : WorkEstimate::by_queries(job.problem, queries, keys);
+}
+
 // An overhead is what the prologue and the epilogue of a work tile cost, in steps.
 inline double forward_overhead(const Problem& problem, const WorkEstimate& work) {
   if (!work.band.is_uneven()) return model.least_overhead;

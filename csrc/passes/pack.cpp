@@ -42,10 +42,10 @@ Scratch<int> plan_pack(const Job& job, Plan& plan, PlannedSchedule* schedule) {
   plan.derived.query_starts = plan.scratch.allocate<int>(problem.batch + 1);
   plan.derived.key_starts = plan.scratch.allocate<int>(problem.batch + 1);
   const auto tile_ends = plan.scratch.allocate<int>(problem.batch);
-  if (schedule)
+  if (schedule) {
     schedule->packed_tiles = plan.scratch.allocate<PackedTile>(2 * schedule->layout.tiles);
-
-  if (schedule) schedule->is_cleared_by_a_pass = true;
+    schedule->is_cleared_by_a_pass = true;
+  }
   const PlannedSchedule listed = schedule ? *schedule : PlannedSchedule{};
   const bool by_keys = job.variant.pass == Pass::backward;
   const int height = by_keys ? job.variant.keys : job.variant.queries;

@@ -4,15 +4,6 @@
 #include "passes/forward_setup.h"
 
 namespace cute_attn::sm80 {
-namespace {
-
-WorkEstimate work_of(const ForwardConfig& config, const Job& job) {
-  return config.decodes ? WorkEstimate::decoding(job.problem, config.queries, config.keys,
-                                                 job.resident_blocks())
-                        : WorkEstimate::by_queries(job.problem, config.queries, config.keys);
-}
-
-}  // namespace
 
 bool ForwardConfig::serves(const Job& job) const {
   const Problem& problem = job.problem;
@@ -21,7 +12,7 @@ bool ForwardConfig::serves(const Job& job) const {
 }
 
 double ForwardConfig::cost(const Job& job) const {
-  const WorkEstimate work = work_of(*this, job);
+  const WorkEstimate work = cost::forward_work(job, decodes);
   const double overhead =
       decodes ? cost::decode_overhead(job, work) : cost::forward_overhead(job.problem, work);
   const double mean = cost::work_tile(job, work, overhead, cost::kForwardProducts, dim + dim_v) *
@@ -30,7 +21,7 @@ double ForwardConfig::cost(const Job& job) const {
 }
 
 Summary ForwardConfig::launches(const Job& job, Plan& plan) const {
-  return passes::plan_block_per_tile(job, plan, work_of(*this, job));
+  return passes::plan_block_per_tile(job, plan, cost::forward_work(job, decodes));
 }
 
 }  // namespace cute_attn::sm80

@@ -11,15 +11,14 @@ bool Fp32ForwardConfig::serves(const Job& job) const {
 }
 
 double Fp32ForwardConfig::cost(const Job& job) const {
-  const auto work = WorkEstimate::by_queries(job.problem, queries, keys);
+  const auto work = cost::forward_work(job, decodes);
   const double overhead = cost::forward_overhead(job.problem, work) + cost::model.steps_to_split_q;
   return cost::all_work_tiles(
       job, work, cost::work_tile(job, work, overhead, cost::kForwardProducts, 2 * dim));
 }
 
 Summary Fp32ForwardConfig::launches(const Job& job, Plan& plan) const {
-  return passes::plan_block_per_tile(job, plan,
-                                     WorkEstimate::by_queries(job.problem, queries, keys));
+  return passes::plan_block_per_tile(job, plan, cost::forward_work(job, decodes));
 }
 
 }  // namespace cute_attn::sm80

@@ -7,12 +7,6 @@
 namespace cute_attn::sm90 {
 namespace {
 
-WorkEstimate work_of(const ForwardConfig& config, const Job& job) {
-  return config.decodes ? WorkEstimate::decoding(job.problem, config.queries, config.keys,
-                                                 job.resident_blocks())
-                        : WorkEstimate::by_queries(job.problem, config.queries, config.keys);
-}
-
 ForwardParams with_tensor_maps(const ForwardConfig& config, const Bindings& bind,
                                const QueryTileParams& params) {
   auto [q, k, v, out] = Extents(params.problem, config.dim, config.dim_v);
@@ -40,7 +34,7 @@ bool ForwardConfig::serves(const Job& job) const {
 
 double ForwardConfig::cost(const Job& job) const {
   const Problem& problem = job.problem;
-  const WorkEstimate work = work_of(*this, job);
+  const WorkEstimate work = cost::forward_work(job, decodes);
   const bool stores_split_sectors = !decodes && !stores_contiguously && splits_sectors(problem.dim);
   double overhead =
       decodes ? cost::decode_overhead(job, work) : cost::forward_overhead(problem, work);
@@ -56,7 +50,8 @@ double ForwardConfig::cost(const Job& job) const {
 }
 
 Summary ForwardConfig::launches(const Job& job, Plan& plan) const {
-  const passes::ForwardSetup setup(job, plan, work_of(*this, job), /*is_persistent=*/true);
+  const passes::ForwardSetup setup(job, plan, cost::forward_work(job, decodes),
+                                   /*is_persistent=*/true);
   plan.launch(job.kernel(), setup.blocks(), [config = *this, setup](const Bindings& bind) {
     return with_tensor_maps(config, bind, setup.params(bind));
   });
