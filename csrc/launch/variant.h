@@ -43,9 +43,10 @@ struct Job {
   int resident_blocks() const { return card.sms * blocks_per_sm(); }
 
   Kernel kernel() const {
-    return {
-        variant.name,    variant.name,         name_of(problem.dtypes.query),
-        variant.threads, variant.shared_bytes, /*follows_closely=*/variant.family == Family::sm90};
+    // An early launch costs the unfused products of wide heads up to a fifth of their speed.
+    const bool follows_closely = variant.family == Family::sm90 && problem.dim <= 256;
+    return {variant.name,    variant.name,         name_of(problem.dtypes.query),
+            variant.threads, variant.shared_bytes, follows_closely};
   }
 };
 
