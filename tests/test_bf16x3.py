@@ -71,9 +71,6 @@ def test_real_magnitudes(way, change):
     exact = named_results([x.cpu().double() for x in (query[:, :, 1:], key, value)], seed.cpu())
     for name, x in rest.items():
         assert (x.cpu() - exact[name]).abs().max() < 1e-5 * exact[name].abs().max()
-    is_known = all(x.name == "dK" and x.measured < 1.25 * x.allowed for x in misses)
-    if misses and is_known and change is unlike_rows and not way:
-        pytest.xfail(f"docs/api.md lists this miss of the accuracy rule: {misses[0]}")
     assert not misses
 
 

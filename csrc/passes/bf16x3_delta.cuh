@@ -15,9 +15,9 @@ CUTE_DEVICE float bf16x3_delta(const WorkspaceParams& params, const QueryWarpTil
   const Rows out(params.out, warp_tile, lane_index() / kQuad);
   const Rows grad_out(params.grad_out, warp_tile, lane_index() / kQuad);
   // This is the 16 x 16 product O dO^T, of which only the diagonal matters.
-  Fragment<float, 1, 2> large, small;
+  Fragment<float, 1, 2> large, small, terms;
   CUTE_UNROLL
-  for (int i = 0; i < 8; ++i) large.data()[i] = small.data()[i] = 0;
+  for (int i = 0; i < 8; ++i) large.data()[i] = small.data()[i] = terms.data()[i] = 0;
 #pragma unroll 2
   for (int first = 0; first < params.problem.dim_v; first += 16) {
     auto load = [&](const Rows& rows) {
@@ -41,13 +41,16 @@ CUTE_DEVICE float bf16x3_delta(const WorkspaceParams& params, const QueryWarpTil
                                             b[2 + atom], d[0], d[1], d[2], d[3]);
       }
     });
+    if ((first + 16) % kBf16TermDepth != 0) continue;
+    CUTE_UNROLL
+    for (int i = 0; i < 8; ++i) terms.data()[i] += large.data()[i], large.data()[i] = 0;
   }
 
   float delta = 0;
   CUTE_UNROLL
   for (int i : {0, 1, 6, 7}) {
-    const float value =
-        __shfl_sync(kWholeWarp, large.data()[i] + small.data()[i], row % 8 * kQuad + row % 8 / 2);
+    const float value = __shfl_sync(kWholeWarp, terms.data()[i] + large.data()[i] + small.data()[i],
+                                    row % 8 * kQuad + row % 8 / 2);
     if (i == row / 8 * 6 + row % 2) delta = value;
   }
   return delta;

@@ -90,7 +90,7 @@ class Fp32Mma : BlockMma<bf16, kWarps, kRowWarps> {
     CUTE_UNROLL
     for (int first = 0; first < kAcross; first += kAtoms) {
       Tensor large = Base::template zeros<kDown * Base::kRowStep, kAtoms / 2 * Base::kColumnStep>();
-      Tensor small = large;
+      Tensor small = large, terms = large;
       const auto load_a =
           map_parts(a, [](const A& part) { return Base::template a_loader<kSteps>(part); });
       const auto load_b = map_parts(b, [](const B& part) { return Base::b_loader(part); });
@@ -109,9 +109,14 @@ class Fp32Mma : BlockMma<bf16, kWarps, kRowWarps> {
         multiply_parts<kSwapped>(large, small, [&](auto& term, int i, int j) {
           gemm(typename Base::Tiled{}, term, tCrA[i], tCrB[j], term);
         });
+        if ((k + 1) * Base::kDepthStep % kBf16TermDepth != 0 && k + 1 < kSteps) continue;
+        matrix(large).for_each([&](int r, int c) {
+          float &term = matrix(large)(r, c), &earlier = matrix(terms)(r, c);
+          earlier = k * Base::kDepthStep < kBf16TermDepth ? term : earlier + term, term = 0;
+        });
       }
       matrix(large).for_each([&](int r, int c) {
-        matrix(sum)(r, 2 * first + c) += matrix(large)(r, c) + matrix(small)(r, c);
+        matrix(sum)(r, 2 * first + c) += matrix(terms)(r, c) + matrix(small)(r, c);
       });
     }
   }

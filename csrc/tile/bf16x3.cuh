@@ -10,6 +10,10 @@ namespace cute_attn {
 
 constexpr int kBf16Parts = 3;
 
+// Tensor cores truncate their sums, so the product of the largest parts starts from zero after so
+// much depth, and its terms are added by ordinary additions.
+constexpr int kBf16TermDepth = 32;
+
 // The largest part comes first.
 template <class Part>
 struct Bf16x3 {
