@@ -74,6 +74,20 @@ def test_real_magnitudes(way, change):
     assert not misses
 
 
+@pytest.mark.parametrize("head", [0, 5, 15])
+def test_the_stand_by_takes_over_from_any_head(head):
+    inputs = floats(2, 8, 2048, 128, kv_heads=2)
+    inputs[0][head // 8, head % 8, 7, 3] = 1e4
+    inputs[1][..., 3] *= 1e-4
+    with library.restricted("unfused|_fp32_", scratch_kib=64 << 10):
+        if torch.cuda.get_device_capability() == (9, 0):
+            plan = cute_attn.explain(
+                *(x.detach().requires_grad_() for x in inputs), enable_gqa=True
+            )
+            assert "unfused" in plan.forward.kernel and plan.forward.splits > 2
+        assert_accurate(inputs, enable_gqa=True)
+
+
 @pytest.mark.parametrize("dim", [24, 64, 128])
 def test_a_key_with_all_the_weight_gives_its_value_and_no_gradient(fused, dim):
     inputs = peaked(floats(2, 8, 100, dim), 300)

@@ -54,10 +54,13 @@ struct Problem {
   bool deterministic = false;
   bool has_grad_lse = false;
   Lengths query_lengths = {}, key_lengths = {};
-  // A launch that stands by for another has this flag, which the other raises if it gives up.
-  const int* is_needed = nullptr;
+  // A launch that stands by for another computes only the heads on which that one has given up:
+  // so many of the last ones, counted through the batch, and whole GQA groups.
+  const int* heads_left = nullptr;
 
-  CUTE_ATTN_HOST_DEVICE constexpr bool is_skipped() const { return is_needed && !*is_needed; }
+  CUTE_ATTN_HOST_DEVICE constexpr bool is_done(int batch_index, int head) const {
+    return heads_left && flat_head(batch - batch_index, -head) > *heads_left;
+  }
 
   CUTE_ATTN_HOST_DEVICE constexpr int kv_head(int head) const { return group.quotient(head); }
   CUTE_ATTN_HOST_DEVICE constexpr int kv_heads() const { return kv_head(heads); }

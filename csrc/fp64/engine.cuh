@@ -106,7 +106,7 @@ template <bool kBackward>
 CUTE_DEVICE void run_engine(const Fp64Params& params) {
   const Range rows = params.phase == Phase::by_key ? params.chunk.keys : params.chunk.queries;
   Engine engine{{}, params, rows.size() <= GqaPacking::kWarpRows};
-  if (needs_fp64(params)) run_phase<fp16, Engine::kTiling, kBackward>(params, engine, engine);
+  if (has_given_up(params)) run_phase<fp16, Engine::kTiling, kBackward>(params, engine, engine);
 }
 
 }  // namespace cute_attn::fp64

@@ -16,7 +16,7 @@ struct Launch {
   Kernel kernel;
   int64_t blocks;
   std::function<void(const Launch&, const Bindings&)> submit;
-  Scratch<int> is_needed = {};  // See Problem.
+  Scratch<int> heads_left = {};  // See Problem.
 };
 
 struct Clear {
@@ -60,7 +60,7 @@ struct Plan {
     Bindings bind(tensors, memory, derived, executor);
     for (const Clear& clear : clears) executor.clear(clear.address(bind), clear.bytes);
     for (const Launch& launch : launches) {
-      bind.call.problem.is_needed = bind(launch.is_needed);
+      bind.call.problem.heads_left = bind(launch.heads_left);
       launch.submit(launch, bind);
     }
   }

@@ -41,7 +41,6 @@ CUTE_DEVICE void for_each_dense_slice(const Workspace& workspace, const QueryWar
 
 template <class Element, int kColumns = kPrePostColumns, bool kInParts = false>
 CUTE_DEVICE void preprocess(const PrePostParams& params) {
-  if (kInParts && params.problem.is_skipped()) return;
   const PrePost& pre_post = params.pre_post;
   const int thread = blockIdx.x * blockDim.x + threadIdx.x;
   for (int i = thread; i < params.counter_count; i += gridDim.x * blockDim.x) {
@@ -53,6 +52,7 @@ CUTE_DEVICE void preprocess(const PrePostParams& params) {
   if (index < 0) return;
   const QueryWarpTile warp_tile = pre_post.warp_tile<true>(params.problem, params.workspace, index);
   if (warp_tile.first < 0) return;
+  if (kInParts && params.problem.is_done(warp_tile.sequence.batch, warp_tile.head)) return;
   clear_copies(params.workspace, pre_post, index);
   if (params.workspace.dense_tokens)
     for_each_dense_slice<true>(params.workspace, warp_tile, [](auto&, int) {});
@@ -70,9 +70,11 @@ CUTE_DEVICE void preprocess(const PrePostParams& params) {
 template <class Element, int kColumns = kPrePostColumns>
 CUTE_DEVICE void postprocess(const PrePostParams& params) {
   const int rank = warp_tiles_from_the_end(params);
-  if (rank >= params.query_warps || (!kIsCoarse<Element> && params.problem.is_skipped())) return;
+  if (rank >= params.query_warps) return;
   auto round = [&](const Workspace& workspace, const QueryWarpTile& warp_tile, const Rounding& to) {
     if (warp_tile.first < 0 || warp_tile.live_rows() <= 0) return;
+    const int head = warp_tile.head * (rank < 0 ? int{params.problem.group} : 1);
+    if (!kIsCoarse<Element> && params.problem.is_done(warp_tile.sequence.batch, head)) return;
     if (workspace.dense_tokens) {
       return for_each_dense_slice<false>(workspace, warp_tile, [&](auto& sums, int first) {
         store_warp_tile<Element>(sums, to.scale, to.gradient, warp_tile, {first, to.dim});

@@ -26,10 +26,9 @@ CUTE_DEVICE void fp32_backward(const KeyTileParams& params, char* shared_memory)
   static_assert(sizeof(Shared) == kConfig.spec().shared_bytes, "the spec counts other bytes");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
   const Problem& problem = params.problem;
-  if (problem.is_skipped()) return;
-
   const KeyTile<kConfig, kGeneral> tile(params, params.schedule.at<kGeneral, kGeneral>(blockIdx.x));
   const Sequence& sequence = tile.sequence;
+  if (problem.is_done(sequence.batch, tile.kv_head * problem.group)) return;
   const auto& walk = tile.walk;
   auto step = walk.first();
 

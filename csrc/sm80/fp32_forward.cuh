@@ -27,9 +27,8 @@ CUTE_DEVICE void fp32_forward(const QueryTileParams& params, char* shared_memory
   using Mma = Fp32Mma<kConfig.warps, kConfig.warps>;
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
   const Problem& problem = params.problem;
-  if (problem.is_skipped()) return;
-
   const QueryTile<kConfig, kGeneral> tile(params, params.schedule.at<kGeneral>(blockIdx.x));
+  if (problem.is_done(tile.sequence.batch, tile.head)) return;
   const TileWalk& walk = tile.walk;
   auto query_rows = [&](const Operand& operand, int dim) {
     return head_rows<float>(operand, tile.sequence.queries, tile.head, dim).from(tile.first_query);

@@ -115,7 +115,7 @@ template <class Types, auto kConfig, bool kGeneral>
 CUTE_DEVICE void run_unfused(const unfused::Params& params, char* shared_memory) {
   using Element = unfused::Part<Uniform<Types>>;
   using Engine = UnfusedEngine<Element, kConfig>;
-  if (Engine::kParts > 1 && unfused::needs_fp64(params)) return;
+  if (Engine::kParts > 1 && unfused::has_given_up(params)) return;
   const Engine engine{{}, params, shared_memory};
   unfused::run_phase<Element, Engine::kTiling, kConfig.pass == Pass::backward>(params, engine,
                                                                                engine);

@@ -211,7 +211,7 @@ CUTE_DEVICE void run_unfused(const UnfusedParams& params, char* shared_memory) {
   auto run = [&](auto... engines) {
     unfused::run_phase<Element, kTiling, kConfig.pass == Pass::backward>(params, engines...);
   };
-  if (kTiling.parts > 1 && unfused::needs_fp64(params)) return;
+  if (kTiling.parts > 1 && unfused::has_given_up(params)) return;
   specialize<2, 40>(
       [&] { params.phase == unfused::Phase::scores ? for_scores.init() : for_products.init(); },
       [&](unsigned warp) {

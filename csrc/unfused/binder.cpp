@@ -57,13 +57,15 @@ int Binder::repack_blocks(const Problem& problem, const Chunk& chunk, Role role)
 RepackParams Binder::sample_params(const Bindings& bind) const {
   RepackParams params{.problem = bind.call.problem,
                       .magnitudes = bind(scratch.magnitudes),
-                      .workspace = bind(workspace)};
+                      .workspace = bind(workspace),
+                      .heads_left = bind.call.problem.batch * bind.call.problem.heads};
   for (int i = 0; i < kUserRoles; ++i) params.tensors[i].whole = whole_input(bind.call, Role(i));
   return params;
 }
 
 RepackParams Binder::repack_params(const Bindings& bind, const Chunk& chunk) const {
   RepackParams params = sample_params(bind);
+  params.heads_left -= chunk.kv_heads(params.problem).begin * params.problem.group;
   for (int i = 0; i < kUserRoles; ++i) {
     RepackParams::Item& item = params.tensors[i];
     item.repacked = repacked(bind, chunk, Role(i));

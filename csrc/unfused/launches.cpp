@@ -149,7 +149,7 @@ void plan_stand_by(const Job& job, Plan& plan, Scratch<Magnitudes> magnitudes) {
   const size_t first = plan.launches.size();
   job.stand_by->launches({*job.stand_by, job.problem, job.card, job.scratch_limit}, plan);
   for (Launch& launch : std::span(plan.launches).subspan(first)) {
-    launch.is_needed = {magnitudes.offset + int64_t{offsetof(Magnitudes, needs_fp64)}};
+    launch.heads_left = {magnitudes.offset + int64_t{offsetof(Magnitudes, heads_left)}};
   }
 }
 

@@ -2,8 +2,8 @@
 //
 // Each of the user's tensors is divided by one power of two, its unit, which is found from a
 // sample. The parts then hold every value within 2^-23 to 2^6 times the sample's peak to 23 bits.
-// The repack pass checks that this is enough; if not, a bf16x3 kernel starts over, or the call goes
-// on with fp64 products.
+// The repack pass checks that this is enough; if not, a bf16x3 kernel takes the heads from that
+// chunk on, or the call goes on with fp64 products.
 #pragma once
 
 #include "attention/problem.h"
@@ -20,7 +20,7 @@ struct Magnitudes {
   float units[kUserRoles];
   float peaks[kUserRoles];  // The peaks cover the chunks that have been repacked so far.
   float delta_peak;
-  int needs_fp64;
+  int heads_left;  // It is 0 until the parts fail; see Problem.
 };
 
 // Where its sums are this short, or are those of a matrix and a vector, PyTorch's own fp32

@@ -45,7 +45,7 @@ CUTE_DEVICE void sum_mask_gradient(const MaskSumParams& params) {
   }
   if (lane > 0 || terms == 0) return;
 
-  const float unit = needs_fp64(params) ? 1 : unit_of(Role::grad_scores, params);
+  const float unit = has_given_up(params) ? 1 : unit_of(Role::grad_scores, params);
   const int64_t plane = int64_t{entry} * shape.heads + mask_head;
   float* row = params.gradient + (plane * shape.queries + query % shape.queries) * shape.keys;
   CUTE_UNROLL

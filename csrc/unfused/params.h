@@ -116,6 +116,7 @@ struct RepackParams {
   Item tensors[kUserRoles];
   Magnitudes* magnitudes;
   Workspace workspace;  // Only a backward has one.
+  int heads_left;       // So many are unfinished before this chunk.
 };
 
 // The part of a config that both families have.

@@ -14,9 +14,10 @@ CUTE_DEVICE float power_of_two_below(float x) {
   return __int_as_float(__float_as_int(x) & 0x7f800000);
 }
 
-// Whether this launch's scratch holds plain floats, for fp64 products, rather than parts.
-CUTE_DEVICE bool needs_fp64(const Params& params) {
-  return !params.magnitudes || params.magnitudes->needs_fp64;
+// Whether the call has given up on parts. Unless a kernel stands by, the scratch then holds plain
+// floats, for fp64 products.
+CUTE_DEVICE bool has_given_up(const Params& params) {
+  return !params.magnitudes || params.magnitudes->heads_left;
 }
 
 CUTE_DEVICE float unit_of(Role role, const Params& params) {
@@ -48,7 +49,7 @@ template <class Element, int kParts>
 CUTE_DEVICE auto read_scores(const Params& params, int which, Position at) {
   const Source& source = params.scores[which];
   Tensor values = make_tensor<float>(Int<kVector<Element>>{});
-  if (kParts > 1 && needs_fp64(params)) {
+  if (kParts > 1 && has_given_up(params)) {
     CUTE_UNROLL
     for (int i = 0; i < kVector<Element>; ++i) values.data()[i] = source.in_scratch<float>(at)[i];
     return values;

@@ -55,7 +55,7 @@ CUTE_DEVICE void sample_units(const RepackParams& params) {
     exponents += abs(exponent);
     found.units[i] = ldexpf(1, exponent - kPeakExponent);
   }
-  found.needs_fp64 = exponents > kMostExponents;
+  found.heads_left = exponents > kMostExponents ? params.heads_left : 0;
   *params.magnitudes = found;
 }
 
@@ -81,6 +81,7 @@ CUTE_DEVICE bool fit_parts(const Values& values) {
 template <class Value>
 CUTE_DEVICE void repack(const RepackParams& params) {
   constexpr int kLongestTile = 256;
+  if (is_same_v<Value, float> && __syncthreads_or(params.magnitudes->heads_left)) return;
   int role = 0, block = blockIdx.x;
   while (block >= params.tensors[role].blocks) block -= params.tensors[role++].blocks;
   const auto& [whole, repacked, vectors, rows, blocks] = params.tensors[role];
@@ -108,7 +109,7 @@ CUTE_DEVICE void repack(const RepackParams& params) {
       nonzero.data()[i] = loaded[i] == 0 ? 1 : values.data()[i];
       peak = fmaxf(peak, fabsf(loaded[i]));
     }
-    if (!fit_parts(nonzero)) known.needs_fp64 = true;
+    if (!fit_parts(nonzero)) known.heads_left = params.heads_left;
     if (needed) write_parts<fp16, kFp32Parts>(values, repacked, at);
     if (role < int(Role::grad_out) || !params.workspace.stats) return;
 
@@ -120,7 +121,7 @@ CUTE_DEVICE void repack(const RepackParams& params) {
       const auto [sequence, head] = head_in_batch(params.problem, at.head);
       const Workspace& workspace = params.workspace;
       delta = fabsf(workspace.stat(workspace.first_tile(sequence, head), at.row, 2));
-      if (!(delta < 0x1p100f)) known.needs_fp64 = true;
+      if (!(delta < 0x1p100f)) known.heads_left = params.heads_left;
     }
     raise_peak(known.delta_peak, delta);
   }

@@ -17,7 +17,7 @@ CUTE_DEVICE void rescale_weights(const Params& params, Position at, float factor
   Tensor values = read_scores<Element, kParts>(params, 0, at);
   CUTE_UNROLL
   for (int i = 0; i < kVector<Element>; ++i) values.data()[i] *= factor;
-  if (kParts > 1 && needs_fp64(params)) {
+  if (kParts > 1 && has_given_up(params)) {
     CUTE_UNROLL
     for (int i = 0; i < kVector<Element>; ++i) weights.in_scratch<float>(at)[i] = values.data()[i];
   } else {
@@ -28,7 +28,7 @@ CUTE_DEVICE void rescale_weights(const Params& params, Position at, float factor
 // A lane takes a query, and the warps divide its tiles.
 template <class Element, int kParts>
 CUTE_DEVICE void rescale_tiles(const Params& params) {
-  if (params.has_stand_by && needs_fp64(params)) return;
+  if (params.has_stand_by && has_given_up(params)) return;
   const Problem& problem = params.problem;
   const Chunk& chunk = params.chunk;
   const int blocks_per_head = ceil_div(chunk.queries.size(), 32), tile_keys = params.tile_keys;
