@@ -32,9 +32,7 @@ class BackwardSetup {
 
   // Sets the schedule of a kernel that computes dQ beside dK and dV. Under dQ semaphores, its tile
   // of keys follows the one before by `steps_behind`.
-  static constexpr double kStepsBehind = 1.5;
-  void schedule_key_tiles(const Job& job, const WorkEstimate& work,
-                          double steps_behind = kStepsBehind);
+  void schedule_key_tiles(const Job& job, const WorkEstimate& work, double steps_behind = 1.5);
 
   // If the blocks draw their work tiles, it gives the schedule a counter.
   void preprocess(const Job& job, Plan& plan, bool draws_tiles = false);

@@ -29,7 +29,7 @@ class DqSemaphore {
  public:
   DqSemaphore() = default;
 
-  // Waits for the predecessor. `warp` must name the same rows of the tile in every block.
+  // Finds the predecessor. `warp` must name the same rows of the tile in every block.
   CUTE_DEVICE DqSemaphore(const KeyTileParams& params, const Sequence& sequence,
                           const TileCoord& coord, int tile_queries, int tile_keys, int warp) {
     const Problem& problem = params.problem;
@@ -48,9 +48,19 @@ class DqSemaphore {
                                       workspace.copy_offset(key_tile) + query_tile) +
             warp;
     released_value_ = key_tile + 1;
-    if (walk.has(previous)) {
-      while (any_lane(Flag(*flag_).load(cuda::memory_order_acquire) != previous.tile + 1)) {
-      }
+    awaited_value_ = walk.has(previous) ? previous.tile + 1 : 0;
+  }
+
+  // Returns whether the predecessor has added its term. Once it has, this takes no time.
+  CUTE_DEVICE bool try_acquire() {
+    if (!kOrdered || awaited_value_ == 0) return true;
+    if (any_lane(Flag(*flag_).load(cuda::memory_order_acquire) != awaited_value_)) return false;
+    awaited_value_ = 0;
+    return true;
+  }
+
+  CUTE_DEVICE void acquire() {
+    while (!try_acquire()) {
     }
   }
 
@@ -61,13 +71,18 @@ class DqSemaphore {
   CUTE_DEVICE void release() const {
     if (!is_active()) return;
     __syncwarp();
-    if (lane_index() == 0) Flag(*flag_).store(released_value_, cuda::memory_order_release);
+    if (lane_index() == 0) release_as_thread();
     __syncwarp();
+  }
+
+  // Any thread of the block may do it for the warp, after a barrier.
+  CUTE_DEVICE void release_as_thread() const {
+    Flag(*flag_).store(released_value_, cuda::memory_order_release);
   }
 
  private:
   int* flag_ = nullptr;
-  int released_value_ = 0;
+  int awaited_value_ = 0, released_value_ = 0;
 };
 
 }  // namespace cute_attn

@@ -41,6 +41,8 @@ double cost_of_carrying(const BackwardConfig& config, const Job& job, const Work
 
 bool BackwardConfig::serves(const Job& job) const {
   const Problem& problem = job.problem;
+  // A block that carries dQ cannot skip a hidden tile of keys.
+  if (key_mask && !(problem.mask.is_key_mask() && problem.keys <= keys)) return false;
   if (whole_heads) return problem.is_dense() && suits_whole_heads(problem);
   return job.variant.general ||
          (problem.deterministic == ordered && (packed || !problem.is_packed()));
@@ -68,9 +70,9 @@ Summary BackwardConfig::launches(const Job& job, Plan& plan) const {
 
   passes::BackwardSetup setup(
       job, plan, {.run = kVectorRun, .adds_grad_q = !whole_heads, .splits = work.splits});
-  // A third warpgroup releases a semaphore one step late, and runs up to two steps behind the
-  // others.
-  setup.schedule_key_tiles(job, work, dq_warps > 0 ? 5 : setup.kStepsBehind);
+  // A semaphore is released a step late, by a producer warp that needs about as long again. And the
+  // warps that add to dQ run up to two steps behind the others.
+  setup.schedule_key_tiles(job, work, /*steps_behind=*/5);
   const bool may_fuse = can_fuse_pre_post() && packed == problem.is_packed();
   const int blocks = plan_persistent_backward(job, plan, setup, work, may_fuse);
   plan.launch(job.kernel(), blocks, [config = *this, setup, carried](const Bindings& bind) {

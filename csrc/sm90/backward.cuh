@@ -28,10 +28,12 @@ struct BackwardShared {
   StoreBuffer store_buffer[kBackwardConsumerWarps + kConfig.dq_warps];
   BackwardRings<Element, kConfig> rings;
   Ring<2> grad_scores_ring;
+  DqReleases releases;
 
   CUTE_DEVICE void init() {
     rings.init(kConfig.dq_warps);
     grad_scores_ring.init(kBackwardConsumerWarps, 4);
+    releases.init();
   }
 
   // Starts dQ = dS K, with the dS of step `count` and the K of work tile `item`.
@@ -48,11 +50,16 @@ template <BackwardConfig kConfig, bool kGeneral>
 using GradQ =
     conditional_t<kConfig.whole_heads, CarriedGradQ<kConfig>, AddedGradQ<kConfig, kGeneral>>;
 
+template <BackwardConfig kConfig, bool kGeneral>
+CUTE_DEVICE bool is_ordered(const BackwardParams& params) {
+  return KeyTile<kConfig, kGeneral>::kOrdered && params.workspace.semaphores;
+}
+
 // The loop of the third warpgroup, which computes dQ alone.
 template <bool kGeneral, class Element, BackwardConfig kConfig>
 CUTE_DEVICE void compute_grad_q(const BackwardParams& params,
                                 BackwardShared<Element, kConfig>& shared, unsigned warp) {
-  auto& [tiles, grad_scores, store_buffer, rings, ds_ring] = shared;
+  auto& [tiles, grad_scores, store_buffer, rings, ds_ring, releases] = shared;
   GradQ<kConfig, kGeneral> grad_q;
   unsigned count = 0;
   for (unsigned item = 0;; ++item) {
@@ -65,22 +72,23 @@ CUTE_DEVICE void compute_grad_q(const BackwardParams& params,
          step = tile.walk.after(step), ++count) {
       Accumulator<kConfig.dim> tQrdQ;  // ((2, 2), 1, dim)
       const TileCoord coord = tile.coord(step);
-      grad_q.acquire(params, tile, coord, warp * kWarpRows);
+      grad_q.prepare(params, tile, coord, warp * kWarpRows);
       ds_ring.wait(count);
       shared.start_grad_q(tQrdQ, count, item);
+      grad_q.release(releases, count - 1, warp);
       finish<0>(tQrdQ);
       ds_ring.release(count);
       grad_q.send(params, tile, coord, warp * kWarpRows, tQrdQ,
                   store_buffer[kBackwardConsumerWarps + warp]);
-      if constexpr (kConfig.ordered) grad_q.release_previous();
     }
-    grad_q.release();
+    grad_q.release(releases, count - 1, warp);
     rings.k.release(item);
     if (fuses_pre_post<kConfig>(params)) {
       await_landing();
       rings.finished.acquire(item).arrive_as_warp();
     }
   }
+  if (is_ordered<kConfig, kGeneral>(params)) releases.post(count, warp, {});
   await_stores();
 }
 
@@ -90,7 +98,7 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
   constexpr int kQueries = kConfig.queries;
   const Problem& problem = params.problem;
   const unsigned warpgroup = warp / 4;
-  auto& [tiles, grad_scores, store_buffer, rings, ds_ring] = shared;
+  auto& [tiles, grad_scores, store_buffer, rings, ds_ring, releases] = shared;
   GradQ<kConfig, kGeneral> grad_q;
 
   unsigned count = 0;  // It counts steps, over all work tiles.
@@ -147,17 +155,17 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
         shared.start_grad_q(tQrdQ, count, item);
         finish<1>(tKrdK);
         rings.q.release_as_lanes(count);
-        grad_q.acquire(params, tile, coord, warp % 4 * kWarpRows);
+        grad_q.prepare(params, tile, coord, warp % 4 * kWarpRows);
         finish<0>(tQrdQ);
         ds_ring.release(count);
         grad_q.send(params, tile, coord, warp % 4 * kWarpRows, tQrdQ, store_buffer[warp]);
       } else {
         finish<0>(tVrdV, tKrdK);
         rings.q.release_as_lanes(count);
-        grad_q.release();
+        grad_q.release(releases, count - 1, warp);
       }
     }
-    grad_q.release();
+    grad_q.release(releases, count - 1, warp);
     rings.v.release(item);
     rings.k.release(item);
 
@@ -176,6 +184,8 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
     }
     end_tile<2>(params, rings, work, item, warp);
   }
+  if (kConfig.dq_warps == 0 && is_ordered<kConfig, kGeneral>(params) && count % 2 == warpgroup)
+    releases.post(count, warp, {});
   await_stores();
 }
 
@@ -188,6 +198,7 @@ CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
   auto init = [&] { shared.init(); };
   auto produce = [&](unsigned warp) {
     produce_backward<kGeneral>(params, shared.tiles, shared.rings, warp);
+    if (warp == 3 && is_ordered<kConfig, kGeneral>(params)) shared.releases.run();
   };
   auto by_keys = [&](unsigned warp) { consume<kGeneral>(params, shared, warp); };
   constexpr int kProducerRegisters = kConfig.dq_warps > 0 ? 32 : 24;

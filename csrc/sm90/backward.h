@@ -19,6 +19,7 @@ struct BackwardConfig {
   static constexpr bool all_keys = false;
   static constexpr QueryOrder query_order = QueryOrder::ascending;
   static constexpr bool grad_out_with_q = true;  // One barrier serves both.
+  static constexpr int kReleaseBytes = 256;      // These are the slots of DqReleases.
 
   int dim, dim_v = dim;
   int stages = 2;     // Q and dO have so many buffers each.
@@ -44,7 +45,7 @@ struct BackwardConfig {
             .queries = queries,
             .keys = keys,
             .threads = 3 * kWarpgroupThreads + 32 * dq_warps,
-            .shared_bytes = elements * kHalfBytes + floats * int{sizeof(float)} + kBarrierBytes};
+            .shared_bytes = elements * kHalfBytes + floats * int{sizeof(float)} + kBarrierBytes + kReleaseBytes};
   }
 
   bool serves(const Job& job) const;

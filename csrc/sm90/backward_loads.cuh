@@ -24,14 +24,6 @@ CUTE_DEVICE auto left_operand(Tile& keys, unsigned warp) {
   }
 }
 
-// Releases a dQ semaphore once all but the last kPending of the warp's bulk additions have landed.
-template <int kPending = 0, bool kOrdered>
-CUTE_DEVICE void release_after_additions(const DqSemaphore<kOrdered>& semaphore) {
-  if (!semaphore.is_active()) return;
-  await_landing<kPending>();
-  semaphore.release();
-}
-
 template <class Element, auto kConfig>
 struct BackwardTiles {
   SwizzledTile<Element, kConfig.keys, kConfig.dim> k[kConfig.kv_stages];

@@ -3,6 +3,7 @@
 
 #include "sm90/backward.h"
 #include "sm90/backward_loads.cuh"
+#include "sm90/dq_releases.cuh"
 #include "sm90/gemm.cuh"
 
 namespace cute_attn::sm90 {
@@ -11,36 +12,37 @@ namespace cute_attn::sm90 {
 template <auto kConfig, bool kGeneral>
 class AddedGradQ {
  public:
-  // Acquires the dQ semaphore while the term is still being computed.
-  CUTE_DEVICE void acquire(const BackwardParams& params, const KeyTile<kConfig, kGeneral>& tile,
+  // Asks for the dQ semaphore while the term is still being computed.
+  CUTE_DEVICE void prepare(const BackwardParams& params, const KeyTile<kConfig, kGeneral>& tile,
                            const TileCoord& coord, int first_row) {
-    semaphore_ = {params,          tile.sequence, coord,
-                  kConfig.queries, kConfig.keys,  first_row / kWarpRows};
+    next_ = {params, tile.sequence, coord, kConfig.queries, kConfig.keys, first_row / kWarpRows};
+    next_.try_acquire();
   }
 
   template <class Tensor, class StoreBuffer>
   CUTE_DEVICE void send(const BackwardParams& params, const KeyTile<kConfig, kGeneral>& tile,
                         const TileCoord& coord, int first_row, Tensor& term,
                         StoreBuffer& store_buffer) {
+    next_.acquire();
+    sent_ = next_;
     await_stores();
     reduce_add_async(term, store_buffer.atoms,
                      tile.grad_q_rows(params.workspace, coord, first_row));
   }
 
-  // Releases the semaphore once the addition has landed. Calling this a step later hides the wait.
-  CUTE_DEVICE void release() {
-    release_after_additions(semaphore_);
-    semaphore_ = previous_ = {};
-  }
-
-  // A warp that sends at every step calls this after each, and `release` after the last.
-  CUTE_DEVICE void release_previous() {
-    release_after_additions<1>(previous_);
-    previous_ = semaphore_;
+  // Has the semaphore of the last `send`, which was that of this step, released. Calling this a
+  // step later hides the wait for the addition.
+  CUTE_DEVICE void release(DqReleases& releases, unsigned step, unsigned warp) {
+    if constexpr (kOrdered) {
+      if (sent_.is_active()) releases.post(step, warp, sent_);
+      sent_ = {};
+    }
   }
 
  private:
-  DqSemaphore<KeyTile<kConfig, kGeneral>::kOrdered> semaphore_, previous_;
+  static constexpr bool kOrdered = KeyTile<kConfig, kGeneral>::kOrdered;
+
+  DqSemaphore<kOrdered> next_, sent_;
 };
 
 // For a block that takes all of a head's keys. The sum passes from one tile of keys to the next
@@ -49,7 +51,7 @@ class AddedGradQ {
 template <auto kConfig>
 class CarriedGradQ {
  public:
-  CUTE_DEVICE void acquire(const BackwardParams& params, const KeyTile<kConfig, false>& tile,
+  CUTE_DEVICE void prepare(const BackwardParams& params, const KeyTile<kConfig, false>& tile,
                            const TileCoord& coord, int first_row) {
     const Range queries{coord.first_query, coord.first_query + kConfig.queries};
     const Range seen = tile.sequence.band.tiles_seen_by(queries, kConfig.keys);
@@ -88,7 +90,7 @@ class CarriedGradQ {
     __syncwarp();
   }
 
-  CUTE_DEVICE void release() {}
+  CUTE_DEVICE void release(DqReleases&, unsigned, unsigned) {}
 
  private:
   static constexpr int kAtoms = kConfig.dim / Workspace::kAtomColumns;

@@ -64,6 +64,12 @@ class Barrier {
     compiler_fence();
   }
 
+  CUTE_DEVICE bool is_over(unsigned phase) {
+    const bool result = Hardware::test_wait(&state_, phase & 1, true);
+    compiler_fence();
+    return result;
+  }
+
  private:
   uint64_t state_;
 };
@@ -88,6 +94,7 @@ class Ring {
   // Readers wait and release a warp at a time. Where lanes read the buffer themselves, each of them
   // arrives, because racecheck does not follow an order that passes through __syncwarp.
   CUTE_DEVICE void wait(unsigned item) { full_[stage(item)].wait(item / kStages); }
+  CUTE_DEVICE bool is_full(unsigned item) { return full_[stage(item)].is_over(item / kStages); }
   CUTE_DEVICE void release(unsigned item) { empty_[stage(item)].arrive_as_warp(); }
   CUTE_DEVICE void release_as_lanes(unsigned item) { empty_[stage(item)].arrive(); }
 
