@@ -198,7 +198,7 @@ class Fp32Softmax {
     for (int r = 0; r < kRows; ++r) {
       const float old = peak_[r];
       peak_[r] = fmaxf(old, __fmul_rn(lanes_max<kQuad>(row_max(scores, r)), scale_));
-      factors[r] = fast_exp2((old - shift(r)) * kLog2e);
+      factors[r] = factor_from(old, r);
       rescales |= peak_[r] != old;
       // An error of the sum is common to a whole row of the output, and so adds up in delta. The
       // weights' high bits add exactly, and the rest is small.
@@ -213,6 +213,21 @@ class Fp32Softmax {
       sum_[r] = sum_[r] * factors[r] + high + low;
     }
     if (any_lane(rescales)) rescale(factors);
+  }
+
+  // Takes in the softmax and the output that the same lane of another warp has for other keys.
+  template <class Output>
+  CUTE_DEVICE void absorb(const Output& output, const Fp32Softmax& other, const Output& others) {
+    CUTE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const float old = peak_[r];
+      peak_[r] = fmaxf(old, other.peak_[r]);
+      const float own = factor_from(old, r), theirs = factor_from(other.peak_[r], r);
+      sum_[r] = sum_[r] * own + other.sum_[r] * theirs;
+      CUTE_UNROLL
+      for (int c = 0; c < Output::kColumns; ++c)
+        output(r, c) = fmaf(output(r, c), own, others(r, c) * theirs);
+    }
   }
 
   template <class Output>
@@ -232,6 +247,9 @@ class Fp32Softmax {
 
  private:
   CUTE_DEVICE float shift(int r) const { return peak_[r] == -kInfinity ? 0 : peak_[r]; }
+  CUTE_DEVICE float factor_from(float lower_peak, int r) const {
+    return fast_exp2((lower_peak - shift(r)) * kLog2e);
+  }
 
   float scale_;
   float peak_[kRows];

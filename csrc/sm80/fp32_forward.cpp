@@ -11,7 +11,8 @@ bool Fp32ForwardConfig::serves(const Job& job) const {
 }
 
 double Fp32ForwardConfig::cost(const Job& job) const {
-  const auto work = cost::forward_work(job, decodes);
+  WorkEstimate work = cost::forward_work(job, decodes);
+  work.steps = teams * std::ceil(work.steps / teams);
   const double overhead = cost::forward_overhead(job.problem, work) + cost::model.steps_to_split_q;
   return cost::all_work_tiles(
       job, work, cost::work_tile(job, work, overhead, cost::kForwardProducts, 2 * dim));

@@ -15,14 +15,49 @@ struct Fp32ForwardShared {
   using Queries = Fp32Tile<kConfig.queries, kConfig.dim>;
   using Keys = Fp32Tile<kConfig.keys, kConfig.dim>;
 
-  Keys k, v;
+  struct OfTeam {
+    Keys k, v;
+  } teams[kConfig.teams];
 
   CUTE_DEVICE Queries& q() { return *reinterpret_cast<Queries*>(this + !kConfig.q_in_registers); }
 };
 
+// The second of two teams passes its results through its own buffer. Returns whether this is the
+// first, which then has them all.
+template <int kThreads, class Softmax, class Output, class Buffer>
+CUTE_DEVICE bool merge_teams(Softmax& softmax, Output& tOrO, Buffer& buffer) {
+  constexpr int kVectors = sizeof(Output) / sizeof(float4);
+  struct Passed {
+    float4 output[kVectors][kThreads];
+    Softmax softmax[kThreads];
+  };
+  static_assert(sizeof(Passed) <= sizeof(Buffer), "the results do not fit");
+  Passed& passed = reinterpret_cast<Passed&>(buffer);
+  const unsigned thread = threadIdx.x % kThreads;
+  const bool is_first = threadIdx.x < kThreads;
+  if (!is_first) {
+    named_sync(2, kThreads);
+    CUTE_UNROLL
+    for (int i = 0; i < kVectors; ++i)
+      passed.output[i][thread] = reinterpret_cast<float4*>(tOrO.data())[i];
+    passed.softmax[thread] = softmax;
+  }
+  __syncthreads();
+  if (!is_first) return false;
+  Output others;
+  CUTE_UNROLL
+  for (int i = 0; i < kVectors; ++i)
+    reinterpret_cast<float4*>(others.data())[i] = passed.output[i][thread];
+  softmax.absorb(as_matrix<16, 16>(tOrO, 0, 0), passed.softmax[thread],
+                 as_matrix<16, 16>(others, 0, 0));
+  return true;
+}
+
 template <class, Fp32ForwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void fp32_forward(const QueryTileParams& params, char* shared_memory) {
-  constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys, kThreads = kConfig.spec().threads;
+  constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys, kThreads = 32 * kConfig.warps;
+  static_assert(kConfig.teams == 1 || (kConfig.teams == 2 && !kConfig.q_in_registers),
+                "merge_teams takes two, and Q needs a buffer of its own");
   using Shared = Fp32ForwardShared<kConfig>;
   using Mma = Fp32Mma<kConfig.warps, kConfig.warps>;
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
@@ -38,7 +73,15 @@ CUTE_DEVICE void fp32_forward(const QueryTileParams& params, char* shared_memory
         .from(visit.tile * kKeys);
   };
 
-  Visit visit = walk.first();
+  const int team = kConfig.teams == 1 ? 0 : uniform(threadIdx.x / kThreads);
+  auto& [sK, sV] = shared.teams[team];
+  auto sync_team = [&] { named_sync(1 + team, kThreads); };
+  auto skip = [&](Visit visit, int count) {
+    for (int i = 0; i < count; ++i) visit = walk.before(visit.tile);
+    return visit;
+  };
+
+  Visit visit = skip(walk.first(), team);
   TileInFlight<typename Shared::Keys, kThreads> in_flight;
   in_flight.load(key_rows(params.k, problem.dim, visit));
   TileInFlight<typename Shared::Queries, kThreads>::copy(shared.q(),
@@ -50,6 +93,7 @@ CUTE_DEVICE void fp32_forward(const QueryTileParams& params, char* shared_memory
       __syncthreads();
       return parts;
     } else {
+      if constexpr (kConfig.teams > 1) __syncthreads();
       return shared.q().view();
     }
   }();
@@ -58,28 +102,31 @@ CUTE_DEVICE void fp32_forward(const QueryTileParams& params, char* shared_memory
                                                tile.queries({0, kQueries}), kKeys);
   Tensor tOrO = Mma::template zeros<kQueries, kConfig.dim>();  // ((2, 2), queries, dim)
   const Matrix output = Mma::matrix(tOrO);
-  Fp32Softmax<decltype(output)::kRows> softmax(rule.softmax_scale(problem), tile.sink(params));
+  Fp32Softmax<decltype(output)::kRows> softmax(rule.softmax_scale(problem), team == 0 ? tile.sink(params) : -kInfinity);
 
   while (walk.has(visit)) {
     const TileCoord coord = tile.coord(visit);
-    in_flight.store(shared.k);
+    in_flight.store(sK);
     in_flight.load(key_rows(params.v, problem.dim_v, visit));
-    visit = walk.before(visit.tile);
-    __syncthreads();
+    visit = skip(visit, kConfig.teams);
+    sync_team();
 
     Tensor tSrS = Mma::template zeros<kQueries, kKeys>();  // ((2, 2), queries, keys)
     const Matrix scores = Mma::matrix(tSrS);
-    Mma::multiply_add(tSrS, q, shared.k.view());
-    in_flight.store(shared.v);
+    Mma::multiply_add(tSrS, q, sK.view());
+    in_flight.store(sV);
     rule.apply(scores, coord);
     in_flight.load(key_rows(params.k, problem.dim, visit));
     softmax.update(scores, [&](const auto& factors) { output.scale_rows(factors); });
     drop_weights(scores, problem.dropout, coord);
-    __syncthreads();
+    sync_team();
 
-    Mma::multiply_add(tOrO, split_in_three(tSrS), shared.v.transposed());
+    Mma::multiply_add(tOrO, split_in_three(tSrS), sV.transposed());
   }
 
+  if constexpr (kConfig.teams > 1) {
+    if (!merge_teams<kThreads>(softmax, tOrO, shared.teams[1])) return;
+  }
   softmax.normalize(output, problem.dropout.gain);
   if (params.lse)
     store_lse(softmax, params.lse + tile.first_index(problem), output, tile.live_rows());

@@ -9,15 +9,19 @@ namespace cute_attn::sm80 {
 struct Fp32ForwardConfig {
   using Params = QueryTileParams;
   static constexpr bool packed = false, decodes = false;
-  static constexpr int keys = 32, warps = 4;
 
   int dim;
-  int queries;
+  int queries, keys = 32;
+  int warps = 4;
+  // So many teams of `warps` take the tiles of keys in turn. A step takes several
+  // microseconds, so two teams shorten a call whose blocks leave room on the SMs.
+  int teams = 1;
   bool q_in_registers = false;  // Q then passes through the buffers of K and V.
   int blocks_per_sm;
 
   constexpr KernelSpec spec() const {
-    const int elements = (q_in_registers ? max(queries, 2 * keys) : queries + 2 * keys) * dim;
+    const int elements =
+        (q_in_registers ? max(queries, 2 * keys) : queries + 2 * teams * keys) * dim;
     return {.pass = Pass::forward,
             .family = Family::sm80,
             .arithmetic = Arithmetic::bf16x3,
@@ -25,7 +29,7 @@ struct Fp32ForwardConfig {
             .dim_v = dim,
             .queries = queries,
             .keys = keys,
-            .threads = 32 * warps,
+            .threads = 32 * warps * teams,
             .shared_bytes = 3 * elements * kHalfBytes,
             .blocks_per_sm = blocks_per_sm};
   }

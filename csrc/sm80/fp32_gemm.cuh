@@ -59,7 +59,7 @@ class TileInFlight {
   }
 
  private:
-  CUTE_DEVICE static int row() { return threadIdx.x / kAcross; }
+  CUTE_DEVICE static int row() { return threadIdx.x % kThreads / kAcross; }
   CUTE_DEVICE static int column() { return threadIdx.x % kAcross * kWidth; }
 
   template <class Visit>

@@ -23,14 +23,6 @@ CUTE_DEVICE void publish_to_async() {
   __syncwarp();
 }
 
-// The hardware's numbered barriers; __syncthreads has number 0.
-CUTE_DEVICE void named_sync(int number, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
-}
-CUTE_DEVICE void named_arrive(int number, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
-}
-
 class Barrier {
   using Hardware = cutlass::arch::ClusterTransactionBarrier;
 

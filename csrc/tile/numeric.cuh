@@ -84,6 +84,14 @@ CUTE_DEVICE void prefetch_to_l1(const void* global) {
 // live in uniform registers.
 CUTE_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
+// The hardware's numbered barriers; __syncthreads has number 0.
+CUTE_DEVICE void named_sync(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+CUTE_DEVICE void named_arrive(int number, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
 CUTE_DEVICE bool any_lane(bool condition) { return __any_sync(kWholeWarp, condition); }
 
 // These reduce over aligned groups of kLanes lanes. Every lane gets the result.
