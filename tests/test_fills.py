@@ -7,11 +7,11 @@ from support import HALVES, assert_accurate, judged, named_results, operands
 from cute_attn import accuracy
 
 FILLS = ["min", -1e9, -10000.0]
-BATCH, LENGTH = 4, 1100  # With 16 heads, the call is large enough for the plan to skip fills.
+BATCH, HEADS, LENGTH = 4, 6, 2100  # The call is large enough for the plan to skip fills.
 
 
 def inputs_of(device, dtype=torch.bfloat16):
-    return operands(device, BATCH, 16, LENGTH, 64, kv_heads=16, dtype=dtype)
+    return operands(device, BATCH, HEADS, LENGTH, 64, kv_heads=HEADS, dtype=dtype)
 
 
 def filled(visible, fill, dtype):
@@ -58,7 +58,7 @@ def test_a_wholly_filled_row_sees_all_keys(gpu, fill):
     mask = filled(padding(gpu, "left") & causal(gpu), fill, torch.bfloat16)
     found = named_results(inputs, None, attn_mask=mask)["out"]
     # Slopes of 0 change no score, but keep the plan from skipping fills.
-    slopes = torch.zeros(16, device=gpu)
+    slopes = torch.zeros(HEADS, device=gpu)
     expected = named_results(inputs, None, attn_mask=mask, alibi_slopes=slopes)["out"]
     torch.testing.assert_close(found, expected, atol=2**-8, rtol=2**-7)
     if fill == "min":

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import (
     HALVES,
+    additive,
     assert_accurate,
     assert_within_rule,
     has_fast_fp64,
@@ -42,8 +43,14 @@ VARIANTS = [
 ]
 
 
+def takes_key_mask(variant):
+    """Such a plain variant serves no call without one."""
+    return "key_mask" in variant["features"]
+
+
 def inputs_for(variant, heads, queries, keys, dtype=torch.bfloat16, narrower=0):
-    keys = min(keys, variant["keys"]) if variant["all_keys"] else keys
+    if variant["all_keys"] or (variant["whole_heads"] and takes_key_mask(variant)):
+        keys = min(keys, variant["keys"])
     queries = min(queries, 150) if variant["whole_heads"] and keys > variant["keys"] else queries
     # Where no backward in fp64 is an option, plans take such a forward only if they must.
     is_forced = variant["arithmetic"] == "fp64" and (variant["dim"] > 256 or not has_fast_fp64())
@@ -68,6 +75,10 @@ def option_sets(variant, inputs):
         sets[1] |= {"sinks": sinks.requires_grad_(), "dropout_p": 0.25, "with_lse": True}
     elif "sinks" in variant["features"]:
         sets[1]["sinks"] = torch.randn(inputs[0].shape[1]).to(inputs[0])
+    if takes_key_mask(variant):
+        visible = torch.rand(2, 1, 1, inputs[1].shape[2], device="cuda") < 0.9
+        sets[0]["attn_mask"] = visible
+        sets[1]["attn_mask"] = torch.randn_like(visible, dtype=inputs[0].dtype)
     if "ordered" in variant["features"]:
         sets = [options | {"deterministic": True} for options in sets]
     return [options | {"enable_gqa": True} for options in sets]
@@ -119,7 +130,9 @@ def is_known_miss(error, variant):
     [
         x
         for x in VARIANTS
-        if x.values[0]["pass"] == "forward" and x.values[0]["arithmetic"] != "bf16x3"
+        if x.values[0]["pass"] == "forward"
+        and x.values[0]["arithmetic"] != "bf16x3"
+        and not takes_key_mask(x.values[0])
     ],
 )
 def test_a_single_key_gives_its_value(variant, dtype):
@@ -156,6 +169,28 @@ def test_more_tiles_than_the_card_runs_at_once(variant):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    "variant", [x for x in VARIANTS if x.values[0]["general"] or takes_key_mask(x.values[0])]
+)
+def test_key_masks(variant):
+    """Their tiles are open, mixed, hidden or filled, and start at odd addresses."""
+    inputs = inputs_for(variant, 16, variant["queries"] + 9, 5 * variant["keys"] + 3, torch.half)
+    dtype, keys = inputs[0].dtype, inputs[1].shape[2]
+    lengths = torch.linspace(keys / 4, keys, 32, device="cuda").view(2, 16, 1, 1)
+    visible = torch.arange(keys, device="cuda") < lengths
+    masks = [
+        visible[:, :1],
+        visible.flip(-1),
+        additive(visible[:, 3:4].flip(-1), dtype),
+        additive(visible, dtype).clamp(min=-10000),
+        (additive(visible[:1], torch.float32) + torch.randn(keys, device="cuda")).requires_grad_(),
+    ]
+    with only(variant):
+        for mask in masks[-1:] if variant["pass"] == "mask_gradient" else masks:
+            assert_accurate(inputs, attn_mask=mask, enable_gqa=True)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize(
     ("sizes", "mask"),
@@ -187,8 +222,11 @@ def test_short_forward_keeps_the_right_mask(mask):
         assert_accurate(inputs, attn_mask=bias)
 
 
+CARRYING = [x for x in VARIANTS if x.values[0]["features"] == ["whole_heads"]]
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", [x for x in VARIANTS if x.values[0]["whole_heads"]])
+@pytest.mark.parametrize("variant", CARRYING)
 def test_whole_heads_under_a_window(variant):
     """A tile of queries then starts and ends its sum on other tiles of keys than its neighbour."""
     inputs = operands("cuda", 20, 16, 300, variant["dim"], 520)
@@ -198,7 +236,7 @@ def test_whole_heads_under_a_window(variant):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("queries", "kv_heads"), [(1024, 16), (250, 4)])
-@pytest.mark.parametrize("variant", [x for x in VARIANTS if x.values[0]["whole_heads"]])
+@pytest.mark.parametrize("variant", CARRYING)
 def test_the_longest_whole_heads(variant, queries, kv_heads):
     inputs = operands("cuda", 160 // kv_heads, 16, queries, variant["dim"], 300, kv_heads=kv_heads)
     with only(variant):

@@ -228,7 +228,7 @@ def test_short_queries_in_sdpa(gpu, queries, group):
     inputs = operands(gpu, 2, 2 * group, queries, 128, 5000, kv_heads=2)
     options = {"enable_gqa": True, "is_causal": True, "causal_align": "bottom_right"}
     plan = cute_attn.explain(*inputs, **options).forward
-    assert "decode" in plan.kernel and plan.splits > 1
+    assert "decode" in plan.kernel and (plan.splits > 1 or plan.blocks > 200)
     assert_accurate(inputs, **options)
     for shape in [(2, 1, 1, 5000), (2 * group, queries, 5000)]:
         mask = patchy_mask(shape, gpu)

@@ -112,3 +112,31 @@ def test_masks_are_not_expanded_over_batch_dims(gpu):
     for mask in (torch.randn(4, 1, 1, 1024, 1024), torch.randn(8, 1, 1024, 1024)):
         mask = mask.to(gpu)
         assert peak_bytes(lambda mask=mask: cute_attn.sdpa(*inputs, mask)) < mask.nbytes // 2
+
+
+@pytest.mark.parametrize("queries", [1, 5, 200])
+@pytest.mark.parametrize("keys", [1500, 9000])
+def test_a_key_mask_hides_nan(gpu, queries, keys):
+    """In hidden keys, and in the values of tiles that are wholly hidden, at either end."""
+    query, key, value = operands(gpu, 2, 8, queries, 128, keys, kv_heads=2)
+    visible = torch.zeros(keys, dtype=torch.bool, device=gpu)
+    visible[500:-500] = True
+    expected = cute_attn.sdpa(query, key, value, visible, enable_gqa=True)
+    key[:, :, ~visible] = value[:, :, :300] = value[:, :, -300:] = torch.nan
+    assert cute_attn.sdpa(query, key, value, visible, enable_gqa=True).equal(expected)
+
+
+@pytest.mark.parametrize("dim", [32, 64, 128, 512])
+@pytest.mark.parametrize("fill", [-1e4, -1e9, torch.finfo(torch.bfloat16).min])
+def test_a_sequence_of_nothing_but_padding(gpu, dim, fill):
+    """The fill swamps its scores, and the backward must meet the forward's weights again."""
+    inputs = operands(gpu, 3, 4, 100, dim)
+    mask = torch.zeros(3, 1, 1, 100, dtype=torch.bfloat16, device=gpu)
+    mask[1] = fill
+    found = named_results(inputs, torch.ones_like(inputs[0]), attn_mask=mask)
+    # Each query's weights sum to 1.
+    assert (found["dV"].float().sum(2) / 100 - 1).abs().max() < 2**-7
+    if fill < -1e4:
+        torch.testing.assert_close(
+            found["out"][1, :, 0], inputs[2][1].mean(1), atol=2**-9, rtol=0.01
+        )

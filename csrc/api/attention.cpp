@@ -99,8 +99,7 @@ Gradients differentiate(Call call, const Tensor& grad_out, std::optional<Tensor>
   require_tensor("lse", lse, query, ScalarType::Float, {batch, heads, queries, 2});
   if (grad_lse)
     require_tensor("grad_lse", *grad_lse, query, ScalarType::Float, {batch, heads, queries});
-  require(!mask_needs_grad || problem.mask.any_tile() == TileKind::values,
-          "only a float mask has a gradient");
+  require(!mask_needs_grad || problem.mask.is_additive(), "only a float mask has a gradient");
 
   DeviceScope scope(query);
   Output grad_q(query, query.size(3)), grad_k(call.key, query.size(3)), grad_v(call.value, dim_v);

@@ -33,10 +33,10 @@ CUTE_DEVICE void zero_saturated(const Problem& problem, const Tile& p, const Til
 // Turns `products` into the weights that multiplied V, without dropout's gain, and `grads` into the
 // gradient of scale * q . k. If `through_transforms` is false, `grads` becomes the gradient of an
 // additive mask. It is not touched before await_grads(), so its product may still be running.
-template <class Element, bool kGeneral, bool kRowsAreKeys, class Tile, int kQueries, class Await,
-          class MaskTile = NoMaskTile>
+template <class Element, bool kGeneral, bool kRowsAreKeys, bool kKeyMask, class Tile, int kQueries,
+          class Await, class MaskTile = NoMaskTile>
 CUTE_DEVICE void differentiate(const Problem& problem,
-                               const ScoreRule<Element, kGeneral, kRowsAreKeys>& rule,
+                               const ScoreRule<Element, kGeneral, kRowsAreKeys, kKeyMask>& rule,
                                const TileCoord& coord, const QueryStats<kQueries>& stats,
                                const Tile& products, const Tile& grads, Await await_grads,
                                MaskTile add_mask_tile = {}, bool through_transforms = true) {
@@ -47,8 +47,7 @@ CUTE_DEVICE void differentiate(const Problem& problem,
   auto center_all = [&] { ds.for_each([&](int r, int c) { center(r, c, 1); }); };
 
   if constexpr (!kGeneral) {
-    rule.apply(products, coord);
-    recompute_probabilities<Element>(p, stats, rule.softmax_scale(problem));
+    recompute_probabilities<Element>(p, stats, rule.apply(products, coord));
     await_grads();
     center_all();
     ds.for_each([&](int r, int c) { ds(r, c) *= p(r, c); });
@@ -65,10 +64,11 @@ CUTE_DEVICE void differentiate(const Problem& problem,
     } else {
       center_all();
     }
-    rule.apply(products, coord, add_mask_tile, [&](int r, int c, float derivative) {
-      if (through_transforms) ds(r, c) *= derivative;
-    });
-    recompute_probabilities<Element>(p, stats, rule.softmax_scale(problem));
+    const float scale =
+        rule.apply(products, coord, add_mask_tile, [&](int r, int c, float derivative) {
+          if (through_transforms) ds(r, c) *= derivative;
+        });
+    recompute_probabilities<Element>(p, stats, scale);
     ds.for_each([&](int r, int c) { ds(r, c) *= p(r, c); });
     if (problem.dropout.seed) {
       zero_saturated<Element>(problem, p, ds);
@@ -90,9 +90,10 @@ CUTE_DEVICE void weights_and_factors(const Problem& problem,
                                      const TileCoord& coord, const QueryStats<kQueries>& stats,
                                      const Tile& products, const Tile& factors) {
   factors.for_each([&](int r, int c) { factors(r, c) = 1; });
-  rule.apply(products, coord, NoMaskTile{},
-             [&](int r, int c, float derivative) { factors(r, c) *= derivative; });
-  recompute_probabilities<Element>(products, stats, rule.softmax_scale(problem));
+  const float scale =
+      rule.apply(products, coord, NoMaskTile{},
+                 [&](int r, int c, float derivative) { factors(r, c) *= derivative; });
+  recompute_probabilities<Element>(products, stats, scale);
   factors.for_each([&](int r, int c) { factors(r, c) *= products(r, c); });
   if (kGeneral && problem.dropout.seed) {
     zero_saturated<Element>(problem, products, factors);

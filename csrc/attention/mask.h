@@ -9,8 +9,9 @@
 
 namespace cute_attn {
 
-// What a kernel must do about the mask in one tile.
-enum class TileKind { open, bits, values };
+// What a kernel must do about the mask in one tile: nothing, hide scores by the summary's bits, add
+// the mask's values, or apply a key mask.
+enum class TileKind { open, bits, values, keys };
 
 struct Mask {
   enum class Type { none, boolean, element, fp32 };  // `element` is the dtype of Q.
@@ -66,6 +67,13 @@ struct Mask {
     return !(flags & kVisible);
   }
 
+  CUTE_ATTN_HOST_DEVICE constexpr bool is_additive() const { return type > Type::boolean; }
+
+  // A key mask differs from key to key, but is the same for all queries.
+  CUTE_ATTN_HOST_DEVICE constexpr bool is_key_mask() const {
+    return type != Type::none && query_stride == 0 && key_stride != 0;
+  }
+
   // Whether TMA can load tiles of it.
   CUTE_ATTN_HOST_DEVICE constexpr bool is_tileable() const {
     return type == Type::element && alignment == 16;
@@ -74,6 +82,7 @@ struct Mask {
   // Returns the kind to assume for a tile that no skip list has classified.
   CUTE_ATTN_HOST_DEVICE constexpr TileKind any_tile() const {
     return type == Type::none      ? TileKind::open
+           : is_key_mask()         ? TileKind::keys
            : type == Type::boolean ? TileKind::bits
                                    : TileKind::values;
   }

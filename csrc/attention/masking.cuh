@@ -55,23 +55,27 @@ CUTE_DEVICE void mask_bits(const Scores& scores, const Mask& mask, const TileCoo
   });
 }
 
-// Adds the values of a mask whose tile is inside its edges, with contiguous, 4-byte aligned rows.
+// The functions that add a mask multiply the scores by `scale` first. Each rounds only once,
+// because a backward must meet the forward's scores again even where a fill has swamped them.
+
+// Adds the values of a mask whose tile has no column past the edge, with 4-byte aligned rows.
 template <class Element, class Scores>
-CUTE_DEVICE void add_mask_pairs(const Scores& scores, const Element* first, int64_t query_stride) {
+CUTE_DEVICE void add_mask_pairs(const Scores& scores, float scale, const Element* first,
+                                int64_t query_stride, int rows) {
   struct alignas(4) Pair {
     Element values[2];
   };
   CUTE_UNROLL
   for (int r = 0; r < Scores::kRows; ++r) {
-    const Element* row = first + scores.row_offset(r) * query_stride;
+    const Element* row = first + min(scores.row_offset(r), rows - 1) * query_stride;
     CUTE_UNROLL
     for (int c = 0; c < Scores::kColumns; c += Scores::kPairedColumns ? 2 : 1) {
       if constexpr (Scores::kPairedColumns) {
         const Pair pair = *reinterpret_cast<const Pair*>(row + scores.column_offset(c));
-        scores(r, c) += float(pair.values[0]);
-        scores(r, c + 1) += float(pair.values[1]);
+        scores(r, c) = fmaf(scores(r, c), scale, float(pair.values[0]));
+        scores(r, c + 1) = fmaf(scores(r, c + 1), scale, float(pair.values[1]));
       } else {
-        scores(r, c) += float(row[scores.column_offset(c)]);
+        scores(r, c) = fmaf(scores(r, c), scale, float(row[scores.column_offset(c)]));
       }
     }
   }
@@ -79,8 +83,8 @@ CUTE_DEVICE void add_mask_pairs(const Scores& scores, const Element* first, int6
 
 // Adds the values of a mask of any alignment, and reads nothing past its edges.
 template <class Value, class Scores>
-CUTE_DEVICE void add_mask_singly(const Scores& scores, const Value* first, int64_t query_stride,
-                                 int rows, int columns) {
+CUTE_DEVICE void add_mask_singly(const Scores& scores, float scale, const Value* first,
+                                 int64_t query_stride, int rows, int columns) {
   CUTE_UNROLL
   for (int r = 0; r < Scores::kRows; ++r) {
     const Value* row = first + scores.row_offset(r) * query_stride;
@@ -88,22 +92,21 @@ CUTE_DEVICE void add_mask_singly(const Scores& scores, const Value* first, int64
     CUTE_UNROLL
     for (int c = 0; c < Scores::kColumns; ++c) {
       const int offset = scores.column_offset(c);
-      scores(r, c) += float(offset < limit ? row[offset] : Value{});
+      scores(r, c) = fmaf(scores(r, c), scale, float(offset < limit ? row[offset] : Value{}));
     }
   }
 }
 
 template <class Element, class Scores>
-CUTE_DEVICE void add_mask(const Scores& scores, const Mask& mask, const TileCoord& coord,
-                          const Band& band) {
+CUTE_DEVICE void add_mask(const Scores& scores, float scale, const Mask& mask,
+                          const TileCoord& coord, const Band& band) {
   const int query = coord.first_query + scores.row(0), key = coord.first_key + scores.column(0);
   const int rows = band.rows - query, columns = band.columns - key;
   const int64_t first = mask.offset(coord.batch, coord.head, query, key);
   const auto* elements = static_cast<const Element*>(mask.data) + first;
   const auto* floats = static_cast<const float*>(mask.data) + first;
   const bool is_fp32 = mask.type == Mask::Type::fp32;
-  const bool overhangs = scores.row_offset(Scores::kRows - 1) >= rows ||
-                         scores.column_offset(Scores::kColumns - 1) >= columns;
+  const bool overhangs = scores.column_offset(Scores::kColumns - 1) >= columns;
   if (mask.key_stride == 0) {
     CUTE_UNROLL
     for (int r = 0; r < Scores::kRows; ++r) {
@@ -112,14 +115,14 @@ CUTE_DEVICE void add_mask(const Scores& scores, const Mask& mask, const TileCoor
                           : is_fp32                    ? floats[index]
                                                        : float(elements[index]);
       CUTE_UNROLL
-      for (int c = 0; c < Scores::kColumns; ++c) scores(r, c) += value;
+      for (int c = 0; c < Scores::kColumns; ++c) scores(r, c) = fmaf(scores(r, c), scale, value);
     }
   } else if (is_fp32) {
-    add_mask_singly(scores, floats, mask.query_stride, rows, columns);
+    add_mask_singly(scores, scale, floats, mask.query_stride, rows, columns);
   } else if (mask.alignment < 4 || any_lane(overhangs)) {
-    add_mask_singly(scores, elements, mask.query_stride, rows, columns);
+    add_mask_singly(scores, scale, elements, mask.query_stride, rows, columns);
   } else {
-    add_mask_pairs(scores, elements, mask.query_stride);
+    add_mask_pairs(scores, scale, elements, mask.query_stride, rows);
   }
 }
 

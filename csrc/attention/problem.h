@@ -98,7 +98,7 @@ struct Problem {
   // The softmax applies the scale at no cost, unless something has to see scaled scores first, or
   // the scale would reorder them.
   CUTE_ATTN_HOST_DEVICE constexpr bool scales_early() const {
-    return !(scale > 0) || softcap.is_on() || alibi.is_on() || mask.any_tile() == TileKind::values;
+    return !(scale > 0) || softcap.is_on() || alibi.is_on();
   }
 
   // Whether a transform's derivative separates the gradient of an additive mask from that of the
@@ -110,9 +110,11 @@ struct Problem {
     return mask.heads > 1 || alibi.is_on() || dropout.seed;
   }
 
-  // Returns whether only a general variant can compute these scores.
-  constexpr bool has_score_options() const {
-    return scales_early() || mask.type != Mask::Type::none || dropout.seed;
+  // Returns whether only a general variant can compute these scores. A few plain ones take a key
+  // mask.
+  constexpr bool has_score_options(bool apart_from_key_mask) const {
+    return scales_early() || dropout.seed ||
+           (mask.type != Mask::Type::none && !(apart_from_key_mask && mask.is_key_mask()));
   }
 
   // Returns the sizes of a problem whose queries are this one's keys.

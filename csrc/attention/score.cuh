@@ -1,16 +1,17 @@
 // From the products q . k to the scores that enter the softmax.
 #pragma once
 
+#include "attention/key_mask.cuh"
 #include "attention/masking.cuh"
 #include "attention/score_transforms.cuh"
 
 namespace cute_attn {
 
 // A kernel may have an additive mask's tile closer at hand than global memory. It then passes
-// add(scores), which returns whether it did add the tile.
+// add(scores, scale), which returns whether it did add the tile.
 struct NoMaskTile {
   template <class Scores>
-  CUTE_DEVICE bool operator()(const Scores&) const {
+  CUTE_DEVICE bool operator()(const Scores&, float) const {
     return false;
   }
 };
@@ -20,8 +21,8 @@ struct IgnoreDerivative {
 };
 
 // Turns the products of one work tile into scores, a step at a time. Rows are queries, or keys if
-// kRowsAreKeys.
-template <class Element, bool kGeneral, bool kRowsAreKeys>
+// kRowsAreKeys. With kKeyMask, a plain variant applies a key mask.
+template <class Element, bool kGeneral, bool kRowsAreKeys, bool kKeyMask = false>
 class ScoreRule {
  public:
   // `band` is (query, key). `rows` are those whose results matter.
@@ -31,9 +32,9 @@ class ScoreRule {
         tile_width_(tile_width),
         covered_(oriented_band().tiles_covered_by(rows, tile_width)) {}
 
-  // Returns what the softmax still has to multiply the scores by.
-  CUTE_DEVICE static float softmax_scale(const Problem& problem) {
-    return kGeneral && problem.scales_early() ? 1.f : problem.scale;
+  // A whole warp calls this as early in a work tile as it can. The walk starts before key `end`.
+  CUTE_DEVICE void prefetch(int batch, int head, int end) const {
+    if (kKeyMask || (kGeneral && problem_.mask.is_key_mask())) key_mask(batch, head).prefetch(end);
   }
 
   template <class Matrix>
@@ -45,43 +46,60 @@ class ScoreRule {
     }
   }
 
-  // The transforms that come before the additive mask call chain(query, key, derivative).
+  // Returns what the softmax still has to multiply the scores by, which it does at no cost. The
+  // transforms that come before the additive mask call chain(query, key, derivative).
   template <class Scores, class MaskTile = NoMaskTile, class Chain = IgnoreDerivative>
-  CUTE_DEVICE void apply(const Scores& scores, const TileCoord& coord, MaskTile add_mask_tile = {},
-                         Chain chain = {}) const {
-    if constexpr (kGeneral) transform(scores, coord, add_mask_tile, chain);
+  [[nodiscard]] CUTE_DEVICE float apply(const Scores& scores, const TileCoord& coord,
+                                        MaskTile add_mask_tile = {}, Chain chain = {}) const {
+    float scale = problem_.scale;
+    if constexpr (kGeneral || kKeyMask) scale = transform(scores, coord, add_mask_tile, chain);
     const int first_row = kRowsAreKeys ? coord.first_key : coord.first_query;
     const int first_column = kRowsAreKeys ? coord.first_query : coord.first_key;
     if (!covered_.contains(tile_of(first_column, tile_width_))) {
       mask_band(scores, oriented_band(), not_hoisted(first_row), first_column);
     }
+    return scale;
+  }
+
+  CUTE_DEVICE KeyMask<Element> key_mask(int batch, int head) const {
+    return {problem_.mask, batch, head, band_.columns};
   }
 
  private:
   CUTE_DEVICE Band oriented_band() const { return kRowsAreKeys ? band_.transposed() : band_; }
 
   template <class Scores, class MaskTile, class Chain>
-  CUTE_DEVICE void transform(const Scores& tile, const TileCoord& coord, MaskTile add_mask_tile,
-                             Chain chain) const {
+  CUTE_DEVICE float transform(const Scores& tile, const TileCoord& coord, MaskTile add_mask_tile,
+                              Chain chain) const {
     auto scores = by_query(tile);
     const Problem& problem = problem_;
     scores.first_row = not_hoisted(scores.first_row);
     scores.first_column = not_hoisted(scores.first_column);
-    if (problem.scales_early()) {
+    float scale = problem.scale;
+    if (kGeneral && problem.scales_early()) {
       if (problem.softcap.cap > 0) {
         apply_softcap<Element>(problem.softcap, scores, chain);
       } else {
-        scores.scale(problem.scale);
+        scores.scale(scale);
       }
-      if (coord.kind == TileKind::values && !add_mask_tile(tile)) {
-        add_mask<Element>(scores, problem.mask, coord, band_);
+      scale = 1;
+    }
+    if (coord.kind == TileKind::keys) {
+      scale = key_mask(coord.batch, coord.head).apply(scores, scale, coord.first_key);
+    }
+    if constexpr (kGeneral) {
+      if (coord.kind == TileKind::values) {
+        if (!add_mask_tile(tile, scale))
+          add_mask<Element>(scores, scale, problem.mask, coord, band_);
+        scale = 1;
       }
       if (problem.alibi.is_on()) {
         apply_alibi(problem.alibi, scores, coord,
                     problem.window.diagonal(band_.rows, band_.columns));
       }
+      if (coord.kind == TileKind::bits) mask_bits(scores, problem.mask, coord);
     }
-    if (coord.kind == TileKind::bits) mask_bits(scores, problem.mask, coord);
+    return scale;
   }
 
   const Problem& problem_;

@@ -82,7 +82,7 @@ class OnlineSoftmax {
  public:
   using Factors = float[kRows];
 
-  CUTE_DEVICE explicit OnlineSoftmax(float scale) : scale_(scale) {
+  CUTE_DEVICE OnlineSoftmax() {
     CUTE_UNROLL
     for (int r = 0; r < kRows; ++r) reference_[r] = -kInfinity, sum_[r] = 0;
   }
@@ -97,27 +97,28 @@ class OnlineSoftmax {
     }
   }
 
-  // Replaces a tile of scores by unnormalised weights. If earlier weights no longer match them, the
-  // whole warp calls rescale(factors) with what those must be multiplied by.
+  // Replaces a tile of scores, which still lack `scale`, by unnormalised weights. If earlier
+  // weights no longer match them, the whole warp calls rescale(factors) with what those must be
+  // multiplied by.
   template <class Scores, class Rescale>
-  CUTE_DEVICE void update(const Scores& scores, Rescale rescale) {
+  CUTE_DEVICE void update(const Scores& scores, float scale, Rescale rescale) {
     float offset[kRows];
     bool needs_rescale = false;
     CUTE_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const float excess = positive_row_max(scores, r) * scale_ - reference_[r];
+      const float excess = positive_row_max(scores, r) * scale - reference_[r];
       needs_rescale |= !(excess <= kHeadroom) || is_far(reference_[r]);
       offset[r] = reference_[r] * kLog2e;
     }
 
-    float gain = scale_ * kLog2e;
+    float gain = scale * kLog2e;
     if (any_lane(needs_rescale)) {
       Factors factors;
       bool far = false;
       CUTE_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const float old = reference_[r];
-        reference_[r] = fmaxf(old, __fmul_rn(lanes_max<kQuad>(row_max(scores, r)), scale_));
+        reference_[r] = fmaxf(old, __fmul_rn(lanes_max<kQuad>(row_max(scores, r)), scale));
         factors[r] = reference_[r] == old ? 1.f : fast_exp2((old - reference_[r]) * kLog2e);
         sum_[r] *= factors[r];
         offset[r] = unshifted(r) * kLog2e;
@@ -126,7 +127,7 @@ class OnlineSoftmax {
       rescale(factors);
       if (any_lane(far)) {
         scores.for_each(
-            [&](int r, int c) { scores(r, c) = shifted(scores(r, c), scale_, shift(r)); });
+            [&](int r, int c) { scores(r, c) = shifted(scores(r, c), scale, shift(r)); });
         gain = kLog2e;
       }
     }
@@ -140,7 +141,7 @@ class OnlineSoftmax {
         scores(r, c) = fmaf(scores(r, c), gain, -offset[r]);
     }
     scores.for_each([&](int r, int c) {
-      scores(r, c) = fast_exp2(scores(r, c) * gain - offset[r]);
+      scores(r, c) = fast_exp2(scores(r, c));
       sum_[r] += scores(r, c);
     });
   }
@@ -170,7 +171,6 @@ class OnlineSoftmax {
   }
   CUTE_DEVICE float unshifted(int r) const { return is_far(reference_[r]) ? 0.f : reference_[r]; }
 
-  float scale_;
   float reference_[kRows];  // A scaled score, or -inf until the row meets a key.
   float sum_[kRows];        // Until normalize, it covers only this thread's columns.
 };
@@ -193,19 +193,19 @@ class Fp32Softmax {
  public:
   using Factors = float[kRows];
 
-  CUTE_DEVICE Fp32Softmax(float scale, float sink) : scale_(scale) {
+  CUTE_DEVICE explicit Fp32Softmax(float sink) {
     CUTE_UNROLL
     for (int r = 0; r < kRows; ++r) peak_[r] = sink, sum_[r] = sink == -kInfinity ? 0 : 1. / kQuad;
   }
 
   template <class Scores, class Rescale>
-  CUTE_DEVICE void update(const Scores& scores, Rescale rescale) {
+  CUTE_DEVICE void update(const Scores& scores, float scale, Rescale rescale) {
     Factors factors;
     bool rescales = false;
     CUTE_UNROLL
     for (int r = 0; r < kRows; ++r) {
       const float old = peak_[r];
-      peak_[r] = fmaxf(old, __fmul_rn(lanes_max<kQuad>(row_max(scores, r)), scale_));
+      peak_[r] = fmaxf(old, __fmul_rn(lanes_max<kQuad>(row_max(scores, r)), scale));
       factors[r] = factor_from(old, r);
       rescales |= peak_[r] != old;
       // An error of the sum is common to a whole row of the output, and so adds up in delta. The
@@ -214,7 +214,7 @@ class Fp32Softmax {
       float high = 0, low = 0;
       CUTE_UNROLL
       for (int c = 0; c < Scores::kColumns; ++c) {
-        scores(r, c) = fast_exp2(shifted(scores(r, c), scale_, shift(r)) * kLog2e);
+        scores(r, c) = fast_exp2(shifted(scores(r, c), scale, shift(r)) * kLog2e);
         const float rough = __fadd_rn(scores(r, c), kRounder) - kRounder;
         high += rough, low += scores(r, c) - rough;
       }
@@ -259,7 +259,6 @@ class Fp32Softmax {
     return fast_exp2((lower_peak - shift(r)) * kLog2e);
   }
 
-  float scale_;
   float peak_[kRows];
   double sum_[kRows];
 };

@@ -15,12 +15,12 @@ namespace cute_attn::fp64 {
 // This does the work of OnlineSoftmax to fp32's precision.
 class PreciseSoftmax {
  public:
-  CUTE_DEVICE PreciseSoftmax(float scale, TileSum sink)
-      : scale_(scale), references_{sink, sink}, totals_{sink.sum, sink.sum} {}
+  CUTE_DEVICE explicit PreciseSoftmax(TileSum sink)
+      : references_{sink, sink}, totals_{sink.sum, sink.sum} {}
 
   template <class Scores, class Output>
-  CUTE_DEVICE void update(const Scores& scores, Output& output) {
-    const auto weights = weigh_tile<float>(scores, scale_);
+  CUTE_DEVICE void update(const Scores& scores, float scale, Output& output) {
+    const auto weights = weigh_tile<float>(scores, scale);
     float factors[2];
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
@@ -44,7 +44,6 @@ class PreciseSoftmax {
   CUTE_DEVICE SplitLse lse(int r) const { return lse_of(references_[r], totals_[r]); }
 
  private:
-  float scale_;
   TileSum references_[2];
   double totals_[2];
 };
@@ -66,8 +65,7 @@ CUTE_DEVICE void forward(const QueryTileParams& params, char*) {
   for (int first = 0; first < problem.dim_v; first += kConfig.slice) {
     OutputTile<kConfig.slice> output{first};
     const float sink = tile.sink(params);
-    PreciseSoftmax softmax(rule.softmax_scale(problem),
-                           sink == -kInfinity ? TileSum{} : sink_as_tile(sink));
+    PreciseSoftmax softmax(sink == -kInfinity ? TileSum{} : sink_as_tile(sink));
     for (Visit visit = tile.walk.first(); tile.walk.has(visit);
          visit = tile.walk.before(visit.tile)) {
       const TileCoord coord = tile.coord(visit);
@@ -81,8 +79,8 @@ CUTE_DEVICE void forward(const QueryTileParams& params, char*) {
       ScoreTile tSrS;
       const Matrix scores = as_matrix<kQueries, 16>(tSrS, 0, 0);
       multiply_rows(scores, q, k);
-      rule.apply(scores, coord);
-      softmax.update(scores, output);
+      const float scale = rule.apply(scores, coord);
+      softmax.update(scores, scale, output);
       drop_weights(scores, problem.dropout, coord);
       add_rows(output, scores, q.rows, v);
     }

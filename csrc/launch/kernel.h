@@ -39,6 +39,7 @@ struct KernelSpec {
   // It cannot beat a variant of its family that is this many times narrower. The planner then saves
   // the time of an estimate.
   int hopeless_width = 2;
+  bool key_mask = false;  // It takes a key mask even as a plain variant.
 };
 
 // What `explain` reports of a kernel's launches.

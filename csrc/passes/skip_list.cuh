@@ -1,6 +1,7 @@
-// Builds a SkipList from the mask's cells.
+// Builds a SkipList from the mask's cells, or from a key mask itself.
 #pragma once
 
+#include "attention/key_mask.cuh"
 #include "passes/fills.cuh"
 #include "passes/summarize.h"
 #include "tile/numeric.cuh"
@@ -34,7 +35,29 @@ CUTE_DEVICE uint32_t tile_flags(const SkipListParams& params, uint32_t deepest, 
   return flags;
 }
 
+// Returns the flags of a tile's keys, of which each warp takes a part.
+template <class Element>
+CUTE_DEVICE uint32_t key_tile_flags(const SkipListParams& params, int64_t plane, int key_tile,
+                                    int warp, int warps) {
+  constexpr int kInFlight = 16;
+  const Mask& mask = params.mask;
+  const KeyMask<Element> row(mask, unsigned(plane) / mask.heads * mask.repeat,
+                             unsigned(plane) % mask.heads, params.keys);
+  const Range keys = tile_range(key_tile, params.skip_list.tile_keys);
+  uint32_t flags = 0;
+  for (int first = keys.begin + warp * kInFlight; first < keys.end; first += warps * kInFlight) {
+    float terms[kInFlight];
+    row.load(terms, [&](int i) { return first + i; });
+    CUTE_UNROLL
+    for (float term : terms)
+      flags |=
+          term == -kInfinity ? Mask::kHidden : Mask::kVisible | (term != 0 ? Mask::kValued : 0);
+  }
+  return flags;
+}
+
 // A block takes a row of tiles, 32 at a time. Its warps divide the rows of cells.
+template <class Element>
 CUTE_DEVICE void build_skip_list(const SkipListParams& params) {
   constexpr int kWarps = kMaskThreads / 32;
   __shared__ uint32_t warp_flags[kWarps][32];
@@ -48,17 +71,19 @@ CUTE_DEVICE void build_skip_list(const SkipListParams& params) {
     const int query_tile = skip_list.rows_are_keys ? tile : row,
               key_tile = skip_list.rows_are_keys ? row : tile;
     warp_flags[warp_index()][lane_index()] =
-        tile < skip_list.columns
+        tile >= skip_list.columns ? 0
+        : params.mask.cells
             ? tile_flags(params, deepest, plane, query_tile, key_tile, warp_index(), kWarps)
-            : 0;
+            : key_tile_flags<Element>(params, plane, key_tile, warp_index(), kWarps);
     __syncthreads();
     uint32_t flags = 0;
     for (const auto& of_warp : warp_flags) flags |= of_warp[lane_index()];
     __syncthreads();
 
-    const TileKind kind = flags & Mask::kValued   ? TileKind::values
-                          : flags & Mask::kHidden ? TileKind::bits
-                                                  : TileKind::open;
+    const TileKind kind = !(flags & (Mask::kValued | Mask::kHidden)) ? TileKind::open
+                          : params.mask.is_key_mask()                ? TileKind::keys
+                          : flags & Mask::kValued                    ? TileKind::values
+                                                                     : TileKind::bits;
     const uint32_t visible =
         __ballot_sync(kWholeWarp, flags & Mask::kVisible) & low_bits(lane_index() + 1);
     const int nearest = __shfl_sync(kWholeWarp, Visit{tile, kind}.encoded(), 31 - __clz(visible));

@@ -1,6 +1,6 @@
 #include "passes/summarize.h"
 
-#include "launch/variant.h"
+#include "launch/cost.h"
 #include "passes/image.h"
 
 namespace cute_attn::passes {
@@ -21,14 +21,16 @@ struct PlannedFills {
 // repays. ALiBi moves scores by more than the norms tell, and a mask for each head that the batch
 // shares is a learned bias.
 PlannedFills plan_fills(const Job& job, Plan& plan) {
-  constexpr int kLeastLength = 256, kBlocksPerSm = 2;
-  constexpr double kLeastProducts = 2e9;
+  constexpr int kBlocksPerSm = 2;
   const Problem& problem = job.problem;
   const Mask& mask = problem.mask;
-  if (mask.type == Mask::Type::boolean || problem.alibi.is_on() ||
+  const double inputs =
+      cost::input_elements(problem, Pass::forward) * bytes_of(problem.dtypes.query);
+  const double time_to_bound =
+      2 * cost::model.time_of_a_pass + cost::time_of_bytes(job.card, inputs * 2 / 3);
+  if (!mask.is_additive() || problem.alibi.is_on() ||
       (mask.heads > 1 && mask.batches < problem.batch) ||
-      min(problem.queries, problem.keys) < kLeastLength ||
-      double(problem.query_count()) * problem.keys * problem.dim < kLeastProducts) {
+      job.variant.cost(job) < (mask.is_key_mask() ? 4 : 2.5) * time_to_bound) {
     return {};
   }
   const int blocks = kBlocksPerSm * job.card.sms;
@@ -63,10 +65,11 @@ PlannedSkipList plan_skip_list(const Job& job, Plan& plan, const PlannedFills& f
   const SkipList layout = SkipList::make(mask, rows_are_keys, problem.queries, problem.keys,
                                          job.variant.queries, job.variant.keys);
   const PlannedSkipList list{layout, plan.scratch.allocate<int>(layout.size(mask))};
-  plan.launch(pass_kernel("build", "skip_list", kMaskThreads), mask.planes() * layout.rows,
-              [list, fills](const Bindings& bind) {
+  plan.launch(pass_kernel("build_skip_list", name_of(problem.dtypes.query), kMaskThreads),
+              mask.planes() * layout.rows, [list, fills](const Bindings& bind) {
                 const Problem& problem = bind.call.problem;
-                return SkipListParams{problem.mask, bind(list), fills.bound(bind), problem.scale};
+                return SkipListParams{problem.mask, bind(list), fills.bound(bind), problem.scale,
+                                      problem.keys};
               });
   return list;
 }
@@ -76,16 +79,22 @@ PlannedSkipList plan_skip_list(const Job& job, Plan& plan, const PlannedFills& f
 SkipLists plan_mask(const Job& job, Plan& plan, Walks walks) {
   const Problem& problem = job.problem;
   if (problem.mask.type == Mask::Type::none) return {};
-  const bool is_additive = problem.mask.type != Mask::Type::boolean;
+  const Mask& mask = problem.mask;
   // A small call would take longer to summarize an additive mask than to add all of it.
-  constexpr int kFewKeys = 512;
+  constexpr int kFewKeys = 512, kFewKeysOfAKeyMask = 2048;
   constexpr double kLeastTimeToSkip = 30;
-  const bool is_small = problem.keys <= kFewKeys && job.variant.cost(job) < kLeastTimeToSkip;
-  if (problem.keys <= job.variant.keys || (is_additive && is_small)) walks = {};
+  const bool is_small = problem.keys <= (mask.is_key_mask() ? kFewKeysOfAKeyMask : kFewKeys) &&
+                        job.variant.cost(job) < kLeastTimeToSkip;
+  if (problem.keys <= job.variant.keys || (mask.is_additive() && is_small)) walks = {};
   const bool skips = walks.queries || walks.keys;
   const PlannedFills fills = skips ? plan_fills(job, plan) : PlannedFills{};
-  // Kernels read a bool mask only as the summary's bits.
-  if (skips || walks.cells || !is_additive) plan_summary(problem, plan, fills);
+  // A skip list is built from a key mask itself, unless that is long. Any other bool mask is read
+  // only as the summary's bits.
+  constexpr int kLongestUnsummarized = 4096;
+  if (mask.is_key_mask() ? fills.norms || (skips && problem.keys > kLongestUnsummarized)
+                         : skips || walks.cells || !mask.is_additive()) {
+    plan_summary(problem, plan, fills);
+  }
   SkipLists lists;
   if (walks.queries) lists.queries = plan_skip_list(job, plan, fills, /*rows_are_keys=*/true);
   if (walks.keys) lists.keys = plan_skip_list(job, plan, fills, /*rows_are_keys=*/false);

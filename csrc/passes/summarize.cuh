@@ -62,18 +62,19 @@ CUTE_DEVICE void note_fills(const SummaryParams& params, const MaskWord (&words)
     anchors |= uint32_t(is_seen && words[i].largest >= kAnchor) << (query + i) % Mask::kCellQueries;
     depth = ::min(depth, depth_of(words[i].largest));
   }
-  for (int lanes : {kCellsPerWarp, 2 * kCellsPerWarp}) {
+  CUTE_UNROLL
+  for (int lanes = kQueries; lanes < 32; lanes *= 2) {
     anchors |= __shfl_xor_sync(kWholeWarp, anchors, lanes);
     depth = ::min(depth, __shfl_xor_sync(kWholeWarp, depth, lanes));
   }
   if (cell >= 0) params.fills.anchors[cell] = anchors, params.fills.depths[cell] = depth;
 }
 
-// A thread takes 16 keys of 8 queries, and a warp a row of 8 cells.
-template <class Value>
-CUTE_DEVICE void summarize(const SummaryParams& params) {
+// A thread takes 16 keys of kQueries queries, and a warp a row of as many cells.
+template <class Value, int kQueries>
+CUTE_DEVICE void summarize_cells(const SummaryParams& params) {
   const Problem& problem = params.problem;
-  constexpr int kQueries = Mask::kCellQueries / 4;
+  constexpr int kCellsPerWarp = kQueries;
   const Mask& mask = problem.mask;
   const int64_t warp = int64_t{blockIdx.x} * (kMaskThreads / 32) + warp_index();
   if (warp >= summary_warps(mask)) return;
@@ -97,15 +98,18 @@ CUTE_DEVICE void summarize(const SummaryParams& params) {
       words[i] = whole_word(first + i * mask.query_stride);
     }
   } else {
-    for (int j = 0; j < keys; ++j) {
+#pragma unroll(kQueries == 1 ? Mask::kCellKeys : 1)
+    for (int j = 0; j < Mask::kCellKeys; ++j) {
       CUTE_UNROLL
       for (int i = 0; i < kQueries; ++i) {
-        if (i < queries) words[i].note(j, first[i * mask.query_stride + j * mask.key_stride]);
+        const bool is_inside = i < queries && j < keys;
+        words[i].note(j, is_inside ? first[i * mask.query_stride + j * mask.key_stride]
+                                   : Value(sizeof(Value) == 1 ? 0 : -kInfinity));
       }
     }
   }
 
-  struct alignas(16) Bits {
+  struct alignas(2 * kQueries) Bits {
     uint16_t words[kQueries];
   } bits;
   uint32_t flags = 0;
@@ -116,8 +120,9 @@ CUTE_DEVICE void summarize(const SummaryParams& params) {
     if (words[i].valued) flags |= Mask::kValued;
     if (i < queries && words[i].visible != low_bits(keys)) flags |= Mask::kHidden;
   }
-  flags |= __shfl_xor_sync(kWholeWarp, flags, kCellsPerWarp);
-  flags |= __shfl_xor_sync(kWholeWarp, flags, 2 * kCellsPerWarp);
+  CUTE_UNROLL
+  for (int lanes = kCellsPerWarp; lanes < 32; lanes *= 2)
+    flags |= __shfl_xor_sync(kWholeWarp, flags, lanes);
   const int64_t cell =
       exists && lane_index() < kCellsPerWarp ? flat_row * mask.cell_columns + cell_column : -1;
   if (sizeof(Value) > 1 && params.fills.depths) note_fills(params, words, query, key, cell);
@@ -125,6 +130,12 @@ CUTE_DEVICE void summarize(const SummaryParams& params) {
   *reinterpret_cast<Bits*>(
       mask.bits + (plane * mask.cell_columns + cell_column) * mask.padded_queries() + query) = bits;
   if (cell >= 0) mask.cells[cell] = flags;
+}
+
+template <class Value>
+CUTE_DEVICE void summarize(const SummaryParams& params) {
+  if (cells_per_warp(params.problem.mask) == 1) return summarize_cells<Value, 1>(params);
+  summarize_cells<Value, kMostCellsPerWarp>(params);
 }
 
 }  // namespace cute_attn::passes

@@ -8,10 +8,17 @@
 namespace cute_attn::passes {
 
 constexpr int kMaskThreads = 128;
-constexpr int kCellsPerWarp = 8;
+
+// A warp takes a row of cells. Only a large mask with aligned rows is better read 8 at a time.
+constexpr int kMostCellsPerWarp = 8;
+
+CUTE_ATTN_HOST_DEVICE constexpr int cells_per_warp(const Mask& mask) {
+  constexpr int kFewCells = 8192;
+  return mask.alignment == 16 && mask.cell_count() > kFewCells ? kMostCellsPerWarp : 1;
+}
 
 CUTE_ATTN_HOST_DEVICE constexpr int64_t summary_warps(const Mask& mask) {
-  return mask.planes() * mask.cell_rows * ceil_div(mask.cell_columns, kCellsPerWarp);
+  return mask.planes() * mask.cell_rows * ceil_div(mask.cell_columns, cells_per_warp(mask));
 }
 
 struct SkipListParams {
@@ -19,6 +26,7 @@ struct SkipListParams {
   SkipList skip_list;
   Fills fills;
   float scale;
+  int keys;
 };
 
 // Which ways a kernel walks: over the queries of a tile of keys, or over the keys of a tile of

@@ -14,7 +14,7 @@ bool spec_allows(const Variant& variant, const Problem& problem, const Card& car
          (variant.arithmetic != Arithmetic::half) == problem.dtypes.is_fp32() &&
          variant.shared_bytes <= card.shared_bytes &&
          (variant.family == Family::sm80 || card.capability == 90) &&
-         (variant.general || !problem.has_score_options());
+         (variant.general || !problem.has_score_options(variant.key_mask));
 }
 
 bool is_hopeless(const Variant& variant, const Variant& best) {

@@ -12,6 +12,7 @@ struct KeyTile {
   // Only such a kernel has dQ semaphores.
   static constexpr bool kOrdered = kGeneral || kConfig.ordered;
   static constexpr bool kRagged = kGeneral || kConfig.packed;
+  static constexpr bool kKeyMask = kConfig.spec().key_mask;
   static constexpr bool kSplits = !kConfig.whole_heads;
   using Walk = QueryWalk<kGeneral, kOrdered ? QueryOrder::heads_inside : kConfig.query_order>;
   using Step = typename Walk::Step;
@@ -32,7 +33,8 @@ struct KeyTile {
              params.splits.heads, query_tiles(params.splits)) {}
 
   CUTE_ATTN_HOST_DEVICE TileCoord coord(Step step) const {
-    return {work.batch, step.head, step.visit.tile * kConfig.queries, keys.begin, step.visit.kind};
+    return {work.batch, step.head, step.visit.tile * kConfig.queries, keys.begin,
+            kKeyMask ? TileKind::keys : step.visit.kind};
   }
 
   // Returns the accumulators of dQ that this tile adds to, from a row of the step on.

@@ -27,8 +27,9 @@ struct QueryTileParams : ForwardCall {
 // The tile as seen from `row`. Rows differ only under GQA packing.
 template <auto kConfig, bool kGeneral>
 struct QueryTile {
-  static constexpr bool kHidesTiles = kGeneral || kConfig.decodes;
-  static constexpr bool kRagged = kHidesTiles || kConfig.packed;
+  static constexpr bool kMasks = kGeneral || kConfig.spec().key_mask;
+  static constexpr bool kHidesTiles = kMasks || kConfig.decodes;
+  static constexpr bool kRagged = kGeneral || kConfig.decodes || kConfig.packed;
 
   Sequence sequence;
   int head, kv_head;
@@ -60,8 +61,8 @@ struct QueryTile {
     } else {
       tiles = sequence.band.tiles_seen_by(tile_range(work.tile, kConfig.queries), kConfig.keys);
     }
-    walk = TileWalk::along<kGeneral>(tiles, problem.mask, params.key_skip_list, work.batch, head,
-                                     work.tile);
+    walk = TileWalk::along<kMasks>(tiles, problem.mask, params.key_skip_list, work.batch, head,
+                                   work.tile);
   }
 
   // Returns the first visit for a kernel that always takes one step. A mask or a cache may hide NaN

@@ -69,6 +69,7 @@ CUTE_DEVICE void backward(const KeyTileParams& params, char* shared_memory) {
   using KeyMma = BlockMma<Element, kConfig.warps, kConfig.kv_warps>;
   using QueryMma = BlockMma<Element, kConfig.warps, kConfig.q_warps>;
   const ScoreRule<Element, kGeneral, true> rule(problem, sequence.band, tile.keys, kQueries);
+  if (walk.has(step)) rule.prefetch(tile.work.batch, step.head, tile.keys.end);
   Tensor tKrdK = KeyMma::template zeros<kKeys, kDim>();           // ((2, 2), keys, dim)
   Tensor tVrdV = KeyMma::template zeros<kKeys, kConfig.dim_v>();  // ((2, 2), keys, dim_v)
 

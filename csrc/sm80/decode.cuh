@@ -131,7 +131,7 @@ CUTE_DEVICE void decode(const QueryTileParams& params, char* shared_memory) {
                                                                tile.queries({0, kQueries}), kKeys);
   Tensor tOrO = Mma::template zeros<kQueries, kConfig.dim>();  // ((2, 2), 1, dim)
   const Matrix output = Mma::matrix(tOrO);
-  OnlineSoftmax<2> softmax(rule.softmax_scale(problem));
+  OnlineSoftmax<2> softmax;
   if (problem.sinks && warp == 0)
     softmax.add_sink([&](int r) { return tile.sink(params, output.row(r)); });
   cp_async_wait<1>();
@@ -148,8 +148,8 @@ CUTE_DEVICE void decode(const QueryTileParams& params, char* shared_memory) {
     __syncwarp();
     load(sK, params.k, problem.dim, visit);
 
-    rule.apply(as_packed<true>(scores, params.gqa), coord);
-    softmax.update(scores, [&](const auto& factors) { output.scale_rows(factors); });
+    const float scale = rule.apply(as_packed<true>(scores, params.gqa), coord);
+    softmax.update(scores, scale, [&](const auto& factors) { output.scale_rows(factors); });
     if constexpr (kGeneral) drop_weights(scores, problem.dropout, coord);
     await_older_loads();
     Mma::multiply_add(tOrO, rounded<KeyValue>(tSrS), sV.transposed());

@@ -77,9 +77,10 @@ CUTE_DEVICE void forward(const QueryTileParams& params, char* shared_memory) {
   const Range own_rows{first_row, first_row + (kConfig.decodes ? GqaPacking::kWarpRows : kQueries)};
   const ScoreRule<Query, kGeneral, false> rule(problem, tile.sequence.band, tile.queries(own_rows),
                                                kKeys);
+  rule.prefetch(work.batch, tile.head, walk.tiles().end * kKeys);
   Tensor tOrO = Mma::template zeros<kQueries, kConfig.dim_v>();  // ((2, 2), queries, dim_v)
   const Matrix output = Mma::matrix(tOrO);
-  OnlineSoftmax<decltype(output)::kRows> softmax(rule.softmax_scale(problem));
+  OnlineSoftmax<decltype(output)::kRows> softmax;
   softmax.add_sink([&](int r) { return tile.sink(params, output.row(r)); });
 
   await_loads();
@@ -101,11 +102,11 @@ CUTE_DEVICE void forward(const QueryTileParams& params, char* shared_memory) {
     Tensor tSrS = ScoreMma::template zeros<kQueries, kKeys>();  // ((2, 2), queries, keys)
     const Matrix scores = ScoreMma::matrix(tSrS);
     ScoreMma::multiply_add(tSrS, q, shared.k.view());
-    rule.apply(as_packed<kConfig.decodes>(scores, params.gqa), coord);
+    const float scale = rule.apply(as_packed<kConfig.decodes>(scores, params.gqa), coord);
     await_loads();
 
     if (walk.has(visit)) load_async<kThreads>(shared.k, key_rows(params.k, problem.dim, visit));
-    softmax.update(scores, [&](const auto& factors) { output.scale_rows(factors); });
+    softmax.update(scores, scale, [&](const auto& factors) { output.scale_rows(factors); });
     if constexpr (kGeneral) drop_weights(scores, problem.dropout, coord);
     Mma::multiply_add(tOrO, rounded<KeyValue>(tSrS), shared.v.transposed());
     await_loads();

@@ -84,8 +84,8 @@ CUTE_DEVICE void fp32_forward(const QueryTileParams& params, char* shared_memory
   Visit visit = skip(walk.first(), team);
   TileInFlight<typename Shared::Keys, kThreads> in_flight;
   in_flight.load(key_rows(params.k, problem.dim, visit));
-  TileInFlight<typename Shared::Queries, kThreads>::copy(shared.q(),
-                                                         query_rows(params.q, problem.dim));
+  TileInFlight<typename Shared::Queries, kConfig.spec().threads>::copy(
+      shared.q(), query_rows(params.q, problem.dim));
   const auto q = [&] {
     if constexpr (kConfig.q_in_registers) {
       __syncthreads();
@@ -100,9 +100,10 @@ CUTE_DEVICE void fp32_forward(const QueryTileParams& params, char* shared_memory
 
   const ScoreRule<float, kGeneral, false> rule(problem, tile.sequence.band,
                                                tile.queries({0, kQueries}), kKeys);
+  rule.prefetch(tile.sequence.batch, tile.head, walk.tiles().end * kKeys);
   Tensor tOrO = Mma::template zeros<kQueries, kConfig.dim>();  // ((2, 2), queries, dim)
   const Matrix output = Mma::matrix(tOrO);
-  Fp32Softmax<decltype(output)::kRows> softmax(rule.softmax_scale(problem), team == 0 ? tile.sink(params) : -kInfinity);
+  Fp32Softmax<decltype(output)::kRows> softmax(team == 0 ? tile.sink(params) : -kInfinity);
 
   while (walk.has(visit)) {
     const TileCoord coord = tile.coord(visit);
@@ -115,9 +116,9 @@ CUTE_DEVICE void fp32_forward(const QueryTileParams& params, char* shared_memory
     const Matrix scores = Mma::matrix(tSrS);
     Mma::multiply_add(tSrS, q, sK.view());
     in_flight.store(sV);
-    rule.apply(scores, coord);
+    const float scale = rule.apply(scores, coord);
     in_flight.load(key_rows(params.k, problem.dim, visit));
-    softmax.update(scores, [&](const auto& factors) { output.scale_rows(factors); });
+    softmax.update(scores, scale, [&](const auto& factors) { output.scale_rows(factors); });
     drop_weights(scores, problem.dropout, coord);
     sync_team();
 

@@ -101,9 +101,9 @@ CUTE_DEVICE void mask_gradient(const MaskGradientParams& params, char* shared_me
   // All terms meet the same values of the mask, unless they differ in rows or columns.
   const bool keeps_mask = gradient.sums_one_tile() && !block.terms.empty();
   if (keeps_mask)
-    add_mask<Element>(mask, problem.mask, gradient.coord(block, block.terms.begin), band);
-  auto add_kept_mask = [&](const auto& scores) {
-    if (keeps_mask) scores.add(mask);
+    add_mask<Element>(mask, 1, problem.mask, gradient.coord(block, block.terms.begin), band);
+  auto add_kept_mask = [&](const auto& scores, float scale) {
+    if (keeps_mask) scores.scale_and_add(scale, mask);
     return keeps_mask;
   };
 

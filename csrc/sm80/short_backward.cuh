@@ -68,7 +68,7 @@ CUTE_DEVICE void short_backward(const MaskGradientParams& params, char* shared_m
   const Matrix sum = Mma::matrix(tSrSum), mask = Mma::matrix(tSrMask);
   if (!terms.empty()) {
     load(terms.begin);
-    add_mask<Element>(mask, problem.mask, gradient.coord(block, terms.begin), band);
+    add_mask<Element>(mask, 1, problem.mask, gradient.coord(block, terms.begin), band);
   }
   const ScoreRule<Element, kGeneral, false> rule(problem, band, {0, kLength}, kLength);
 
@@ -85,7 +85,7 @@ CUTE_DEVICE void short_backward(const MaskGradientParams& params, char* shared_m
     Mma::multiply_add(tSrdS, stage.grad_out.view(), stage.v.view());
     differentiate(
         problem, rule, gradient.coord(block, term), stage.stats, Mma::matrix(tSrP), grads, [] {},
-        [&](const auto& scores) { return scores.add(mask), true; });
+        [&](const auto& scores, float scale) { return scores.scale_and_add(scale, mask), true; });
     sum.add(grads);
     const Tensor ds = rounded<Element>(tSrdS);
     Mma::store(rounded<Element>(tSrP), shared.probabilities);

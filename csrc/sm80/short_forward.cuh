@@ -73,7 +73,7 @@ CUTE_DEVICE void short_forward(const ShortForwardParams& params, char* shared_me
       if (offset != kept_offset || tile != kept_tile) {
         kept_offset = offset, kept_tile = tile;
         tSrMask = Mma::template zeros<kQueries, kKeys>();
-        add_mask<Element>(mask, problem.mask, coord, band);
+        add_mask<Element>(mask, 1, problem.mask, coord, band);
       }
     }
 
@@ -81,10 +81,12 @@ CUTE_DEVICE void short_forward(const ShortForwardParams& params, char* shared_me
     Tensor tSrS = Mma::template zeros<kQueries, kKeys>();
     const Matrix scores = Mma::matrix(tSrS);
     Mma::multiply_add(tSrS, stage.q.view(), stage.k.view());
-    rule.apply(scores, coord, [&](const auto& scaled) { return scaled.add(mask), true; });
-    OnlineSoftmax<decltype(scores)::kRows> softmax(rule.softmax_scale(problem));
+    const float scale = rule.apply(scores, coord, [&](const auto& tile, float factor) {
+      return tile.scale_and_add(factor, mask), true;
+    });
+    OnlineSoftmax<decltype(scores)::kRows> softmax;
     if (kGeneral && problem.sinks) softmax.add_sink([&](int) { return problem.sinks[head]; });
-    softmax.update(scores, [](const auto&) {});
+    softmax.update(scores, scale, [](const auto&) {});
     if constexpr (kGeneral) drop_weights(scores, problem.dropout, coord);
 
     Tensor tOrO = Mma::template zeros<kQueries, kConfig.dim>();  // ((2, 2), queries, dim)

@@ -106,9 +106,10 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
     const Work work = rings.queue.pop(item);
     if (WorkQueue::is_end(work)) break;
     const KeyTile<kConfig, kGeneral> tile(params, work);
-    const ScoreRule<Element, kGeneral, true> rule(
+    const ScoreRule<Element, kGeneral, true, kConfig.key_mask> rule(
         problem, tile.sequence.band, tile_range(2 * tile.index + warpgroup, kWarpgroupRows),
         kQueries);
+    rule.prefetch(work.batch, tile.kv_head * problem.group, tile.keys.end);
     Accumulator<kConfig.dim> tKrdK;    // ((2, 2), 1, dim)
     Accumulator<kConfig.dim_v> tVrdV;  // ((2, 2), 1, dim_v)
     set_zero(tKrdK);

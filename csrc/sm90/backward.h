@@ -30,6 +30,7 @@ struct BackwardConfig {
   bool packed = false;   // It takes packed sequences as a plain variant, and fuses their PrePost.
   bool ordered = false;  // It is deterministic on request as a plain variant.
   bool whole_heads = false;  // A block takes all of a head's tiles of keys, and stores dQ itself.
+  bool key_mask = false;     // With whole heads of one tile of keys, it takes a key mask.
 
   constexpr int grad_out_stages() const { return stages; }
   constexpr bool can_fuse_pre_post() const { return !whole_heads; }
@@ -45,7 +46,9 @@ struct BackwardConfig {
             .queries = queries,
             .keys = keys,
             .threads = 3 * kWarpgroupThreads + 32 * dq_warps,
-            .shared_bytes = elements * kHalfBytes + floats * int{sizeof(float)} + kBarrierBytes + kReleaseBytes};
+            .shared_bytes =
+                elements * kHalfBytes + floats * int{sizeof(float)} + kBarrierBytes + kReleaseBytes,
+            .key_mask = key_mask};
   }
 
   bool serves(const Job& job) const;
@@ -54,6 +57,7 @@ struct BackwardConfig {
   Features features() const {
     return {{"packed", packed},
             {"ordered", ordered},
+            {"key_mask", key_mask},
             {"whole_heads", whole_heads},
             {"fuses_pre_post", can_fuse_pre_post()}};
   }

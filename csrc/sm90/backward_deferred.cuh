@@ -99,8 +99,8 @@ CUTE_DEVICE void consume(const DeferredBackwardParams& params,
         rings.q.wait(count);
         start_multiply(tSrS, k, operand(sQ.view()));
         finish<0>(tSrS);
-        rule.apply(scores, tile.coord(step));
-        recompute_probabilities<Element>(scores.transposed(), rings.stats[stage], problem.scale);
+        const float scale = rule.apply(scores, tile.coord(step));
+        recompute_probabilities<Element>(scores.transposed(), rings.stats[stage], scale);
         const Tensor p = rounded<Element>(tSrS);
         shared.pass_on(p, count);
         rings.q.release_as_lanes(count);

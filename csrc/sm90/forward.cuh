@@ -17,7 +17,7 @@ template <class Types, ForwardConfig kConfig, bool kGeneral>
 class ForwardConsumer {
   using Shared = ForwardShared<Types, kConfig>;
   using Tile = QueryTile<kConfig, kGeneral>;
-  using Rule = ScoreRule<typename Types::Query, kGeneral, false>;
+  using Rule = ScoreRule<typename Types::Query, kGeneral, false, kConfig.key_mask>;
   using Softmax = OnlineSoftmax<2>;
   using Weight = typename Types::KeyValue;
   using Output = typename Types::Output;
@@ -29,8 +29,7 @@ class ForwardConsumer {
         warp_(warp),
         ping_pong_(warpgroup_),
         work_(shared.queue.pop(0)),
-        tile_(params, work_, first_row_),
-        softmax_(Rule::softmax_scale(params.problem)) {
+        tile_(params, work_, first_row_) {
     set_zero(tOrO_);
   }
 
@@ -105,12 +104,14 @@ class ForwardConsumer {
   CUTE_DEVICE void compute_first_weights() {
     const Problem& problem = params_.problem;
     visit_ = tile_.first_step();
-    softmax_ = Softmax(Rule::softmax_scale(problem));
+    softmax_ = Softmax();
     if (kConfig.sinks || (kGeneral && problem.sinks)) {
       softmax_.add_sink([&](int r) { return tile_.sink(params_, output().row(r)); });
     }
+    const Rule rule = score_rule();
+    rule.prefetch(work_.batch, tile_.head, (visit_.tile + 1) * kConfig.keys);
     shared_.q_ring.wait(item_);
-    compute_weights<kStartsOutput>(score_rule(), [](const auto&) {});
+    compute_weights<kStartsOutput>(rule, [](const auto&) {});
   }
 
   // Computes S = Q K^T for the current tile of keys, turns it into weights, and moves on to the
@@ -138,11 +139,12 @@ class ForwardConsumer {
     finish<kStartsOutput ? 1 : 0>(tSrS_);
     if constexpr (!kConfig.mask_in_shared) k_ring.release(step_);
     if (!tile_.walk.has(visit_)) q_ring.release(item_);
-    rule.apply(as_packed<kConfig.decodes>(scores(), params_.gqa), coord,
-               shared_.mask.template adder<false>(k_ring.stage(step_), problem.mask, warp_));
+    const float scale =
+        rule.apply(as_packed<kConfig.decodes>(scores(), params_.gqa), coord,
+                   shared_.mask.template adder<false>(k_ring.stage(step_), problem.mask, warp_));
     if constexpr (kConfig.mask_in_shared) k_ring.release(step_);
 
-    softmax_.update(scores(), rescale);
+    softmax_.update(scores(), scale, rescale);
     if constexpr (kGeneral) drop_weights(scores(), problem.dropout, coord);
     pin(tSrS_);  // Otherwise the wait for the output would move up among the exponentials.
   }

@@ -34,14 +34,15 @@ struct ForwardConfig {
   bool overlaps_softmax = true;
   bool stores_contiguously = false;  // It can write adjacent rows of the output as one piece.
   bool packed = false;               // It takes packed sequences even as a plain variant.
+  bool key_mask = false;             // It takes a key mask even as a plain variant.
   bool decodes = false;              // It has GQA packing and split-KV, and reads caches.
-  bool sinks =
-      decodes;  // It takes sinks even as a plain variant, which costs each work tile a little.
+  // It takes sinks even as a plain variant, which costs each work tile a little.
+  bool sinks = decodes;
 
   constexpr int consumers() const { return queries / kWarpgroupRows; }
   constexpr int producer_registers(bool general) const {
     if (decodes) return general ? 40 : 56;  // A gather holds its rows' addresses.
-    return consumers() >= 3 ? 32 : 24;
+    return consumers() >= 3 || key_mask ? 32 : 24;
   }
   constexpr bool has_output_buffer() const { return overlaps_tiles && !decodes; }
   constexpr bool borrows_v() const { return !overlaps_tiles && !decodes; }
@@ -57,13 +58,16 @@ struct ForwardConfig {
             .keys = keys,
             .threads = (consumers() + 1) * kWarpgroupThreads,
             .shared_bytes = elements * kHalfBytes + kBarrierBytes,
-            .hopeless_width = decodes ? 4 : 2};
+            .hopeless_width = decodes ? 4 : 2,
+            .key_mask = key_mask};
   }
 
   bool serves(const Job& job) const;
   double cost(const Job& job) const;
   Summary launches(const Job& job, Plan& plan) const;
-  Features features() const { return {{"decodes", decodes}, {"packed", packed}, {"sinks", sinks}}; }
+  Features features() const {
+    return {{"decodes", decodes}, {"packed", packed}, {"sinks", sinks}, {"key_mask", key_mask}};
+  }
 };
 
 }  // namespace cute_attn::sm90

@@ -27,11 +27,11 @@ struct MaskTiles {
   // Returns the function by which ScoreRule::apply adds the tile.
   template <bool kRowsAreKeys>
   CUTE_DEVICE auto adder(unsigned stage, const Mask& mask, unsigned warp) {
-    return [this, stage, warp, &mask](const auto& scores) {
+    return [this, stage, warp, &mask](const auto& scores, float scale) {
       if (!mask.is_tileable()) return false;
       using View = TileView<std::remove_extent_t<decltype(tiles)>, kRowsAreKeys>;
       Tensor fragment = load_rows(View{tiles[stage]}, warp * kWarpRows);
-      scores.add(as_matrix<kWarpgroupRows, 16>(fragment, 0, 0));
+      scores.scale_and_add(scale, as_matrix<kWarpgroupRows, 16>(fragment, 0, 0));
       return true;
     };
   }

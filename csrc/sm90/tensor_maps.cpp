@@ -49,7 +49,7 @@ Extents::Extents(const Problem& problem, int tile_dim, int tile_dim_v) {
 TensorMap mask_map(const Bindings& bind, int tile_queries, int tile_keys) {
   const Problem& problem = bind.call.problem;
   const Mask& mask = problem.mask;
-  if (!mask.is_tileable()) return {};
+  if (!mask.is_tileable() || mask.is_key_mask()) return {};
   const Extent extent{
       problem.batch / mask.repeat,   problem.heads, problem.queries, problem.keys, tile_keys,
       bytes_of(problem.dtypes.query)};

@@ -81,6 +81,11 @@ struct Matrix {
     for_each([&](int r, int c) { (*this)(r, c) += float(term(r, c)); });
   }
 
+  template <class Term>
+  CUTE_DEVICE void scale_and_add(float factor, const Term& term) const {
+    for_each([&](int r, int c) { (*this)(r, c) = fmaf((*this)(r, c), factor, float(term(r, c))); });
+  }
+
   CUTE_DEVICE void scale(float factor) const {
     for_each([&](int r, int c) { (*this)(r, c) *= factor; });
   }

@@ -59,6 +59,10 @@ class FastDivmod {
   uint32_t multiplier_ = 0;
 };
 
+CUTE_ATTN_HOST_DEVICE constexpr int tile_of(unsigned index, const FastDivmod& tile) {
+  return tile.quotient(index);
+}
+
 // The half-open interval [begin, end).
 struct Range {
   int begin, end;
@@ -83,7 +87,8 @@ CUTE_ATTN_HOST_DEVICE constexpr int first_where(Range range, Condition holds) {
 }
 
 // Cuts a range into `count` pieces whose sizes differ by at most 1, and returns one of them.
-CUTE_ATTN_HOST_DEVICE constexpr Range even_split(Range whole, int index, int count) {
+template <class Count>
+CUTE_ATTN_HOST_DEVICE constexpr Range even_split(Range whole, int index, const Count& count) {
   const int least = tile_of(whole.size(), count), longer = whole.size() - least * count;
   const int begin = whole.begin + index * least + min(index, longer);
   return {begin, begin + least + (index < longer)};

@@ -167,8 +167,7 @@ CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
           store(tSrdS, 1);
           store(tSrP, 0);
         } else {
-          rule.apply(scores, coord);
-          const auto weights = weigh_tile<Value>(scores, rule.softmax_scale(problem));
+          const auto weights = weigh_tile<Value>(scores, rule.apply(scores, coord));
           drop_weights(scores, problem.dropout, coord);
           store(tSrP, 0);
           // This comes last, or the fence of the store above would wait for it.

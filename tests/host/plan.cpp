@@ -3,6 +3,7 @@
 #include <set>
 
 #include "../../tools/cards.h"
+#include "../../tools/sweep.h"
 #include "expect.h"
 #include "plan/planner.h"
 #include "plan/variants.h"
@@ -43,7 +44,8 @@ void check_fit(const Variant& variant, const Problem& problem, const Card& card)
   EXPECT(variant.shared_bytes <= card.shared_bytes);
   EXPECT(variant.family == Family::sm80 || card.capability == 90);
   EXPECT(variant.dim >= problem.dim && variant.dim_v >= problem.dim_v);
-  EXPECT(variant.general || problem.mask.type == Mask::Type::none);
+  EXPECT(variant.general || problem.mask.type == Mask::Type::none ||
+         (variant.key_mask && problem.mask.is_key_mask()));
   EXPECT(variant.keys % Mask::kCellKeys == 0);
   EXPECT(!has(variant, "all_keys") || problem.keys <= variant.keys);
   EXPECT(!problem.is_cached() || has(variant, "decodes") || has(variant, "unfused"));
@@ -178,9 +180,23 @@ void check_sinks(Problem problem, const Card& card, std::set<const Variant*>& pi
   picked.insert(variant);
 }
 
+// A few variants serve only padded batches, a batch of 1, or long deterministic calls.
+void check_rarer_calls(const Card& card, std::set<const Variant*>& picked) {
+  for (int dim : {64, 128}) {
+    for (int length : {128, 197, 4096}) {
+      Problem padded{Dtype::bf16, 16, 16, 1, length, length, dim, dim, 1}, ordered = padded;
+      padded.mask = sweep::mask_of(Mask::Type::element, {padded.batch, 1, 1, length}, padded);
+      ordered.deterministic = true;
+      const Problem small{Dtype::fp32, 1, 24, 1, length, length, dim, dim, 1};
+      for (const Problem& problem : {padded, ordered, small}) check_choices(problem, card, picked);
+    }
+  }
+}
+
 void check_every_variant_is_picked() {
   std::set<const Variant*> picked;
   for (const Card& card : cards::kAll) {
+    check_rarer_calls(card, picked);
     for (int dim = 8; dim <= 1024; dim += dim < 256 ? 8 : 192) {
       for (int dim_v = 32; dim_v <= 1024; dim_v += dim_v < 256 ? 32 : 248) {
         for (const auto& [queries, keys] : kLengths) {
