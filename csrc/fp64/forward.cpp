@@ -12,7 +12,7 @@ double ForwardConfig::cost(const Job& job) const {
   const auto work = cost::forward_work(job, decodes);
   WalkCost walks(job, slice);
   walks.add(work, padded(problem.dim), padded(problem.dim_v));
-  return walks.time() + cost::combine(job, work.gqa.splits);
+  return cost::forward(job, work, walks.time(), /*prefetches=*/true);
 }
 
 Summary ForwardConfig::launches(const Job& job, Plan& plan) const {

@@ -66,9 +66,25 @@ inline double decode_overhead(const Job& job, const WorkEstimate& work) {
          model.steps_to_store_from_registers * live_rows / job.variant.queries;
 }
 
-// A decoding step has too little work to hide the loads of an additive mask.
-inline double decode_slowdown(const Problem& problem) {
-  return problem.mask.any_tile() == TileKind::values ? model.decode_mask_slowdown : 1;
+// Returns the time that dropout and a mask add to one score on one SM. That of a key mask is too
+// small to count.
+inline double time_of_options(const Job& job) {
+  const Mask& mask = job.problem.mask;
+  double time = job.problem.dropout.seed ? model.time_to_drop : 0;
+  if (mask.type != Mask::Type::none && !mask.is_key_mask()) time += model.time_to_mask;
+  if (job.variant.family == Family::sm90) time *= model.wgmma_options_slowdown;
+  return 1e-6 * time / job.card.tensor_speed;
+}
+
+// A kernel's first step runs at the pace at which its instructions arrive. A general variant jumps
+// over those of the other options, and the options' own grow with the scores that a thread holds.
+inline double time_to_start(const Job& job) {
+  const Variant& variant = job.variant;
+  if (!variant.general) return 0;
+  const double scores = double(variant.queries) * variant.keys / variant.threads;
+  return (variant.family == Family::sm90 ? model.time_to_start_wgmma_general
+                                         : model.time_to_start_general) +
+         model.cold_options_slowdown * scores * time_of_options(job);
 }
 
 inline double backward_overhead(int key_tiles = 1) {
@@ -78,8 +94,9 @@ inline double backward_overhead(int key_tiles = 1) {
 // Returns the time of a mean work tile. `dims` is the sum of the two head dims, as padded.
 inline double work_tile(const Job& job, const WorkEstimate& work, double overhead, int products,
                         int dims) {
-  const double step_flop = products * double(job.variant.queries) * job.variant.keys * dims;
-  return time_of_flop(job, (work.steps + overhead) * step_flop);
+  const double scores = double(job.variant.queries) * job.variant.keys;
+  return time_of_flop(job, (work.steps + overhead) * products * scores * dims) +
+         work.steps * scores * time_of_options(job);
 }
 
 // Returns the time of all work tiles, if memory were free.
@@ -92,7 +109,7 @@ inline double all_work_tiles(const Job& job, const WorkEstimate& work, double me
 // Returns the time of the pass that merges the splits of the keys.
 inline double combine(const Job& job, int splits) {
   if (splits == 1) return 0;
-  return model.time_of_a_pass +
+  return model.time_to_combine +
          time_of_bytes(job.card, 8.0 * splits * job.problem.query_count() * job.problem.dim_v);
 }
 
@@ -105,6 +122,25 @@ inline double input_elements(const Problem& problem, Pass pass) {
          keys * problem.kv_heads() * dims;
 }
 
+// Returns the time of a forward whose work tiles would take `busy` if memory were free. Unless
+// `prefetches`, only an SM's other blocks hide the loads of a work tile's start.
+inline double forward(const Job& job, const WorkEstimate& work, double busy, bool prefetches) {
+  const Problem& problem = job.problem;
+  const double elements =
+      input_elements(problem, Pass::forward) + double(problem.query_count()) * problem.dim_v;
+  const double traffic = time_of_bytes(job.card, elements * bytes_of(problem.dtypes.query));
+  const double exposed =
+      prefetches ? 0 : model.exposed_traffic * std::min(traffic, busy) / job.blocks_per_sm();
+  return time_to_start(job) + overlapped(busy, traffic) + exposed + combine(job, work.gqa.splits);
+}
+
+// The last dK and dV of a launch leave with nothing to hide them.
+inline double time_to_start_and_end_backward(const Job& job) {
+  const Variant& variant = job.variant;
+  return time_to_start(job) +
+         model.time_to_store_a_register * variant.keys * variant.dim / variant.threads;
+}
+
 // A backward reads its inputs, writes dK and dV, and moves some more bytes for dQ.
 inline double backward_traffic(const Job& job, double grad_q_bytes) {
   constexpr double kBytesPerInput = 3;
@@ -114,7 +150,8 @@ inline double backward_traffic(const Job& job, double grad_q_bytes) {
 
 // Returns the time of a backward that stores dQ itself, and whose products take `busy`.
 inline double storing_backward(const Job& job, double busy) {
-  return overlapped(busy, backward_traffic(job, 2.0 * job.problem.query_count() * job.problem.dim));
+  return time_to_start_and_end_backward(job) +
+         overlapped(busy, backward_traffic(job, 2.0 * job.problem.query_count() * job.problem.dim));
 }
 
 // Returns that of one which adds dQ to accumulators. Two passes clear those, and round them.
@@ -129,8 +166,8 @@ inline double accumulating_backward(const Job& job, double busy) {
     bytes = 4.0 * problem.query_count() * problem.dim;
   }
   if (problem.deterministic) busy *= model.semaphore_slowdown;
-  return overlapped(busy, backward_traffic(job, 2 * bytes)) + model.time_of_a_pass +
-         time_of_bytes(job.card, 3 * bytes);
+  return overlapped(busy, backward_traffic(job, 2 * bytes)) + time_to_start_and_end_backward(job) +
+         model.time_of_a_pass + time_of_bytes(job.card, 3 * bytes);
 }
 
 }  // namespace cute_attn::cost

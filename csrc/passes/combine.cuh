@@ -26,9 +26,9 @@ CUTE_DEVICE void combine(const CombineParams& params) {
     CUTE_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
       const int64_t row = min(first + i * warps, params.splits - 1) * problem.query_count() + index;
-      partials[i] = Result::of(
-          params.partials.lse[row],
-          *reinterpret_cast<const float4*>(params.partials.out + row * problem.dim_v + column));
+      partials[i] = Result::of(params.partials.lse[row], [&](int) {
+        return *reinterpret_cast<const float4*>(params.partials.out + row * problem.dim_v + column);
+      });
     }
     CUTE_UNROLL
     for (int i = 0; i < kInFlight; ++i) {

@@ -30,20 +30,31 @@ CUTE_DEVICE auto as_packed(const Scores& scores, const GqaPacking& gqa) {
   }
 }
 
-// `output` has been normalised. Under split-KV it is a partial result for the combine pass.
+// Stores the LSE of a tile's row where `stores_lse`, and calls store(start of the row's output).
+// Under split-KV both are partial results, for the combine pass.
+template <class Element, class Tile, class Store>
+CUTE_DEVICE void store_decoded_row(const QueryTileParams& params, const Tile& tile, int row,
+                                   bool stores_lse, SplitLse lse, Store store) {
+  const Problem& problem = params.problem;
+  const Partials& partials = params.partials;
+  const int64_t index = tile.split * problem.query_count() + tile.first_index(problem) + row;
+  SplitLse* lses = partials.out ? partials.lse : params.lse;
+  if (lses && stores_lse) lses[index] = lse;
+  if (partials.out) {
+    store(partials.out + index * problem.dim_v);
+  } else {
+    store(params.out.row<Element>(tile.sequence.batch, tile.head, tile.first_query + row));
+  }
+}
+
+// `output` has been normalised.
 template <class Element, class Tile, class Softmax, class Output>
 CUTE_DEVICE void decode_epilogue(const QueryTileParams& params, Work work, const Softmax& softmax,
                                  const Output& output) {
-  const Problem& problem = params.problem;
-  const Partials& partials = params.partials;
   CUTE_UNROLL
   for (int r = 0; r < Output::kRows; ++r) {
     const Tile tile(params, work, output.row(r));
     if (output.row(r) >= tile.live_rows()) continue;
-    const int64_t index =
-        tile.split * problem.query_count() + tile.first_index(problem) + output.row(r);
-    SplitLse* lse = partials.out ? partials.lse : params.lse;
-    if (lse && lane_index() % kQuad == 0) lse[index] = softmax.lse(r);
     auto store = [&](auto* row) {
       using Value = std::remove_pointer_t<decltype(row)>;
       struct alignas(2 * sizeof(Value)) Pair {
@@ -52,16 +63,12 @@ CUTE_DEVICE void decode_epilogue(const QueryTileParams& params, Work work, const
       CUTE_UNROLL
       for (int c = 0; c < Output::kColumns; c += 2) {
         const Pair pair{Value(output(r, c)), Value(output(r, c + 1))};
-        if (output.column(c) < problem.dim_v)
+        if (output.column(c) < params.problem.dim_v)
           *reinterpret_cast<Pair*>(row + output.column(c)) = pair;
       }
     };
-    if (partials.out) {
-      store(partials.out + index * problem.dim_v);
-    } else {
-      store(params.out.row<Element>(tile.sequence.batch, tile.head,
-                                    tile.first_query + output.row(r)));
-    }
+    store_decoded_row<Element>(params, tile, output.row(r), lane_index() % kQuad == 0,
+                               softmax.lse(r), store);
   }
 }
 

@@ -31,10 +31,6 @@ class TileWalk {
     return {tile - 1, unlisted_};
   }
 
-  CUTE_ATTN_HOST_DEVICE constexpr TileWalk part(int index, int count) const {
-    return {even_split(tiles_, index, count), skip_list_, unlisted_};
-  }
-
   // Returns the visit of exactly this tile. Its index is negative if the walk skips the tile.
   CUTE_ATTN_HOST_DEVICE constexpr Visit at(int tile) const {
     const Visit visit = tiles_.contains(tile) ? before(tile + 1) : Visit{-1, unlisted_};

@@ -81,6 +81,18 @@ CUTE_DEVICE void load_async(Tile& tile, const Rows& global) {
   });
 }
 
+// Does the same for a tile that nobody will read again, so that L2 evicts it first.
+template <int kThreads, class Tile, class Rows>
+CUTE_DEVICE void load_once_async(Tile& tile, const Rows& global) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  for_each_vector<kThreads>(tile, global, [&](uint128_t& shared, uint128_t& source, bool exists) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
+                     cast_smem_ptr_to_uint(&shared)),
+                 "l"(&source), "r"(exists ? 16 : 0), "l"(policy));
+  });
+}
+
 template <int kThreads, class Struct>
 CUTE_DEVICE void load_struct_async(Struct& shared, const void* global) {
   constexpr int kVectors = sizeof(Struct) / sizeof(uint128_t);

@@ -1,9 +1,9 @@
 // Forward for few queries, where memory and latency are all that count.
 //
-// A block owns 16 GQA-packed rows and one split of the keys. Each warp walks a part of that split
-// by itself, with a K and a V tile in flight, and no barrier. The block merges its warps' results
-// at the end. A short call waits for its instructions as for its data, so this kernel keeps its
-// code small.
+// A block owns 16 GQA-packed rows and one split of the keys. Each warp walks every fourth tile of
+// that split by itself, with a K and a V tile in flight, and no barrier. The block merges its
+// warps' results at the end. A short call takes as long as one warp needs to issue its
+// instructions, so this kernel has few outside its loop.
 #pragma once
 
 #include "attention/dropout.cuh"
@@ -23,6 +23,12 @@ struct DecodeShared {
       SwizzledTile<typename Types::KeyValue, kConfig.keys, kConfig.dim> k, v;
     } tiles;
     float output[kConfig.queries][kConfig.dim];
+
+    // The swizzle spreads the rows of a fragment over the banks.
+    template <class Vector>
+    CUTE_DEVICE Vector& output_at(unsigned row, unsigned column) {
+      return reinterpret_cast<Vector&>(output[row][column ^ row % 4 * 8]);
+    }
   };
 
   SwizzledTile<typename Types::Query, kConfig.queries, kConfig.dim> q;
@@ -34,10 +40,11 @@ struct DecodeShared {
 template <class Tile>
 CUTE_DEVICE void load_rows_async(Tile& tile, const typename Tile::Element* own_row, int columns) {
   static_assert(Tile::kRows <= 32, "a lane knows one row");
-  load_async<32>(tile, GatheredRows{columns, [&](int row) {
-                                      return reinterpret_cast<typename Tile::Element*>(__shfl_sync(
-                                          kWholeWarp, reinterpret_cast<uintptr_t>(own_row), row));
-                                    }});
+  load_once_async<32>(
+      tile, GatheredRows{columns, [&](int row) {
+                           return reinterpret_cast<typename Tile::Element*>(
+                               __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(own_row), row));
+                         }});
 }
 
 // Waits for all but the warp's last group of loads.
@@ -46,37 +53,31 @@ CUTE_DEVICE void await_older_loads() {
   __syncwarp();
 }
 
-// Under split-KV the merged result is a partial one, for the combine pass.
+// So many threads load a row of Q, and merge a row of the output.
+constexpr int kThreadsOfARow = 32 * DecodeConfig::warps / DecodeConfig::queries;
+
+// `tile` is seen from this thread's row.
 template <class Tile, class Types, DecodeConfig kConfig>
-CUTE_DEVICE void merge_warps(const QueryTileParams& params, Work work,
-                             const DecodeShared<Types, kConfig>& shared) {
-  using Result = PartialResult<typename Types::Output>;
-  constexpr int kRuns = kConfig.dim / 4;
-  const Problem& problem = params.problem;
-  const Partials& partials = params.partials;
-  CUTE_NO_UNROLL
-  for (unsigned i = threadIdx.x; i < kConfig.queries * kRuns; i += 32 * kConfig.warps) {
-    const int row = i / kRuns, column = i % kRuns * 4;
-    const Tile tile(params, work, row);
-    if (row >= tile.live_rows() || column >= problem.dim_v) continue;
-    Result result = Result::of_no_key();
-#pragma unroll 2
-    for (int warp = 0; warp < kConfig.warps; ++warp) {
-      result.absorb(
-          Result::of(shared.lses[warp][row],
-                     reinterpret_cast<const float4&>(shared.warps[warp].output[row][column])));
+CUTE_DEVICE void merge_warps(const QueryTileParams& params, const Tile& tile, int row,
+                             DecodeShared<Types, kConfig>& shared) {
+  using Output = typename Types::Output;
+  constexpr int kStep = 4 * kThreadsOfARow, kRuns = kConfig.dim / kStep;
+  const int column = threadIdx.x % kThreadsOfARow * 4;
+  auto result_of = [&](int warp) {
+    return PartialResult<Output, kRuns>::of(shared.lses[warp][row], [&](int run) {
+      return shared.warps[warp].template output_at<float4>(row, column + run * kStep);
+    });
+  };
+  auto result = result_of(0);
+  CUTE_UNROLL
+  for (int warp = 1; warp < kConfig.warps; ++warp) result.absorb(result_of(warp));
+  store_decoded_row<Output>(params, tile, row, column == 0, result.lse(), [&](auto* start) {
+    CUTE_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      if (column + run * kStep < params.problem.dim_v)
+        result.store(start + column + run * kStep, run);
     }
-    const int64_t index = tile.split * problem.query_count() + tile.first_index(problem) + row;
-    SplitLse* lse = partials.out ? partials.lse : params.lse;
-    if (lse && column == 0) lse[index] = result.lse();
-    if (partials.out) {
-      result.store(partials.out + index * problem.dim_v + column);
-    } else {
-      result.store(
-          params.out.row<typename Types::Output>(work.batch, tile.head, tile.first_query + row) +
-          column);
-    }
-  }
+  });
 }
 
 template <class Types, DecodeConfig kConfig, bool kGeneral>
@@ -95,15 +96,17 @@ CUTE_DEVICE void decode(const QueryTileParams& params, char* shared_memory) {
   const Mask& mask = problem.mask;
   const Work work = params.schedule.at(blockIdx.x);
   const Tile tile(params, work);
-  const TileWalk walk = tile.walk.part(warp, kConfig.warps);
-  // Tiles are so narrow that reading a mask's cells is quicker than building a skip list.
-  auto visible_before = [&](int end) {
-    Visit visit = walk.before(end);
-    while (kGeneral && mask.cells && walk.has(visit) &&
-           mask.hides(mask.plane(work.batch, tile.head), tile.first_query,
-                      tile_range(visit.tile, kKeys))) {
-      visit = walk.before(visit.tile);
-    }
+  const TileWalk& walk = tile.walk;
+  const ScoreRule<typename Types::Query, kGeneral, false> rule(problem, tile.sequence.band,
+                                                               tile.queries({0, kQueries}), kKeys);
+  // Tiles are so narrow that reading the mask or its cells is quicker than building a skip list.
+  auto is_hidden = [&](Visit visit) {
+    const Range keys = tile_range(visit.tile, kKeys);
+    if (visit.kind == TileKind::keys) return rule.key_mask(work.batch, tile.head).hides(keys);
+    return mask.cells && mask.hides(mask.plane(work.batch, tile.head), tile.first_query, keys);
+  };
+  auto visible_from = [&](Visit visit) {
+    while (kGeneral && walk.has(visit) && is_hidden(visit)) visit.tile -= kConfig.warps;
     return Visit{kGeneral ? uniform(visit.tile) : visit.tile, visit.kind};
   };
   auto load = [&](auto& buffer, const Operand& operand, int dim, Visit visit) {
@@ -116,19 +119,28 @@ CUTE_DEVICE void decode(const QueryTileParams& params, char* shared_memory) {
     cp_async_fence();
   };
 
-  if (warp == 0) {
-    const int row = lane_index() % kQueries;
-    const Tile own(params, work, row);
-    const auto* query =
-        params.q.row<typename Types::Query>(work.batch, own.head, own.first_query + row);
-    load_rows_async(shared.q, row < own.live_rows() ? query : nullptr, problem.dim);
+  const int own_row = threadIdx.x / kThreadsOfARow;
+  const Tile of_row(params, work, own_row);
+  const bool is_live = own_row < of_row.live_rows();
+  auto* query =
+      params.q.row<typename Types::Query>(work.batch, of_row.head, of_row.first_query + own_row);
+  static_assert(decltype(shared.q)::kPanel == kThreadsOfARow * kVector<typename Types::Query>,
+                "the copy gives each thread that one row");
+  load_async<kConfig.spec().threads>(
+      shared.q, GatheredRows{problem.dim, [&](int) { return is_live ? query : nullptr; }});
+  // The first tile is seldom hidden, so its loads do not wait for the mask's.
+  Visit visit = walk.first();
+  visit.tile -= warp;
+  rule.prefetch(work.batch, tile.head, walk.tiles().end * kKeys);
+  while (true) {
+    load(sK, params.k, problem.dim, visit);
+    load(sV, params.v, problem.dim_v, visit);
+    const Visit visible = visible_from(visit);
+    if (visible.tile == visit.tile) break;
+    visit = visible;
+    cp_async_wait<0>();
   }
-  Visit visit = visible_before(walk.tiles().end);
-  load(sK, params.k, problem.dim, visit);
-  load(sV, params.v, problem.dim_v, visit);
 
-  const ScoreRule<typename Types::Query, kGeneral, false> rule(problem, tile.sequence.band,
-                                                               tile.queries({0, kQueries}), kKeys);
   Tensor tOrO = Mma::template zeros<kQueries, kConfig.dim>();  // ((2, 2), 1, dim)
   const Matrix output = Mma::matrix(tOrO);
   OnlineSoftmax<2> softmax;
@@ -140,7 +152,8 @@ CUTE_DEVICE void decode(const QueryTileParams& params, char* shared_memory) {
   CUTE_NO_UNROLL
   while (walk.has(visit)) {
     const TileCoord coord = tile.coord(visit);
-    visit = visible_before(visit.tile);
+    rule.prefetch(work.batch, tile.head, coord.first_key);
+    visit = visible_from({visit.tile - kConfig.warps, visit.kind});
     Tensor tSrS = Mma::template zeros<kQueries, kKeys>();  // ((2, 2), 1, keys)
     const Matrix scores = Mma::matrix(tSrS);
     await_older_loads();
@@ -161,11 +174,11 @@ CUTE_DEVICE void decode(const QueryTileParams& params, char* shared_memory) {
   store_lse(softmax, shared.lses[warp], output, kQueries);
   output.for_each([&](int r, int c) {
     if (c % 2 != 0) return;
-    reinterpret_cast<float2&>(shared.warps[warp].output[output.row(r)][output.column(c)]) = {
+    shared.warps[warp].template output_at<float2>(output.row(r), output.column(c)) = {
         output(r, c), output(r, c + 1)};
   });
   __syncthreads();
-  merge_warps<Tile>(params, work, shared);
+  if (is_live) merge_warps(params, of_row, own_row, shared);
 }
 
 }  // namespace cute_attn::sm80

@@ -9,11 +9,11 @@ namespace cute_attn::sm80 {
 struct DecodeConfig {
   using Params = QueryTileParams;
   static constexpr int queries = GqaPacking::kWarpRows;
+  static constexpr int warps = 4;
   static constexpr bool decodes = true, packed = false;
 
   int dim;
   int keys;  // Each warp has tiles of its own, with so many.
-  int warps;
   int blocks_per_sm;
 
   constexpr KernelSpec spec() const {

@@ -15,9 +15,8 @@ double ForwardConfig::cost(const Job& job) const {
   const WorkEstimate work = cost::forward_work(job, decodes);
   const double overhead =
       decodes ? cost::decode_overhead(job, work) : cost::forward_overhead(job.problem, work);
-  const double mean = cost::work_tile(job, work, overhead, cost::kForwardProducts, dim + dim_v) *
-                      (decodes ? cost::decode_slowdown(job.problem) : 1);
-  return cost::all_work_tiles(job, work, mean) + cost::combine(job, work.gqa.splits);
+  const double mean = cost::work_tile(job, work, overhead, cost::kForwardProducts, dim + dim_v);
+  return cost::forward(job, work, cost::all_work_tiles(job, work, mean), /*prefetches=*/false);
 }
 
 Summary ForwardConfig::launches(const Job& job, Plan& plan) const {

@@ -14,8 +14,8 @@ double Fp32ForwardConfig::cost(const Job& job) const {
   WorkEstimate work = cost::forward_work(job, decodes);
   work.steps = teams * std::ceil(work.steps / teams);
   const double overhead = cost::forward_overhead(job.problem, work) + cost::model.steps_to_split_q;
-  return cost::all_work_tiles(
-      job, work, cost::work_tile(job, work, overhead, cost::kForwardProducts, 2 * dim));
+  const double mean = cost::work_tile(job, work, overhead, cost::kForwardProducts, 2 * dim);
+  return cost::forward(job, work, cost::all_work_tiles(job, work, mean), /*prefetches=*/false);
 }
 
 Summary Fp32ForwardConfig::launches(const Job& job, Plan& plan) const {

@@ -13,8 +13,8 @@ bool ShortForwardConfig::serves(const Job& job) const {
 double ShortForwardConfig::cost(const Job& job) const {
   const auto work = WorkEstimate::by_queries(job.problem, queries, keys);
   const double overhead = cost::forward_overhead(job.problem, work);
-  return cost::all_work_tiles(
-      job, work, cost::work_tile(job, work, overhead, cost::kForwardProducts, 2 * dim));
+  const double mean = cost::work_tile(job, work, overhead, cost::kForwardProducts, 2 * dim);
+  return cost::forward(job, work, cost::all_work_tiles(job, work, mean), /*prefetches=*/true);
 }
 
 Summary ShortForwardConfig::launches(const Job& job, Plan& plan) const {

@@ -81,7 +81,7 @@ double Config::cost(const Job& job) const {
                time_of_bytes(job.card, 2 * job.card.sms));
   return overlapped(busy, backward_traffic(job, stored_bytes)) +
          chunks.waves(second, chunks.heads) * (second.steps + 1) * step + model.time_of_a_pass +
-         2 * model.time_to_set_up_tma;
+         2 * model.time_to_set_up_tma + time_to_start_and_end_backward(job);
 }
 
 Summary Config::launches(const Job& job, Plan& plan) const {

@@ -27,6 +27,7 @@ ForwardParams with_tensor_maps(const ForwardConfig& config, const Bindings& bind
 
 bool ForwardConfig::serves(const Job& job) const {
   const Problem& problem = job.problem;
+  if (key_mask && !problem.mask.is_key_mask()) return false;
   if (problem.sinks && !sinks && !job.variant.general) return false;
   if (problem.is_packed()) return !decodes && (packed || job.variant.general);
   return decodes || !problem.is_cached();
@@ -44,9 +45,8 @@ double ForwardConfig::cost(const Job& job) const {
   double mean = cost::work_tile(job, work, overhead, cost::kForwardProducts, dim + dim_v);
   if (stores_split_sectors && panel_bytes(dim * kHalfBytes) < 128)
     mean *= cost::model.narrow_box_slowdown;
-  if (decodes) mean *= cost::decode_slowdown(problem);
-  return cost::all_work_tiles(job, work, mean) + cost::model.time_to_set_up_tma +
-         cost::combine(job, work.gqa.splits);
+  return cost::forward(job, work, cost::all_work_tiles(job, work, mean), /*prefetches=*/true) +
+         cost::model.time_to_set_up_tma;
 }
 
 Summary ForwardConfig::launches(const Job& job, Plan& plan) const {

@@ -185,8 +185,9 @@ double cost(const Tiling& tiling, const Job& job, double family_overhead) {
       family_overhead + (backward ? backward_overhead() : forward_overhead(problem, work));
   const double mean =
       work_tile(job, work, overhead, backward ? kBackwardProducts : kForwardProducts, dims);
-  return all_work_tiles(job, work, mean) + (is_fp32 ? 8 : 2) * model.time_of_a_pass +
-         time_of_idle_chunks(job, work) +
+  const double busy = all_work_tiles(job, work, mean);
+  return (backward ? time_to_start(job) + busy : forward(job, work, busy, /*prefetches=*/true)) +
+         (is_fp32 ? 8 : 2) * model.time_of_a_pass + time_of_idle_chunks(job, work) +
          time_of_bytes(job.card,
                        is_fp32 * kBytesToRepack * input_elements(problem, job.variant.pass)) +
          is_too_small_to_split(problem) * kLastResort;
