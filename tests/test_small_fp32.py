@@ -51,6 +51,17 @@ def test_few_queries(queries, dim):
         assert_accurate(inputs, attn_mask=additive(mask, torch.float32), **options)
 
 
+@pytest.mark.parametrize("dim", [40, 200])
+@pytest.mark.parametrize("lengths", [(1000, 13), (3, 5000)], ids=str)
+def test_a_block_divides_a_long_walk_of_the_backward(lengths, dim):
+    inputs = floats(2, 6, lengths[0], dim, lengths[1], kv_heads=2)
+    plan = cute_attn.explain(*(x.detach().requires_grad_() for x in inputs), enable_gqa=True)
+    assert "fp64_backward_joint" in plan.backward.kernel
+    assert_accurate(inputs, enable_gqa=True)
+    mask = patchy_mask((6, *lengths), "cuda")
+    assert_accurate(inputs, attn_mask=mask, dropout_p=0.1, enable_gqa=True)
+
+
 def test_tiles_lower_than_the_cells_of_a_mask():
     inputs = floats(2, 4, 500, 8, 900)
     rows = torch.arange(500, device="cuda")[:, None]

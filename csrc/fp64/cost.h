@@ -30,8 +30,8 @@ class WalkCost {
   }
 
   double time() const {
-    return all_ / job_.card.sms +
-           cost::model.fp64_straggling * cost::slowness_alone(job_.variant) * longest_;
+    return all_ / job_.card.sms + cost::model.fp64_straggling * cost::slowness_alone(job_.variant) *
+                                      longest_ * (job_.variant.threads / 32);
   }
 
  private:

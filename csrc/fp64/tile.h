@@ -20,7 +20,8 @@ constexpr KernelSpec warp_spec(Pass pass, int dim, int tile_queries, int blocks_
           .keys = kTileColumns,
           .threads = 32,
           .shared_bytes = 0,
-          .blocks_per_sm = blocks_per_sm};
+          .blocks_per_sm = blocks_per_sm,
+          .hopeless_width = 16};
 }
 
 }  // namespace cute_attn::fp64

@@ -64,8 +64,12 @@ void check_grid(const Variant& variant, const Problem& problem, const Card& card
     work_tiles =
         problem.kv_heads() * gqa.packs * ceil_div(problem.queries, gqa.rows) * plan.summary.splits;
   } else if (variant.pass == Pass::backward && variant.arithmetic == Arithmetic::fp64) {
-    work_tiles = 2 * problem.kv_heads() * ceil_div(problem.keys, 16) +
-                 problem.heads * ceil_div(problem.queries, 16);
+    const int by_keys = 2 * ceil_div(problem.keys, 16),
+              by_queries = problem.group * ceil_div(problem.queries, 16);
+    const int warps = variant.threads / 32;
+    work_tiles = problem.kv_heads() * (problem.group * problem.queries > problem.keys
+                                           ? by_keys + ceil_div(by_queries, warps)
+                                           : ceil_div(by_keys, warps) + by_queries);
     EXPECT(!plan.workspace.grad_q && !problem.is_packed());
   } else if (variant.pass == Pass::backward) {
     work_tiles = problem.kv_heads() *
