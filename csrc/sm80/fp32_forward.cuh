@@ -36,7 +36,6 @@ CUTE_DEVICE bool merge_teams(Softmax& softmax, Output& tOrO, Buffer& buffer) {
   const unsigned thread = threadIdx.x % kThreads;
   const bool is_first = threadIdx.x < kThreads;
   if (!is_first) {
-    named_sync(2, kThreads);
     CUTE_UNROLL
     for (int i = 0; i < kVectors; ++i)
       passed.output[i][thread] = reinterpret_cast<float4*>(tOrO.data())[i];
@@ -126,6 +125,7 @@ CUTE_DEVICE void fp32_forward(const QueryTileParams& params, char* shared_memory
   }
 
   if constexpr (kConfig.teams > 1) {
+    sync_team();
     if (!merge_teams<kThreads>(softmax, tOrO, shared.teams[1])) return;
   }
   softmax.normalize(output, problem.dropout.gain);

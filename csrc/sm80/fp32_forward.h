@@ -9,9 +9,10 @@ namespace cute_attn::sm80 {
 struct Fp32ForwardConfig {
   using Params = QueryTileParams;
   static constexpr bool packed = false, decodes = false;
+  static constexpr int keys = 32;
 
   int dim;
-  int queries, keys = 32;
+  int queries;
   int warps = 4;
   // So many teams of `warps` take the tiles of keys in turn. A step takes several
   // microseconds, so two teams shorten a call whose blocks leave room on the SMs.
