@@ -98,22 +98,25 @@ CUTE_DEVICE void produce_queries(const BackwardLoadParams& params,
       auto& stats = rings.stats[rings.q.stage(count)];
       const Mask& mask = params.problem.mask;
       const TileCoord coord = tile.coord(step);
-      uint64_t* barrier = rings.q.acquire(count).arrive_expecting(
-          sizeof(sQ) + sizeof(stats) + rings.mask.bytes(mask, coord) +
-          (kConfig.grad_out_with_q ? sizeof(sdO) : 0));
-      rings.mask.load(rings.q.stage(count), mask, params.mask_map, coord, barrier);
       const Origin origin = origin_in(tile.sequence.queries, coord.head, coord.first_query);
-      load_async(sQ, params.q_map, origin, barrier);
       // The sequence is looked up again, because keeping it would spill in packed variants.
       const Sequence again = params.problem.sequence<Tile::kRagged>(
           kConfig.packed ? not_hoisted(work.batch) : work.batch);
-      const int64_t stats_tile = params.workspace.first_tile(again, step.head) + step.visit.tile;
-      SM90_BULK_COPY_G2S::copy(params.workspace.tile_stats(stats_tile), barrier, &stats,
-                               sizeof(stats));
+      // With two stages the consumers wait for these loads, so no arithmetic follows the wait.
+      const float* tile_stats = params.workspace.tile_stats(
+          params.workspace.first_tile(again, step.head) + step.visit.tile);
+      asm volatile("" : "+l"(tile_stats));
+      uint64_t* barrier = rings.q.acquire(count).arrive_expecting(
+          sizeof(sQ) + sizeof(stats) + rings.mask.bytes(mask, coord) +
+          (kConfig.grad_out_with_q ? sizeof(sdO) : 0));
+      load_async(sQ, params.q_map, origin, barrier);
+      if constexpr (kConfig.grad_out_with_q) load_async(sdO, params.grad_out_map, origin, barrier);
+      SM90_BULK_COPY_G2S::copy(tile_stats, barrier, &stats, sizeof(stats));
+      rings.mask.load(rings.q.stage(count), mask, params.mask_map, coord, barrier);
       if constexpr (!kConfig.grad_out_with_q) {
-        barrier = rings.grad_out.acquire(count).arrive_expecting(sizeof(sdO));
+        load_async(sdO, params.grad_out_map, origin,
+                   rings.grad_out.acquire(count).arrive_expecting(sizeof(sdO)));
       }
-      load_async(sdO, params.grad_out_map, origin, barrier);
     }
     // The consumers may not have passed the first dQ semaphore of a tile this short. If the block
     // drew its next tile now, that tile's successors would wait behind the same semaphore.
