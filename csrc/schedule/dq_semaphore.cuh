@@ -16,8 +16,7 @@
 
 #include <cuda/atomic>
 
-#include "schedule/backward_params.h"
-#include "schedule/walk.h"
+#include "schedule/key_tile.h"
 #include "tile/numeric.cuh"
 
 namespace cute_attn {
@@ -30,18 +29,21 @@ class DqSemaphore {
   DqSemaphore() = default;
 
   // Finds the predecessor. `warp` must name the same rows of the tile in every block.
-  CUTE_DEVICE DqSemaphore(const KeyTileParams& params, const Sequence& sequence,
-                          const TileCoord& coord, int tile_queries, int tile_keys, int warp) {
+  template <auto kConfig, bool kGeneral>
+  CUTE_DEVICE DqSemaphore(const KeyTileParams& params, const KeyTile<kConfig, kGeneral>& tile,
+                          const TileCoord& coord, int warp) {
+    const Sequence& sequence = tile.sequence;
     const Problem& problem = params.problem;
     const Workspace& workspace = params.workspace;
     if (!kOrdered || !workspace.semaphores) return;
-    const int query_tile = tile_of(coord.first_query, tile_queries);
-    const int key_tile = tile_of(coord.first_key, tile_keys);
-    const Range seen = sequence.band.tiles_seen_by(tile_range(query_tile, tile_queries), tile_keys);
-    const auto walk = TileWalk::along<true>(seen, problem.mask, params.key_skip_list, coord.batch,
-                                            coord.head, query_tile);
+    const int query_tile = tile_of(coord.first_query, kConfig.queries), key_tile = tile.index;
+    const Range seen =
+        sequence.band.tiles_seen_by(tile_range(query_tile, kConfig.queries), kConfig.keys);
+    const auto walk = TileWalk::along<kGeneral>(seen, problem.mask, params.key_skip_list,
+                                                coord.batch, coord.head, query_tile);
     Visit previous = walk.before(key_tile - workspace.copies + 1);
-    while (walk.has(previous) && workspace.copies.remainder(key_tile - previous.tile) != 0) {
+    while (kGeneral && walk.has(previous) &&
+           workspace.copies.remainder(key_tile - previous.tile) != 0) {
       previous = walk.before(previous.tile);
     }
     flag_ = workspace.tile_semaphores(workspace.first_tile(sequence, coord.head) +

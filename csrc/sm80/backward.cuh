@@ -111,7 +111,7 @@ CUTE_DEVICE void backward(const KeyTileParams& params, char* shared_memory) {
       Tensor grad_q = rounded<Element>(tQrdQ);
       store_pairs(QueryMma::matrix(grad_q), query_rows(params.grad_q, problem.dim, step));
     } else {
-      DqSemaphore<kGeneral> semaphore(params, sequence, coord, kQueries, kKeys, warp_index());
+      DqSemaphore<kGeneral> semaphore(params, tile, coord, warp_index());
       semaphore.acquire();
       accumulate_grad_q(params.workspace, tile, coord, QueryMma::matrix(tQrdQ));
       semaphore.release();

@@ -87,7 +87,7 @@ CUTE_DEVICE void fp32_backward(const KeyTileParams& params, char* shared_memory)
 
     Tensor tQrdQ = QueryMma::template zeros<kQueries, kDim>();  // ((2, 2), queries, dim)
     QueryMma::multiply_add(tQrdQ, shared.grad_scores.transposed(), shared.k.transposed());
-    DqSemaphore<kGeneral> semaphore(params, sequence, coord, kQueries, kKeys, warp_index());
+    DqSemaphore<kGeneral> semaphore(params, tile, coord, warp_index());
     semaphore.acquire();
     accumulate_grad_q(params.workspace, tile, coord, QueryMma::matrix(tQrdQ));
     semaphore.release();

@@ -55,6 +55,14 @@ CUTE_DEVICE bool is_ordered(const BackwardParams& params) {
   return KeyTile<kConfig, kGeneral>::kOrdered && params.workspace.semaphores;
 }
 
+// Releases the dQ semaphore of the step before `count`, if the work tile has one. A step later, its
+// addition has landed.
+template <BackwardConfig kConfig, bool kGeneral>
+CUTE_DEVICE void release_previous(const BackwardParams& params, DqReleases& releases,
+                                  unsigned count, unsigned first_count) {
+  if (is_ordered<kConfig, kGeneral>(params) && count != first_count) releases.post(count - 1);
+}
+
 // The loop of the third warpgroup, which computes dQ alone.
 template <bool kGeneral, class Element, BackwardConfig kConfig>
 CUTE_DEVICE void compute_grad_q(const BackwardParams& params,
@@ -67,28 +75,29 @@ CUTE_DEVICE void compute_grad_q(const BackwardParams& params,
     if (WorkQueue::is_end(work)) break;
     const KeyTile<kConfig, kGeneral> tile(params, work);
     rings.k.wait(item);
+    const unsigned first_count = count;
     CUTE_NO_UNROLL
     for (auto step = tile.walk.first(); tile.walk.has(step);
          step = tile.walk.after(step), ++count) {
       Accumulator<kConfig.dim> tQrdQ;  // ((2, 2), 1, dim)
       const TileCoord coord = tile.coord(step);
-      grad_q.prepare(params, tile, coord, warp * kWarpRows);
+      grad_q.prepare(params, tile, coord, warp * kWarpRows, releases, count);
       ds_ring.wait(count);
       shared.start_grad_q(tQrdQ, count, item);
-      grad_q.release(releases, count - 1, warp);
+      release_previous<kConfig, kGeneral>(params, releases, count, first_count);
       finish<0>(tQrdQ);
       ds_ring.release(count);
       grad_q.send(params, tile, coord, warp * kWarpRows, tQrdQ,
                   store_buffer[kBackwardConsumerWarps + warp]);
     }
-    grad_q.release(releases, count - 1, warp);
+    release_previous<kConfig, kGeneral>(params, releases, count, first_count);
     rings.k.release(item);
     if (fuses_pre_post<kConfig>(params)) {
       await_landing();
       rings.finished.acquire(item).arrive_as_warp();
     }
   }
-  if (is_ordered<kConfig, kGeneral>(params)) releases.post(count, warp, {});
+  if (is_ordered<kConfig, kGeneral>(params)) releases.end(count, warp);
   await_stores();
 }
 
@@ -120,6 +129,7 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
     rings.k.wait(item);
     const auto k = left_operand<kConfig.kv_in_registers>(tiles.k[rings.k.stage(item)], warp);
 
+    const unsigned first_count = count;
     CUTE_NO_UNROLL
     for (auto step = tile.walk.first(); tile.walk.has(step); ++count) {
       const unsigned stage = rings.q.stage(count);
@@ -156,17 +166,19 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
         shared.start_grad_q(tQrdQ, count, item);
         finish<1>(tKrdK);
         rings.q.release_as_lanes(count);
-        grad_q.prepare(params, tile, coord, warp % 4 * kWarpRows);
+        grad_q.prepare(params, tile, coord, warp % 4 * kWarpRows, releases, count);
         finish<0>(tQrdQ);
         ds_ring.release(count);
         grad_q.send(params, tile, coord, warp % 4 * kWarpRows, tQrdQ, store_buffer[warp]);
       } else {
         finish<0>(tVrdV, tKrdK);
         rings.q.release_as_lanes(count);
-        grad_q.release(releases, count - 1, warp);
+        if (kConfig.dq_warps == 0)
+          release_previous<kConfig, kGeneral>(params, releases, count, first_count);
       }
     }
-    grad_q.release(releases, count - 1, warp);
+    if (kConfig.dq_warps == 0 && count % 2 != warpgroup)
+      release_previous<kConfig, kGeneral>(params, releases, count, first_count);
     rings.v.release(item);
     rings.k.release(item);
 
@@ -186,7 +198,7 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
     end_tile<2>(params, rings, work, item, warp);
   }
   if (kConfig.dq_warps == 0 && is_ordered<kConfig, kGeneral>(params) && count % 2 == warpgroup)
-    releases.post(count, warp, {});
+    releases.end(count, warp);
   await_stores();
 }
 

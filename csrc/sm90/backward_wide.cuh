@@ -181,7 +181,7 @@ CUTE_DEVICE void consume(const WideBackwardParams& params,
       float* rows = tile.grad_q_rows(params.workspace, coord, first_row);
       constexpr Range kOwnColumns =
           kOwnsValues ? Range{0, kConfig.dq_split} : Range{kConfig.dq_split, kConfig.dim};
-      DqSemaphore<kGeneral> semaphore(params, tile.sequence, coord, kQueries, kKeys, warp);
+      DqSemaphore<kGeneral> semaphore(params, tile, coord, warp);
       semaphore.acquire();
       add_grad_q<kOwnColumns>(shared, first_row, rows);
       if (semaphore.is_active()) await_landing(), semaphore.release();

@@ -14,14 +14,22 @@ class DqReleases {
  public:
   CUTE_DEVICE void init() { ring_.init(kWarps, 32); }
 
-  // Hands a warp's semaphore over, once its addition has landed. One that is not active ends `run`.
-  CUTE_DEVICE void post(unsigned step, unsigned warp, const DqSemaphore<true>& semaphore) {
+  // Notes a warp's semaphore, which saves the registers to keep it. One that is not active ends
+  // `run`.
+  CUTE_DEVICE void note(unsigned step, unsigned warp, const DqSemaphore<true>& semaphore) {
+    ring_.acquire(step);
+    if (lane_index() == 0) slots_[ring_.stage(step)][warp % kWarps] = semaphore;
+  }
+
+  // Has the noted semaphore released, once the warp's addition has landed.
+  CUTE_DEVICE void post(unsigned step) {
     await_landing();
     __syncwarp();
-    Barrier& full = ring_.acquire(step);
-    if (elect_one_sync()) slots_[ring_.stage(step)][warp % kWarps] = semaphore, full.arrive();
+    if (lane_index() == 0) ring_.full(step).arrive();
     __syncwarp();
   }
+
+  CUTE_DEVICE void end(unsigned step, unsigned warp) { note(step, warp, {}), post(step); }
 
   // A lane takes one warp's semaphore. One fence serves all the steps that have arrived.
   CUTE_DEVICE void run() {

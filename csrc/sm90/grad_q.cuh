@@ -14,35 +14,29 @@ class AddedGradQ {
  public:
   // Asks for the dQ semaphore while the term is still being computed.
   CUTE_DEVICE void prepare(const BackwardParams& params, const KeyTile<kConfig, kGeneral>& tile,
-                           const TileCoord& coord, int first_row) {
-    next_ = {params, tile.sequence, coord, kConfig.queries, kConfig.keys, first_row / kWarpRows};
-    next_.try_acquire();
+                           const TileCoord& coord, int first_row, DqReleases& releases,
+                           unsigned step) {
+    semaphore_ = {params, tile, coord, first_row / kWarpRows};
+    if constexpr (kOrdered) {
+      if (semaphore_.is_active())
+        releases.note(step, first_row / kWarpRows, semaphore_), semaphore_.try_acquire();
+    }
   }
 
   template <class Tensor, class StoreBuffer>
   CUTE_DEVICE void send(const BackwardParams& params, const KeyTile<kConfig, kGeneral>& tile,
                         const TileCoord& coord, int first_row, Tensor& term,
                         StoreBuffer& store_buffer) {
-    next_.acquire();
-    sent_ = next_;
+    semaphore_.acquire();
     await_stores();
     reduce_add_async(term, store_buffer.atoms,
                      tile.grad_q_rows(params.workspace, coord, first_row));
   }
 
-  // Has the semaphore of the last `send`, which was that of this step, released. Calling this a
-  // step later hides the wait for the addition.
-  CUTE_DEVICE void release(DqReleases& releases, unsigned step, unsigned warp) {
-    if constexpr (kOrdered) {
-      if (sent_.is_active()) releases.post(step, warp, sent_);
-      sent_ = {};
-    }
-  }
-
  private:
   static constexpr bool kOrdered = KeyTile<kConfig, kGeneral>::kOrdered;
 
-  DqSemaphore<kOrdered> next_, sent_;
+  DqSemaphore<kOrdered> semaphore_;
 };
 
 // For a block that takes all of a head's keys. The sum passes from one tile of keys to the next
@@ -52,7 +46,7 @@ template <auto kConfig>
 class CarriedGradQ {
  public:
   CUTE_DEVICE void prepare(const BackwardParams& params, const KeyTile<kConfig, false>& tile,
-                           const TileCoord& coord, int first_row) {
+                           const TileCoord& coord, int first_row, DqReleases&, unsigned) {
     const Range queries{coord.first_query, coord.first_query + kConfig.queries};
     const Range seen = tile.sequence.band.tiles_seen_by(queries, kConfig.keys);
     is_first_ = tile.work.tile == seen.begin, is_last_ = tile.work.tile == seen.end - 1;
@@ -89,8 +83,6 @@ class CarriedGradQ {
     }
     __syncwarp();
   }
-
-  CUTE_DEVICE void release(DqReleases&, unsigned, unsigned) {}
 
  private:
   static constexpr int kAtoms = kConfig.dim / Workspace::kAtomColumns;

@@ -80,8 +80,9 @@ class Ring {
   // The writer waits until the buffer is free, and hands it over by arriving on the result.
   CUTE_DEVICE Barrier& acquire(unsigned item) {
     empty_[stage(item)].wait(item / kStages - 1);
-    return full_[stage(item)];
+    return full(item);
   }
+  CUTE_DEVICE Barrier& full(unsigned item) { return full_[stage(item)]; }
 
   // Readers wait and release a warp at a time. Where lanes read the buffer themselves, each of them
   // arrives, because racecheck does not follow an order that passes through __syncwarp.
