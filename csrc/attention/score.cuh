@@ -7,15 +7,6 @@
 
 namespace cute_attn {
 
-// A kernel may have an additive mask's tile closer at hand than global memory. It then passes
-// add(scores, scale), which returns whether it did add the tile.
-struct NoMaskTile {
-  template <class Scores>
-  CUTE_DEVICE bool operator()(const Scores&, float) const {
-    return false;
-  }
-};
-
 struct IgnoreDerivative {
   CUTE_DEVICE void operator()(int, int, float) const {}
 };
@@ -85,7 +76,8 @@ class ScoreRule {
       scale = 1;
     }
     if (coord.kind == TileKind::keys) {
-      scale = key_mask(coord.batch, coord.head).apply(scores, scale, coord.first_key);
+      scale = key_mask(not_hoisted(coord.batch), coord.head)
+                  .apply(scores, scale, coord.first_key, add_mask_tile);
     }
     if constexpr (kGeneral) {
       if (coord.kind == TileKind::values) {

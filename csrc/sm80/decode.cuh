@@ -100,10 +100,23 @@ CUTE_DEVICE void decode(const QueryTileParams& params, char* shared_memory) {
   const ScoreRule<typename Types::Query, kGeneral, false> rule(problem, tile.sequence.band,
                                                                tile.queries({0, kQueries}), kKeys);
   // Tiles are so narrow that reading the mask or its cells is quicker than building a skip list.
+  // Even a load that hits L1 queues behind those of K and V. So is_hidden, which meets each of the
+  // warp's tiles once and in turn, fetches a key mask one tile ahead and keeps its terms.
+  const KeyMask key_mask = rule.key_mask(work.batch, tile.head);
+  auto fetch = [&](int index) {
+    return key_mask.fetch(max(index, 0) * kKeys + lane_index() % kKeys);
+  };
+  uint32_t fetched = 0;
+  float term = 0;
   auto is_hidden = [&](Visit visit) {
     const Range keys = tile_range(visit.tile, kKeys);
-    if (visit.kind == TileKind::keys) return rule.key_mask(work.batch, tile.head).hides(keys);
-    return mask.cells && mask.hides(mask.plane(work.batch, tile.head), tile.first_query, keys);
+    if (visit.kind != TileKind::keys)
+      return mask.cells && mask.hides(mask.plane(work.batch, tile.head), tile.first_query, keys);
+    term = key_mask.term_of_fetched(fetched);
+    fetched = fetch(visit.tile - kConfig.warps);
+    if (any_lane(term != -kInfinity)) return false;
+    key_mask.prefetch(keys.begin);
+    return true;
   };
   auto visible_from = [&](Visit visit) {
     while (kGeneral && walk.has(visit) && is_hidden(visit)) visit.tile -= kConfig.warps;
@@ -131,10 +144,12 @@ CUTE_DEVICE void decode(const QueryTileParams& params, char* shared_memory) {
   // The first tile is seldom hidden, so its loads do not wait for the mask's.
   Visit visit = walk.first();
   visit.tile -= warp;
-  rule.prefetch(work.batch, tile.head, walk.tiles().end * kKeys);
-  while (true) {
+  if (kGeneral && visit.kind == TileKind::keys) fetched = fetch(visit.tile);
+  CUTE_NO_UNROLL
+  for (bool is_visible = !kGeneral;; is_visible = true) {
     load(sK, params.k, problem.dim, visit);
     load(sV, params.v, problem.dim_v, visit);
+    if (is_visible) break;
     const Visit visible = visible_from(visit);
     if (visible.tile == visit.tile) break;
     visit = visible;
@@ -152,7 +167,7 @@ CUTE_DEVICE void decode(const QueryTileParams& params, char* shared_memory) {
   CUTE_NO_UNROLL
   while (walk.has(visit)) {
     const TileCoord coord = tile.coord(visit);
-    rule.prefetch(work.batch, tile.head, coord.first_key);
+    const LoadedKeyTerm loaded{{}, term};
     visit = visible_from({visit.tile - kConfig.warps, visit.kind});
     Tensor tSrS = Mma::template zeros<kQueries, kKeys>();  // ((2, 2), 1, keys)
     const Matrix scores = Mma::matrix(tSrS);
@@ -161,7 +176,7 @@ CUTE_DEVICE void decode(const QueryTileParams& params, char* shared_memory) {
     __syncwarp();
     load(sK, params.k, problem.dim, visit);
 
-    const float scale = rule.apply(as_packed<true>(scores, params.gqa), coord);
+    const float scale = rule.apply(as_packed<true>(scores, params.gqa), coord, loaded);
     softmax.update(scores, scale, [&](const auto& factors) { output.scale_rows(factors); });
     if constexpr (kGeneral) drop_weights(scores, problem.dropout, coord);
     await_older_loads();
