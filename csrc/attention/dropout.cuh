@@ -50,6 +50,28 @@ CUTE_DEVICE void draw_dropout(const Weights& weights, const Dropout& dropout,
   }
 }
 
+// Keeps a draw as one bit for each weight. It reads no weight, so their product may be running.
+template <class Weights>
+class DroppedWeights {
+ public:
+  CUTE_DEVICE DroppedWeights(const Weights& weights, const Dropout& dropout,
+                             const TileCoord& coord) {
+    if (!dropout.seed) return;
+    draw_dropout(weights, dropout, coord, [&](int r, int c, bool kept) {
+      if (!kept) words_[index(r, c) / 32] |= 1u << index(r, c) % 32;
+    });
+  }
+
+  CUTE_DEVICE bool operator()(int r, int c) const {
+    return words_[index(r, c) / 32] & 1u << index(r, c) % 32;
+  }
+
+ private:
+  CUTE_DEVICE static int index(int r, int c) { return c * Weights::kRows + r; }
+
+  uint32_t words_[ceil_div(Weights::kRows * Weights::kColumns, 32)] = {};
+};
+
 // Zeroes the dropped weights. The gain of the others is applied to the output.
 template <class Weights>
 CUTE_DEVICE void drop_weights(const Weights& weights, const Dropout& dropout,

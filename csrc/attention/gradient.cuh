@@ -33,6 +33,7 @@ CUTE_DEVICE void zero_saturated(const Problem& problem, const Tile& p, const Til
 // Turns `products` into the weights that multiplied V, without dropout's gain, and `grads` into the
 // gradient of scale * q . k. If `through_transforms` is false, `grads` becomes the gradient of an
 // additive mask. It is not touched before await_grads(), so its product may still be running.
+// In a general variant, that holds for `products` too.
 template <class Element, bool kGeneral, bool kRowsAreKeys, bool kKeyMask, class Tile, int kQueries,
           class Await, class MaskTile = NoMaskTile>
 CUTE_DEVICE void differentiate(const Problem& problem,
@@ -45,22 +46,26 @@ CUTE_DEVICE void differentiate(const Problem& problem,
     ds(r, c) = centered(ds(r, c), gain, stats.delta[ds.row(r)]);
   };
   auto center_all = [&] { ds.for_each([&](int r, int c) { center(r, c, 1); }); };
+  auto multiply = [&] { ds.for_each([&](int r, int c) { ds(r, c) *= p(r, c); }); };
 
   if constexpr (!kGeneral) {
     recompute_probabilities<Element>(p, stats, rule.apply(products, coord));
     await_grads();
-    center_all();
-    ds.for_each([&](int r, int c) { ds(r, c) *= p(r, c); });
+    center_all(), multiply();
   } else {
-    // Centring first lets a transform's derivative go into it, which saves keeping a third tile.
+    const DroppedWeights dropped(p, problem.dropout, coord);
     await_grads();
-    constexpr int kRows = decltype(p)::kRows;
-    uint32_t dropped[ceil_div(Tile::kRows * Tile::kColumns, 32)] = {};
+    // With no branch between them, the exponentials hide the rest. Only the 16-bit kernels that
+    // walk the queries gain enough for a second copy of the code.
+    if (kIsCoarse<Element> && kRowsAreKeys && rule.has_band_alone(coord) & !problem.dropout.seed) {
+      rule.apply_band(products, coord);
+      recompute_probabilities<Element>(p, stats, problem.scale);
+      return center_all(), multiply();
+    }
+
+    // Centring first lets a transform's derivative go into it, which saves keeping a third tile.
     if (problem.dropout.seed) {
-      draw_dropout(ds, problem.dropout, coord, [&](int r, int c, bool kept) {
-        center(r, c, kept ? problem.dropout.gain : 0);
-        if (!kept) dropped[(c * kRows + r) / 32] |= 1u << (c * kRows + r) % 32;
-      });
+      ds.for_each([&](int r, int c) { center(r, c, dropped(r, c) ? 0 : problem.dropout.gain); });
     } else {
       center_all();
     }
@@ -69,11 +74,11 @@ CUTE_DEVICE void differentiate(const Problem& problem,
           if (through_transforms) ds(r, c) *= derivative;
         });
     recompute_probabilities<Element>(p, stats, scale);
-    ds.for_each([&](int r, int c) { ds(r, c) *= p(r, c); });
+    multiply();
     if (problem.dropout.seed) {
       zero_saturated<Element>(problem, p, ds);
       p.for_each([&](int r, int c) {
-        if (dropped[(c * kRows + r) / 32] & 1u << (c * kRows + r) % 32) p(r, c) = 0;
+        if (dropped(r, c)) p(r, c) = 0;
       });
     }
   }

@@ -42,14 +42,25 @@ class ScoreRule {
   template <class Scores, class MaskTile = NoMaskTile, class Chain = IgnoreDerivative>
   [[nodiscard]] CUTE_DEVICE float apply(const Scores& scores, const TileCoord& coord,
                                         MaskTile add_mask_tile = {}, Chain chain = {}) const {
-    float scale = problem_.scale;
-    if constexpr (kGeneral || kKeyMask) scale = transform(scores, coord, add_mask_tile, chain);
+    const float scale =
+        has_band_alone(coord) ? problem_.scale : transform(scores, coord, add_mask_tile, chain);
+    apply_band(scores, coord);
+    return scale;
+  }
+
+  // One branch on this spares most tiles of a mask the branches of all the options.
+  CUTE_DEVICE bool has_band_alone(const TileCoord& coord) const {
+    if constexpr (!kGeneral) return !kKeyMask;
+    return (coord.kind == TileKind::open) & !problem_.scales_early();
+  }
+
+  template <class Scores>
+  CUTE_DEVICE void apply_band(const Scores& scores, const TileCoord& coord) const {
     const int first_row = kRowsAreKeys ? coord.first_key : coord.first_query;
     const int first_column = kRowsAreKeys ? coord.first_query : coord.first_key;
     if (!covered_.contains(tile_of(first_column, tile_width_))) {
       mask_band(scores, oriented_band(), not_hoisted(first_row), first_column);
     }
-    return scale;
   }
 
   CUTE_DEVICE KeyMask<Element> key_mask(int batch, int head) const {

@@ -142,15 +142,23 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
       const TileCoord coord = tile.coord(step);
       step = tile.walk.after(step);
 
-      finish<1>(tSrP);
-      differentiate(
-          problem, rule, coord, rings.stats[stage], matrix(tSrP, warp), matrix(tSrdS, warp),
-          [&] { finish<0>(tSrdS); }, rings.mask.template adder<true>(stage, problem.mask, warp));
+      if constexpr (!kGeneral) finish<1>(tSrP);
+      auto await_grads = [&] {
+        if constexpr (kConfig.awaits_grads_late) pin(tSrP), ds_ring.acquire(count);
+        if constexpr (kGeneral) {
+          finish<0>(tSrP, tSrdS);
+        } else {
+          finish<0>(tSrdS);
+        }
+      };
+      differentiate(problem, rule, coord, rings.stats[stage], matrix(tSrP, warp),
+                    matrix(tSrdS, warp), await_grads,
+                    rings.mask.template adder<true>(stage, problem.mask, warp));
       const Tensor ds = rounded<Element>(tSrdS);
       start_multiply_add(tVrdV, rounded<Element>(tSrP), operand(sdO.transposed()));
       start_multiply_add(tKrdK, ds, operand(sQ.transposed()));
 
-      Barrier& written = ds_ring.acquire(count);
+      Barrier& written = kConfig.awaits_grads_late ? ds_ring.full(count) : ds_ring.acquire(count);
       constexpr bool kIsShortOfRegisters = kConfig.packed || kConfig.whole_heads;
       store_rows(ds, grad_scores[ds_ring.stage(count)].view(),
                  (kIsShortOfRegisters ? not_hoisted(warp) : warp) * kWarpRows);

@@ -31,6 +31,9 @@ struct BackwardConfig {
   bool ordered = false;  // It is deterministic on request as a plain variant.
   bool whole_heads = false;  // A block takes all of a head's tiles of keys, and stores dQ itself.
   bool key_mask = false;     // With whole heads of one tile of keys, it takes a key mask.
+  // It waits for dS's buffer before dP, and so keeps ptxas from moving the wait for dP up among the
+  // exponentials.
+  bool awaits_grads_late = false;
 
   constexpr int grad_out_stages() const { return stages; }
   constexpr bool can_fuse_pre_post() const { return !whole_heads; }
