@@ -71,7 +71,12 @@ inline double decode_overhead(const Job& job, const WorkEstimate& work) {
 inline double time_of_options(const Job& job) {
   const Mask& mask = job.problem.mask;
   double time = job.problem.dropout.seed ? model.time_to_drop : 0;
-  if (mask.type != Mask::Type::none && !mask.is_key_mask()) time += model.time_to_mask;
+  if (mask.type != Mask::Type::none && !mask.is_key_mask()) {
+    // Transposed scores load an additive mask one value at a time, which only wgmma hides.
+    const bool is_slow = mask.is_additive() && job.variant.pass == Pass::backward &&
+                         job.variant.family == Family::sm80;
+    time += model.time_to_mask * (is_slow ? model.transposed_mask_slowdown : 1);
+  }
   if (job.variant.family == Family::sm90) time *= model.wgmma_options_slowdown;
   return 1e-6 * time / job.card.tensor_speed;
 }

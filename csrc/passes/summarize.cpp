@@ -80,12 +80,15 @@ SkipLists plan_mask(const Job& job, Plan& plan, Walks walks) {
   const Problem& problem = job.problem;
   if (problem.mask.type == Mask::Type::none) return {};
   const Mask& mask = problem.mask;
-  // A small call would take longer to summarize an additive mask than to add all of it.
+  // A small call would take longer to find the hidden tiles than to visit them. An additive mask
+  // then saves its summary too.
   constexpr int kFewKeys = 512, kFewKeysOfAKeyMask = 2048;
   constexpr double kLeastTimeToSkip = 30;
   const bool is_small = problem.keys <= (mask.is_key_mask() ? kFewKeysOfAKeyMask : kFewKeys) &&
                         job.variant.cost(job) < kLeastTimeToSkip;
-  if (problem.keys <= job.variant.keys || (mask.is_additive() && is_small)) walks = {};
+  if (problem.keys <= job.variant.keys ||
+      (is_small && (mask.is_additive() || problem.keys <= kFewKeys / 2)))
+    walks = {};
   const bool skips = walks.queries || walks.keys;
   const PlannedFills fills = skips ? plan_fills(job, plan) : PlannedFills{};
   // A skip list is built from a key mask itself, unless that is long. Any other bool mask is read

@@ -13,11 +13,15 @@ double time_of(const DecodeConfig& config, const Job& job, const WorkEstimate& w
   const double step =
       model.time_of_a_load * (job.variant.general ? model.general_load_slowdown : 1);
   const double waves = work.waves(work.count(), job.resident_blocks()) / work.unevenness;
-  const double waiting = waves * (steps * step + model.time_to_merge_a_column * config.dim);
+  const double alone = steps * step + model.time_to_merge_a_column * config.dim;
   const double mean = cost::work_tile(job, work, model.steps_to_merge_warps, cost::kForwardProducts,
                                       2 * config.dim);
   const double products = work.waves(work.count(), job.card.sms) * mean;
-  return cost::forward(job, work, cost::overlapped(products, waiting), /*prefetches=*/true);
+  // The last blocks of several waves end too far apart to keep the memory busy.
+  const double tail = work.count() > 2 * job.resident_blocks() ? alone : 0;
+  return cost::forward(job, work, cost::overlapped(products, (waves - (tail > 0)) * alone),
+                       /*prefetches=*/true) +
+         tail;
 }
 
 WorkEstimate work_of(const DecodeConfig& config, const Job& job) {

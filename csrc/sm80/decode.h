@@ -26,7 +26,8 @@ struct DecodeConfig {
             .threads = 32 * warps,
             .shared_bytes = (queries + 2 * warps * keys) * dim * kHalfBytes +
                             warps * queries * int{sizeof(SplitLse)},
-            .blocks_per_sm = blocks_per_sm};
+            .blocks_per_sm = blocks_per_sm,
+            .hopeless_width = 4};
   }
 
   bool serves(const Job& job) const;
