@@ -107,7 +107,7 @@ def test_kvcache_defaults_and_pages(device):
 def test_refusals_name_the_argument():
     x, offsets = torch.zeros(1, 4, 2, 8), torch.tensor([0, 4])
     with pytest.raises(NotImplementedError, match="return_attn_probs"):
-        flash_attn_func(x, x, x, return_attn_probs=True)
+        flash_attn_func(x, x, x, 0.1, return_attn_probs=True)
     with pytest.raises(NotImplementedError, match="block_table"):
         flash_attn_varlen_func(x[0], x[0], x[0], offsets, offsets, 4, 4, block_table=offsets)
     with pytest.raises(NotImplementedError, match="cache_leftpad"):

@@ -1,8 +1,4 @@
-"""flash-attn 2's three main functions, by their signatures: changing the import is enough.
-
-Tensors are (batch, rows, heads, dim), causal masks end at the bottom right, and -1 leaves a side of
-the window open.
-"""
+"""The functions that take Q, K and V apart, and turn their arguments into ours."""
 
 from typing import Any
 
@@ -14,13 +10,19 @@ from cute_attn._api.kvcache import kvcache_sdpa
 from cute_attn._api.packed import varlen_sdpa
 from cute_attn._errors import UnsupportedError
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
-
 
 def _refuse(**given: Any) -> None:
     for name, argument in given.items():
         if argument is not None and argument is not False:
             raise UnsupportedError(f"cute_attn: flash_attn's {name} is not supported")
+
+
+def _refuse_dropout_mask(return_attn_probs: bool, dropout_p: float) -> None:
+    if return_attn_probs and dropout_p > 0:
+        raise UnsupportedError(
+            "cute_attn: flash_attn's return_attn_probs gives the LSE, but no dropout mask; "
+            "it needs dropout_p=0"
+        )
 
 
 def _options(
@@ -51,19 +53,21 @@ def flash_attn_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Tensor:
-    _refuse(return_attn_probs=return_attn_probs)
-    out: Tensor = sdpa(
+) -> Any:
+    _refuse_dropout_mask(return_attn_probs, dropout_p)
+    found: Any = sdpa(
         q.transpose(1, 2),
         k.transpose(1, 2),
         v.transpose(1, 2),
         dropout_p=dropout_p,
         enable_gqa=True,
         causal_align="bottom_right",
+        return_lse=return_attn_probs,
         deterministic=deterministic or None,
         **_options(softmax_scale, causal, window_size, softcap, alibi_slopes),
     )
-    return out.transpose(1, 2).contiguous()
+    out = (found[0] if return_attn_probs else found).transpose(1, 2).contiguous()
+    return (out, found[1], out.new_empty(0)) if return_attn_probs else out
 
 
 def flash_attn_varlen_func(
@@ -83,9 +87,10 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
-) -> Tensor:
-    _refuse(return_attn_probs=return_attn_probs, block_table=block_table)
-    out: Tensor = varlen_sdpa(
+) -> Any:
+    _refuse(block_table=block_table)
+    _refuse_dropout_mask(return_attn_probs, dropout_p)
+    found: Any = varlen_sdpa(
         q,
         k,
         v,
@@ -94,10 +99,12 @@ def flash_attn_varlen_func(
         max_seqlen_q,
         max_seqlen_k,
         dropout_p=dropout_p,
+        return_lse=return_attn_probs,
         deterministic=deterministic or None,
         **_options(softmax_scale, causal, window_size, softcap, alibi_slopes),
     )
-    return out.contiguous()
+    out = (found[0] if return_attn_probs else found).contiguous()
+    return (out, found[1], out.new_empty(0)) if return_attn_probs else out
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
