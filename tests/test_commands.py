@@ -149,7 +149,9 @@ def test_a_sweep_prints_the_worst_first(capsys):
     sweep.print_worst_first(results, "CPU")
     forward = capsys.readouterr().out.partition("reach")[0]
     ratios = [float(x) for x in re.findall(r"(\d+\.\d\d)x", forward)]
-    assert len(ratios) == 20 and ratios == sorted(ratios)
+    # On some processors torch's own fp32 kernel misses the accuracy rule, and is then not timed.
+    timed = sum(not row["default"].wrong for row in results.values())
+    assert len(ratios) == timed > 10 and ratios == sorted(ratios)
 
 
 @pytest.mark.gpu
