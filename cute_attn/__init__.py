@@ -5,6 +5,7 @@ from cute_attn._api.attention import sdpa
 from cute_attn._api.kvcache import kvcache_sdpa
 from cute_attn._api.merging import merge
 from cute_attn._api.packed import varlen_sdpa
+from cute_attn._api.paged import paged_sdpa
 from cute_attn._api.plans import explain
 from cute_attn._errors import UnsupportedError
 from cute_attn._patch.patching import install, patch
@@ -19,6 +20,7 @@ __all__ = [
     "integrations",
     "kvcache_sdpa",
     "merge",
+    "paged_sdpa",
     "patch",
     "sdpa",
     "varlen_sdpa",

@@ -1,6 +1,7 @@
 """The arguments that the attention ops share, in the order of their schema in csrc/api/call.h."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +25,7 @@ class Call(NamedTuple):
     bottom_right: bool
     deterministic: bool | None
     family: int  # 80, 90, or 0 for the faster.
+    batch_invariant: bool = False  # The dispatcher drops last arguments that have their defaults.
 
 
 class Packing(NamedTuple):
@@ -35,6 +37,47 @@ class Packing(NamedTuple):
     longest_key: int
 
 
+class Cache(NamedTuple):
+    """Leads a Call whose key and value are caches."""
+
+    counts: Tensor
+    pages: Tensor | None
+    new_key: Tensor | None
+    new_value: Tensor | None
+
+
+class CacheOptions(NamedTuple):
+    """Follows that Call. The op on packed queries takes no rotary embedding."""
+
+    key_descale: Tensor | None = None  # (batch, K/V heads)
+    value_descale: Tensor | None = None
+    left_padding: Tensor | None = None  # (batch,): so many of the first rows hold no keys.
+    rotary_cos: Tensor | None = None
+    rotary_sin: Tensor | None = None
+    rotary_interleaved: bool = False
+
+
+class PackedQueries(NamedTuple):
+    """Leads the Cache in the op on packed queries."""
+
+    offsets: Tensor
+    longest: int
+    drafts: Tensor | None
+    out: Tensor
+
+
+def split_cached(arguments: Sequence[Any]) -> tuple[Cache, Call, CacheOptions]:
+    start = len(Cache._fields)
+    end = start + len(Call._fields)
+    return Cache(*arguments[:start]), Call(*arguments[start:end]), CacheOptions(*arguments[end:])
+
+
+def split_paged(arguments: Sequence[Any]) -> tuple[PackedQueries, Cache, Call, CacheOptions]:
+    start = len(PackedQueries._fields)
+    return PackedQueries(*arguments[:start]), *split_cached(arguments[start:])
+
+
+BACKWARD_LEAD = 5  # A backward op has so many arguments of its own before its Call.
 TENSOR_COUNT = Call._fields.index("scale")
 
 

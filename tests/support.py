@@ -47,6 +47,10 @@ def has_fast_fp64():
     return torch.cuda.get_device_capability() in [(8, 0), (9, 0), (10, 0)]
 
 
+def required_options(variant):
+    return {"batch_invariant": True} if "only_invariant" in variant["features"] else {}
+
+
 def only(variant, **limits):
     """Restricts the variant's pass to it, and leaves the other passes free."""
     card = torch.cuda.get_device_properties()
@@ -113,7 +117,15 @@ def assert_near_exact(found, exact, baseline):
     assert not wrong, f"{wrong} at {[tuple(x.shape) for x in found.values()]}"
 
 
-def judged(inputs, grad_out=None, with_lse=False, dropout_p=0.0, deterministic=False, **options):
+def judged(
+    inputs,
+    grad_out=None,
+    with_lse=False,
+    dropout_p=0.0,
+    deterministic=False,
+    batch_invariant=False,
+    **options,
+):
     """Our output and gradients, the exact ones, and the baseline's."""
     shaped = accuracy.unfused(*inputs, **options).detach()
     grad_out = torch.randn_like(shaped) if grad_out is None else grad_out
@@ -124,7 +136,14 @@ def judged(inputs, grad_out=None, with_lse=False, dropout_p=0.0, deterministic=F
         seed = int(torch.randint(1 << 30, ()))
         gains = dropout_gains(inputs, dropout_p, seed)
         torch.manual_seed(seed)
-    found = named_results(inputs, grad_out, deterministic, dropout_p=dropout_p, **options)
+    found = named_results(
+        inputs,
+        grad_out,
+        deterministic,
+        dropout_p=dropout_p,
+        batch_invariant=batch_invariant,
+        **options,
+    )
     exact, baseline = references(inputs, grad_out, dropout_gains=gains, **options)
     assert all(found[name].dtype == baseline[name].dtype for name in found.keys() - {"lse"})
     return found, exact, baseline

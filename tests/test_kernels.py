@@ -18,6 +18,7 @@ from support import (
     patchy_mask,
     peak_bytes,
     peaked,
+    required_options,
     sink_like,
 )
 
@@ -39,7 +40,7 @@ def with_test_dims(variant):
 VARIANTS = [
     pytest.param(with_test_dims(x), id=x["name"])
     for x in library.build_info()["variants"]
-    if x["kernel"] != "sm80_short_backward"
+    if x["kernel"] not in ("sm80_short_backward", "sm90_latent_decode")
 ]
 
 
@@ -81,7 +82,7 @@ def option_sets(variant, inputs):
         sets[1]["attn_mask"] = torch.randn_like(visible, dtype=inputs[0].dtype)
     if "ordered" in variant["features"]:
         sets = [options | {"deterministic": True} for options in sets]
-    return [options | {"enable_gqa": True} for options in sets]
+    return [options | required_options(variant) | {"enable_gqa": True} for options in sets]
 
 
 @pytest.mark.gpu
@@ -109,7 +110,7 @@ def test_one_key_dominates(variant, dtype):
         for inputs in (shape(normal, score) for shape in (peaked, sink_like) for score in (9, 23)):
             sets = option_sets(variant, inputs)
             if variant["general"]:  # The softcap of the others flattens a peak.
-                sets.append({"dropout_p": 0.1, "enable_gqa": True})
+                sets.append({"dropout_p": 0.1, "enable_gqa": True} | required_options(variant))
             for options in sets:
                 misses += [x for x in accuracy.errors(*judged(inputs, **options)) if not x.ok]
     assert all(is_known_miss(x, variant) for x in misses), misses
@@ -138,7 +139,7 @@ def is_known_miss(error, variant):
 def test_a_single_key_gives_its_value(variant, dtype):
     query, key, value = inputs_for(variant, 32, 200, 1, dtype)
     with only(variant):
-        out = cute_attn.sdpa(query, key, value, enable_gqa=True)
+        out = cute_attn.sdpa(query, key, value, enable_gqa=True, **required_options(variant))
     assert_within_rule({"out": out}, [query, key, value], None, enable_gqa=True)
     # In 16 bits the rule's floor of one rounding would hide a weight that is off by as much.
     assert variant["fp32"] or out.equal(value.repeat_interleave(2, dim=1).expand_as(out))
@@ -187,7 +188,7 @@ def test_key_masks(variant):
     ]
     with only(variant):
         for mask in masks[-1:] if variant["pass"] == "mask_gradient" else masks:
-            assert_accurate(inputs, attn_mask=mask, enable_gqa=True)
+            assert_accurate(inputs, attn_mask=mask, enable_gqa=True, **required_options(variant))
 
 
 @pytest.mark.gpu

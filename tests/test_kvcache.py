@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from serving import ints
 from support import (
     additive,
     assert_accurate,
@@ -19,10 +20,6 @@ from cute_attn._ops import attention as ops
 
 KINDS = [(torch.bfloat16, dim) for dim in (36, 64, 128, 160, 256, 576, 320)]
 KINDS += [(torch.float16, 128), (torch.float32, 64)]
-
-
-def ints(values, device):
-    return torch.tensor(values, dtype=torch.int32, device=device)
 
 
 def filled(tensor, lengths):
@@ -246,7 +243,7 @@ def test_splits_of_unlike_magnitude(gpu):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["sm80_decode", "sm80_forward.*decode", "sm90_forward.*decode"])
+@pytest.mark.parametrize("kernel", ["sm80_decode", "sm80_block_decode", "sm90_decode"])
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize(
     ("queries", "group"), [(1, 16), (1, 71), (2, 128), (3, 24), (5, 12), (8, 33)]

@@ -23,7 +23,11 @@ from cute_attn._ops import attention as ops
 KINDS = [(torch.bfloat16, dim) for dim in (20, 64, 96, 128, 192, 256, 320)]
 KINDS += [(torch.float16, 128), (torch.float32, 8), (torch.float32, 64)]
 UNEVEN = [300, 1, 0, 129, 64, 517, 17], [300, 70, 5, 0, 191, 400, 17]
-PLAIN = [pytest.param(x, id=x["name"]) for x in library.build_info()["variants"] if x["packed"]]
+PLAIN = [
+    pytest.param(x, id=x["name"])
+    for x in library.build_info()["variants"]
+    if x["packed"] and "only_invariant" not in x["features"]
+]
 FUSING_PRE_POST = [x for x in PLAIN if "fuses_pre_post" in x.values[0]["features"]]
 
 

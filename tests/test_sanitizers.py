@@ -17,9 +17,12 @@ SANITIZER = shutil.which("compute-sanitizer")
         ("memcheck", "kernels", ""),
         ("memcheck", "packed", ""),
         ("memcheck", "kvcache", ""),
+        ("memcheck", "paged", ""),
         ("memcheck", "uneven_work", ""),
         # In parts that can run side by side.
         ("racecheck", "kernels", "sm90_forward"),
+        ("racecheck", "kernels", "sm90_decode"),
+        ("racecheck", "paged", "each_kernel and (latent or d128)"),
         ("racecheck", "kernels", "sm90_backward and not pre_post"),
         ("racecheck", "kernels", "pre_post"),
         ("racecheck", "packed", "pre_post"),

@@ -75,9 +75,21 @@ def test_sm90_instructions(listings, kernel, variant):
     assert products and sum("gsb0" in line for line in products) <= len(products) / 2, "serialised"
 
 
+def chunk_sum_bytes(variant):
+    """Batch invariance may keep a thread's part of one output in local memory."""
+    in_chunks = ("sm80_block_decode", "sm90_decode", "sm90_latent_decode")
+    if variant["kernel"] not in in_chunks and "only_invariant" not in variant["features"]:
+        return 0
+    computing = variant["threads"] - 128 * (variant["family"] == "sm90")
+    return 4 * variant["queries"] * variant["dim_v"] // computing
+
+
 @pytest.mark.parametrize(("kernel", "variant"), kernels(general=False))
-def test_plain_variants_do_not_spill(listings, kernel, variant):
+def test_plain_variants_do_not_spill(listings, stack_bytes, kernel, variant):
     assert listings[kernel]
+    if own := chunk_sum_bytes(variant):
+        assert stack_bytes[kernel] <= own + 64
+        return
     for code in listings[kernel]:
         assert not re.findall(r"\b(?:STL|LDL)\b", code)
 
@@ -96,4 +108,4 @@ def stack_bytes():
 def test_general_variants_spill_little(stack_bytes, kernel, variant):
     """They spill around the branches of rare options. Spilling an accumulator takes far more."""
     budget = 320 if variant["kernel"] == "sm90_unfused_forward" else 160
-    assert stack_bytes[kernel] <= budget
+    assert stack_bytes[kernel] <= budget + chunk_sum_bytes(variant)

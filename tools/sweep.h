@@ -87,6 +87,10 @@ void for_each_option(const std::string& sizes, const Problem& bare, Visitor visi
                            .page_size = 32,
                            .page_count = 999};
   });
+  with("step", [&](Problem& problem) {
+    pack(problem), problem.key_lengths = {.counts = address<int>(25)};
+  });
+  with("invariant", [](Problem& problem) { problem.batch_invariant = true; });
 }
 
 template <class Visitor>

@@ -2,7 +2,7 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
-#include "api/cache.h"
+#include "api/call.h"
 #include "runtime/planners.h"
 
 namespace cute_attn::api {
@@ -25,14 +25,16 @@ void run(const Plan& plan, const Tensors& tensors, const Tensor& like, Stream& s
 }
 
 // Fills in `lse` if there is one. The caches stay as they were if the call cannot be served.
-Tensor attend(Call& call, Problem problem, const Tensor* lse,
-              const std::optional<passes::AppendParams>& append = {}) {
+Tensor attend(Call& call, Problem problem, const Tensor* lse, const Tensor* given_out = nullptr) {
   DeviceScope scope(call.query);
-  Output out(call.query, call.value.size(3));
+  Output out = given_out ? Output(*given_out) : Output(call.query, call.value.size(3));
+  std::optional<Append> append;
+  if (call.cache && call.cache->new_key)
+    append.emplace(*call.cache, problem, call.query, call.key, call.value);
   std::shared_ptr<const Plan> plan;
   if (!has_no_scores(problem))
     plan = plan_call(call, problem, call.forward_request(/*infers=*/!lse));
-  if (append) passes::run_append(problem.dtypes.key_value, *append, scope.stream());
+  if (append) call.query = append->run(scope.stream());
   if (!plan) {
     if (lse) torch::stable::fill_(*lse, -INFINITY);
     return out.zeros();
@@ -48,14 +50,15 @@ Tensor attend(Call& call, Problem problem, const Tensor* lse,
 
 using OutputAndLse = std::tuple<Tensor, Tensor>;
 
-OutputAndLse attend_with_lse(Call call, const Tensor* new_key = nullptr,
-                             const Tensor* new_value = nullptr) {
+OutputAndLse attend_with_lse(Call call, const Tensor* out = nullptr) {
   const Problem problem = call.problem();
-  std::optional<passes::AppendParams> append;
-  if (new_key) append = checked_append(call, problem, *new_key, *new_value);
   const Tensor& query = call.query;
+  if (out) {
+    require_tensor("out", *out, query, query.scalar_type(),
+                   {query.size(0), query.size(1), query.size(2), call.value.size(3)});
+  }
   const Tensor lse = empty_floats(query, {query.size(0), query.size(1), query.size(2), 2});
-  return {attend(call, problem, &lse, append), lse};
+  return {attend(call, problem, &lse, out), lse};
 }
 
 float* floats_of(const std::optional<Tensor>& tensor) {
@@ -142,47 +145,61 @@ Gradients differentiate(Call call, const Tensor& grad_out, std::optional<Tensor>
 
 template <class... Arguments>
 struct OpsOver {
-  static OutputAndLse forward(Arguments... arguments) {
-    return attend_with_lse({std::move(arguments)...});
+  using Optional = std::optional<Tensor>;
+
+  static OutputAndLse forward(Arguments... arguments, bool invariant) {
+    return attend_with_lse({std::move(arguments)..., invariant});
   }
 
-  static Tensor infer(Arguments... arguments) {
-    Call call{std::move(arguments)...};
+  static Tensor infer(Arguments... arguments, bool invariant) {
+    Call call{std::move(arguments)..., invariant};
     return attend(call, call.problem(), nullptr);
   }
 
-  static AllGradients backward(Tensor grad_out, std::optional<Tensor> grad_lse, Tensor out,
-                               Tensor lse, bool mask_needs_grad, Arguments... arguments) {
-    return as_results(
-        differentiate({std::move(arguments)...}, grad_out, grad_lse, out, lse, mask_needs_grad));
+  static AllGradients backward(Tensor grad_out, Optional grad_lse, Tensor out, Tensor lse,
+                               bool mask_needs_grad, Arguments... arguments, bool invariant) {
+    return as_results(differentiate({std::move(arguments)..., invariant}, grad_out, grad_lse, out,
+                                    lse, mask_needs_grad));
   }
 
   static OutputAndLse varlen_forward(Tensor query_offsets, Tensor key_offsets,
                                      int64_t longest_query, int64_t longest_key,
-                                     Arguments... arguments) {
-    return attend_with_lse(
-        {std::move(arguments)..., Packing{query_offsets, key_offsets, longest_query, longest_key}});
+                                     Arguments... arguments, bool invariant) {
+    return attend_with_lse({std::move(arguments)..., invariant,
+                            Packing{query_offsets, key_offsets, longest_query, longest_key}});
   }
 
   static AllGradients varlen_backward(Tensor query_offsets, Tensor key_offsets,
                                       int64_t longest_query, int64_t longest_key, Tensor grad_out,
-                                      std::optional<Tensor> grad_lse, Tensor out, Tensor lse,
-                                      bool mask_needs_grad, Arguments... arguments) {
-    return as_results(differentiate(
-        {std::move(arguments)..., Packing{query_offsets, key_offsets, longest_query, longest_key}},
-        grad_out, grad_lse, out, lse, mask_needs_grad));
+                                      Optional grad_lse, Tensor out, Tensor lse,
+                                      bool mask_needs_grad, Arguments... arguments,
+                                      bool invariant) {
+    return as_results(
+        differentiate({std::move(arguments)..., invariant,
+                       Packing{query_offsets, key_offsets, longest_query, longest_key}},
+                      grad_out, grad_lse, out, lse, mask_needs_grad));
   }
 
   // Appends `new_key` and `new_value` to the caches, which are the call's key and value, first.
-  static OutputAndLse cached(Tensor counts, std::optional<Tensor> pages,
-                             std::optional<Tensor> new_key, std::optional<Tensor> new_value,
-                             Arguments... arguments) {
-    require(new_key.has_value() == new_value.has_value(),
-            "the op takes both a new key and value, or neither");
-    Call call{std::move(arguments)..., std::nullopt,
-              Cache{counts, pages, new_key ? new_key->size(2) : 0}};
-    return new_key ? attend_with_lse(std::move(call), &*new_key, &*new_value)
-                   : attend_with_lse(std::move(call));
+  static OutputAndLse cached(Tensor counts, Optional pages, Optional new_key, Optional new_value,
+                             Arguments... arguments, bool invariant, Optional key_descale,
+                             Optional value_descale, Optional left_padding, Optional rotary_cos,
+                             Optional rotary_sin, bool rotary_interleaved) {
+    Cache cache{counts, pages, new_key, new_value, key_descale, value_descale, left_padding};
+    cache.rotary_cos = rotary_cos, cache.rotary_sin = rotary_sin;
+    cache.rotary_interleaved = rotary_interleaved;
+    return attend_with_lse({std::move(arguments)..., invariant, std::nullopt, std::move(cache)});
+  }
+
+  // The same for packed queries. It writes `out`, and returns the LSE.
+  static Tensor paged(Tensor query_offsets, int64_t longest_query, Optional drafts, Tensor out,
+                      Tensor counts, Optional pages, Optional new_key, Optional new_value,
+                      Arguments... arguments, bool invariant, Optional key_descale,
+                      Optional value_descale, Optional left_padding) {
+    Cache cache{counts,        pages,        new_key,       new_value, key_descale,
+                value_descale, left_padding, query_offsets, drafts,    longest_query};
+    return std::get<1>(attend_with_lse(
+        {std::move(arguments)..., invariant, std::nullopt, std::move(cache)}, &out));
   }
 };
 
@@ -222,7 +239,7 @@ using Ops = Call::WithTypes<OpsOver>;
 }  // namespace
 
 STABLE_TORCH_LIBRARY(cute_attn, library) {
-  const std::string call = Call::kSchema;
+  const std::string call = std::string(Call::kSchema) + ", " + Call::kLaterSchema;
   const std::string packing = std::string(Packing::kSchema) + ", ";
   const std::string forward = call + ") -> (Tensor out, Tensor lse)";
   const std::string backward =
@@ -239,10 +256,17 @@ STABLE_TORCH_LIBRARY(cute_attn, library) {
   library.def(("backward(" + backward).c_str());
   library.def(("varlen_forward(" + packing + forward).c_str());
   library.def(("varlen_backward(" + packing + backward).c_str());
+  const std::string cached =
+      "Tensor cache_seqlens, Tensor? block_table, Tensor? new_key, Tensor? new_value, "
+      "Tensor query, Tensor(a!) key, Tensor(b!) value, " +
+      call.substr(call.find("Tensor? mask")) + ", " + Cache::kOptionsSchema;
+  library.def(("cached(" + cached +
+               ", Tensor? rotary_cos=None, Tensor? rotary_sin=None, bool rotary_interleaved=False)"
+               " -> (Tensor out, Tensor lse)")
+                  .c_str());
   library.def(
-      ("cached(Tensor cache_seqlens, Tensor? block_table, Tensor? new_key, Tensor? new_value, "
-       "Tensor query, Tensor(a!) key, Tensor(b!) value, " +
-       forward.substr(forward.find("Tensor? mask")))
+      ("paged(Tensor cu_seqlens_q, SymInt max_seqlen_q, Tensor? draft_mask, Tensor(c!) out, " +
+       cached + ") -> Tensor")
           .c_str());
 }
 
@@ -256,6 +280,7 @@ STABLE_TORCH_LIBRARY_IMPL(cute_attn, CUDA, library) {
   library.impl("varlen_forward", TORCH_BOX(&Ops::varlen_forward));
   library.impl("varlen_backward", TORCH_BOX(&Ops::varlen_backward));
   library.impl("cached", TORCH_BOX(&Ops::cached));
+  library.impl("paged", TORCH_BOX(&Ops::paged));
 }
 
 }  // namespace cute_attn::api

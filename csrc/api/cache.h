@@ -1,13 +1,47 @@
-// The new keys and values of a call that has a K/V cache.
+// What a call over a K/V cache has beside a Call.
 #pragma once
 
-#include "api/call.h"
+#include "api/tensors.h"
 #include "passes/append.h"
 
 namespace cute_attn::api {
 
-// The call's key and value are the caches. Throws unless these tensors fit them.
-passes::AppendParams checked_append(const Call& call, const Problem& problem, const Tensor& key,
-                                    const Tensor& value);
+// The call's key and value are then caches: (batch, heads, capacity, dim), or (pages, heads, page
+// size, dim).
+struct Cache {
+  static constexpr const char* kOptionsSchema =
+      "Tensor? k_descale=None, Tensor? v_descale=None, Tensor? left_padding=None";
+
+  Tensor counts;
+  std::optional<Tensor> pages;
+  std::optional<Tensor> new_key, new_value;
+  std::optional<Tensor> key_descale, value_descale, left_padding;
+
+  // These are for packed queries.
+  std::optional<Tensor> query_offsets = {}, drafts = {};
+  int64_t longest_query = 0;
+
+  // These are for the others.
+  std::optional<Tensor> rotary_cos = {}, rotary_sin = {};
+  bool rotary_interleaved = false;
+
+  // Adds the cache to a problem that has its queries. Throws unless they go together.
+  void pose(Problem& problem, const Tensor& key) const;
+};
+
+// Writes the new keys and values, and rotates the queries.
+class Append {
+ public:
+  // Throws unless the tensors fit the caches, and launches nothing.
+  Append(const Cache& cache, const Problem& problem, const Tensor& query, const Tensor& key,
+         const Tensor& value);
+
+  // Returns the queries to attend with.
+  Tensor run(Executor& executor) const;
+
+ private:
+  passes::AppendParams params_;
+  Tensor query_;
+};
 
 }  // namespace cute_attn::api

@@ -71,66 +71,45 @@ Mask checked_mask(const Tensor& tensor, const Tensor& query, const Problem& prob
   return mask;
 }
 
-template <class Value>
-const Value* checked_vector(const char* name, const Tensor& tensor, const Tensor& query,
-                            ScalarType dtype, std::initializer_list<int64_t> sizes) {
-  require_tensor(name, tensor, query, dtype, sizes);
-  require(sizes.end()[-1] <= 1 || tensor.stride(sizes.size() - 1) == 1, name, " is not contiguous");
-  return static_cast<const Value*>(tensor.data_ptr());
+// Turns one long sequence of `longest` rows into those that are packed in it.
+Lengths unpacked(const char* name, const Tensor& offsets, int64_t promised, int64_t batch,
+                 const Tensor& query, int& longest) {
+  const int tokens = longest;
+  longest = std::min<int64_t>(std::max<int64_t>(promised, 1), tokens);
+  return {checked_vector<int>(name, offsets, query, ScalarType::Int, {batch + 1}), tokens};
 }
 
-// Turns a problem over one long sequence into one over the sequences that are packed in it.
-void unpack(Problem& problem, const Packing& packing, const Tensor& query) {
-  const int64_t offsets = packing.query_offsets.numel();
-  require(problem.batch == 1 && offsets > 0, "the op takes a batch of 1, and at least one offset");
-  require_supported(offsets * (problem.heads + 1) < INT32_MAX / 16,
-                    "there are too many sequences for one call: ", offsets - 1);
-  auto lengths = [&](const char* name, const Tensor& starts, int tokens) {
-    return Lengths{checked_vector<int>(name, starts, query, ScalarType::Int, {offsets}), tokens};
-  };
-  auto longest = [](int64_t promised, int tokens) {
-    return std::min<int64_t>(std::max<int64_t>(promised, 1), tokens);
-  };
-  problem.batch = offsets - 1;
-  problem.query_lengths = lengths("cu_seqlens_q", packing.query_offsets, problem.queries);
-  problem.key_lengths = lengths("cu_seqlens_k", packing.key_offsets, problem.keys);
-  problem.queries = longest(packing.longest_query, problem.queries);
-  problem.keys = longest(packing.longest_key, problem.keys);
+void unpack_queries(Problem& problem, const Tensor& offsets, int64_t longest, const Tensor& query) {
+  const int64_t count = offsets.numel();
+  require(problem.batch == 1 && count > 0, "the op takes a batch of 1, and at least one offset");
+  require_supported(count * (problem.heads + 1) < INT32_MAX / 16,
+                    "there are too many sequences for one call: ", count - 1);
+  problem.batch = count - 1;
+  problem.query_lengths =
+      unpacked("cu_seqlens_q", offsets, longest, problem.batch, query, problem.queries);
+}
+
+bool is_first_columns_of(const Tensor& key, const Tensor& value) {
+  if (value.data_ptr() != key.data_ptr() || value.size(3) > key.size(3)) return false;
+  for (int dim = 0; dim < 4; ++dim) {
+    if (value.size(dim) > 1 && value.stride(dim) != key.stride(dim)) return false;
+  }
+  return true;
 }
 
 }  // namespace
 
-Lengths Cache::lengths(int64_t batch, const Tensor& key) const {
-  require(0 <= appended && appended < kMaxLength, "cannot append ", appended, " keys");
-  Lengths result{
-      .counts = checked_vector<int>("cache_seqlens", counts, key, ScalarType::Int, {batch}),
-      .appended = int(appended)};
-  if (!pages) return result;
-  require(pages->dim() == 2, "the op takes a 2-d block_table");
-  result.pages =
-      checked_vector<int>("block_table", *pages, key, ScalarType::Int, {batch, pages->size(1)});
-  result.pages_stride = pages->stride(0);
-  result.page_size = std::min<int64_t>(key.size(2), kMaxLength);
-  result.page_count = std::min<int64_t>(key.size(0), INT32_MAX);
-  return result;
-}
-
-int Cache::capacity(const Tensor& key) const {
-  const int64_t keys = key.size(2) * (!pages ? 1 : key.size(0) > 0 ? pages->size(1) : 0);
-  require_supported(keys < kMaxLength, "the cache holds ", keys, " keys a sequence; the limit is ",
-                    kMaxLength - 1);
-  return keys;
-}
-
 Problem Call::problem() const {
   require(query.dim() == 4 && key.dim() == 4 && value.dim() == 4, "the op takes 4-d tensors");
   require(query.is_cuda(), "query is not on the CUDA device of the others");
-  const ScalarType dtype = query.scalar_type();
   const Dtype kernel_dtype = checked_dtype("query", query);
   const int64_t batch = query.size(0), heads = query.size(1), kv_heads = key.size(1);
-  const int64_t entries = cache && cache->pages ? key.size(0) : batch;
-  require_tensor("key", key, query, dtype, {entries, kv_heads, key.size(2), query.size(3)});
-  require_tensor("value", value, query, dtype, {entries, kv_heads, key.size(2), value.size(3)});
+  const bool is_fp8 = cache && key.scalar_type() == ScalarType::Float8_e4m3fn;
+  const ScalarType dtype = (is_fp8 ? key : query).scalar_type();
+  require_tensor("key", key, query, dtype, {key.size(0), kv_heads, key.size(2), query.size(3)});
+  require_tensor("value", value, query, dtype, {key.size(0), kv_heads, key.size(2), value.size(3)});
+  require_supported(!is_fp8 || kernel_dtype != Dtype::fp32,
+                    "an FP8 cache takes float16 or bfloat16 queries");
   require(kv_heads > 0 ? heads % kv_heads == 0 : heads == 0, "key's ", kv_heads,
           " heads do not divide query's ", heads);
   require(query.size(3) > 0 && value.size(3) > 0, "the op takes no head dim of 0");
@@ -146,13 +125,21 @@ Problem Call::problem() const {
                  .scale = float(scale),
                  .window = {window_side(left), window_side(right), bottom_right},
                  .softcap = Softcap::make(softcap, scale),
-                 .deterministic = deterministic.value_or(false)};
+                 .deterministic = deterministic.value_or(false),
+                 .batch_invariant = batch_invariant,
+                 .value_is_in_key = is_first_columns_of(key, value)};
+  if (is_fp8) result.dtypes.key_value = Dtype::e4m3;
   require(!mask || !(packing || cache), "packed sequences and caches take no mask");
-  if (packing) unpack(result, *packing, query);
-  if (cache) {
-    result.key_lengths = cache->lengths(batch, key);
-    result.keys = cache->capacity(key);
+  if (packing) {
+    unpack_queries(result, packing->query_offsets, packing->longest_query, query);
+    result.key_lengths = unpacked("cu_seqlens_k", packing->key_offsets, packing->longest_key,
+                                  result.batch, query, result.keys);
   }
+  if (cache && cache->query_offsets)
+    unpack_queries(result, *cache->query_offsets, cache->longest_query, query);
+  require((cache && cache->pages) || key.size(0) == (packing ? 1 : result.batch),
+          "key's shape does not match the others'");
+  if (cache) cache->pose(result, key);
   if (mask) result.mask = checked_mask(*mask, query, result);
   if (slopes) {
     result.alibi = {

@@ -1,7 +1,7 @@
 // The arguments that the attention ops share, and the problem that they pose.
 #pragma once
 
-#include "api/tensors.h"
+#include "api/cache.h"
 #include "plan/planner.h"
 
 namespace cute_attn::api {
@@ -15,24 +15,15 @@ struct Packing {
   int64_t longest_query, longest_key;
 };
 
-// Key and value are then caches: (batch, heads, capacity, dim), or (pages, heads, page size, dim).
-struct Cache {
-  Tensor counts;
-  std::optional<Tensor> pages;
-  int64_t appended;
-
-  // Throws unless these go with this batch and this cache of keys.
-  Lengths lengths(int64_t batch, const Tensor& key) const;
-  int capacity(const Tensor& key) const;
-};
-
 struct Call {
   static constexpr const char* kSchema =
       "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? slopes, Tensor? sinks, "
       "Tensor? seed, float scale, float softcap, float dropout_p, int left, int right, "
       "bool bottom_right, bool? deterministic, int family";
+  // These were added to released ops, so they come after an op's other arguments.
+  static constexpr const char* kLaterSchema = "bool batch_invariant=False";
 
-  // Instantiates Ops with the C++ types of the schema.
+  // Instantiates Ops with the C++ types of kSchema.
   template <template <class...> class Ops>
   using WithTypes = Ops<Tensor, Tensor, Tensor, std::optional<Tensor>, std::optional<Tensor>,
                         std::optional<Tensor>, std::optional<Tensor>, double, double, double,
@@ -45,6 +36,7 @@ struct Call {
   bool bottom_right;
   std::optional<bool> deterministic;
   int64_t family;  // 0 leaves the choice to the plan.
+  bool batch_invariant = false;
 
   // Some ops have one of these too.
   std::optional<Packing> packing = {};

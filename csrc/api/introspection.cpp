@@ -108,8 +108,9 @@ std::string explained(const Call& call, bool mask_needs_grad, bool infers) {
 
 template <class... Arguments>
 struct ExplainOver {
-  static std::string explain(bool mask_needs_grad, Arguments... arguments, bool infers) {
-    return explained({std::move(arguments)...}, mask_needs_grad, infers);
+  static std::string explain(bool mask_needs_grad, Arguments... arguments, bool infers,
+                             bool invariant) {
+    return explained({std::move(arguments)..., invariant}, mask_needs_grad, infers);
   }
 };
 
@@ -136,7 +137,7 @@ void restrict_variants(std::string pattern, int64_t shared_bytes, int64_t scratc
 STABLE_TORCH_LIBRARY_FRAGMENT(cute_attn, library) {
   library.def("build_info() -> str");
   library.def(("explain(bool mask_needs_grad, " + std::string(Call::kSchema) +
-               ", bool infers=False) -> str")
+               ", bool infers=False, " + Call::kLaterSchema + ") -> str")
                   .c_str());
   library.def("describe_card(int device) -> str");
   library.def("set_cost(str name, float value) -> ()");

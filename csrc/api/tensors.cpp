@@ -54,6 +54,15 @@ int32_t dtype_code(const Tensor& tensor) {
   return code;
 }
 
+int dim_multiple(const Tensor& tensor) {
+  return tensor.element_size() == 1 ? 2 * kDimMultiple : kDimMultiple;
+}
+
+Tensor empty_padded(const Tensor& like) {
+  return empty_of_dtype(
+      like, {like.size(0), like.size(1), like.size(2), round_up(like.size(3), dim_multiple(like))});
+}
+
 Tensor leading_columns(Tensor tensor, int64_t count) {
   return torch::stable::narrow(tensor, 3, 0, count);
 }
@@ -117,7 +126,7 @@ Operand operand_of(const Tensor& tensor) {
 bool is_addressable(const Tensor& tensor) {
   const Operand operand = operand_of(tensor);
   const int64_t strides = operand.batch_stride | operand.head_stride | operand.row_stride;
-  return tensor.stride(3) == 1 && (tensor.size(3) | strides) % kDimMultiple == 0 &&
+  return tensor.stride(3) == 1 && (tensor.size(3) | strides) % dim_multiple(tensor) == 0 &&
          reinterpret_cast<uintptr_t>(operand.data) % 16 == 0 &&
          operand.row_stride * int64_t(tensor.element_size()) <= Operand::kMaxRowBytes;
 }
@@ -125,19 +134,16 @@ bool is_addressable(const Tensor& tensor) {
 Input::Input(const Tensor& tensor) : tensor_(tensor) {
   if (is_addressable(tensor)) return;
   const int dim = tensor.size(3);
-  tensor_ = empty_of_dtype(
-      tensor, {tensor.size(0), tensor.size(1), tensor.size(2), round_up(dim, kDimMultiple)});
-  if (dim % kDimMultiple != 0) torch::stable::zero_(tensor_);
+  tensor_ = empty_padded(tensor);
+  if (tensor_.size(3) != dim) torch::stable::zero_(tensor_);
   Tensor columns = leading_columns(tensor_, dim);
   torch::stable::copy_(columns, tensor);
 }
 
 Operand Input::operand() const { return operand_of(tensor_); }
 
-Output::Output(const Tensor& like, int64_t dim) : result_(empty_in_order_of(like, dim)) {
-  if (is_addressable(result_)) return;
-  padded_ =
-      empty_of_dtype(like, {like.size(0), like.size(1), like.size(2), round_up(dim, kDimMultiple)});
+Output::Output(Tensor result) : result_(std::move(result)) {
+  if (!is_addressable(result_)) padded_ = empty_padded(result_);
 }
 
 Operand Output::operand() const { return operand_of(padded_ ? *padded_ : result_); }

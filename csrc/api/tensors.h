@@ -80,6 +80,15 @@ Dtype checked_dtype(const char* name, const Tensor& tensor);
 void require_tensor(const char* name, const Tensor& tensor, const Tensor& like, ScalarType dtype,
                     std::initializer_list<int64_t> sizes);
 
+// The same for a tensor whose last dim must be contiguous. Returns its data.
+template <class Value>
+const Value* checked_vector(const char* name, const Tensor& tensor, const Tensor& like,
+                            ScalarType dtype, std::initializer_list<int64_t> sizes) {
+  require_tensor(name, tensor, like, dtype, sizes);
+  require(sizes.end()[-1] <= 1 || tensor.stride(sizes.size() - 1) == 1, name, " is not contiguous");
+  return static_cast<const Value*>(tensor.data_ptr());
+}
+
 // A (B, H, S, dim) tensor whose first three dims lie in memory in the same order as `like`'s.
 Tensor empty_in_order_of(const Tensor& like, int64_t dim);
 
@@ -98,10 +107,11 @@ class Input {
   Tensor tensor_;
 };
 
-// A new tensor that the kernels write, through a padded one if its last dim needs that.
+// A tensor that the kernels write, through a padded one if it is not addressable.
 class Output {
  public:
-  Output(const Tensor& like, int64_t dim);
+  explicit Output(Tensor result);
+  Output(const Tensor& like, int64_t dim) : Output(empty_in_order_of(like, dim)) {}
   Operand operand() const;
   Tensor finish();
   Tensor zeros();

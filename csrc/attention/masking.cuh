@@ -55,6 +55,27 @@ CUTE_DEVICE void mask_bits(const Scores& scores, const Mask& mask, const TileCoo
   });
 }
 
+template <class Scores>
+CUTE_DEVICE void mask_drafts(const Scores& scores, const DraftMask& drafts,
+                             const Sequence& sequence, const TileCoord& coord) {
+  const Band& band = sequence.band;
+  const int first = not_hoisted(coord.first_key + scores.column(0) - (band.columns - band.rows));
+  CUTE_UNROLL
+  for (int r = 0; r < Scores::kRows; ++r) {
+    const int query = min(coord.first_query + scores.row(r), band.rows - 1);
+    const uint8_t* row = drafts.data + (sequence.first_token() + query) * drafts.stride + first;
+    uint32_t visible = ~0u;
+    static_assert(Scores::kColumns <= 32, "a word has a bit for each of the thread's columns");
+    CUTE_NO_UNROLL
+    for (int c = scores.columns_before(scores.column(0) - first); c < Scores::kColumns; ++c) {
+      const int offset = scores.column_offset(c);
+      if (first + offset >= band.rows) break;
+      if (!row[offset]) visible ^= 1u << c;
+    }
+    hide_columns(scores, r, 0, visible);
+  }
+}
+
 // The functions that add a mask multiply the scores by `scale` first. Each rounds only once,
 // because a backward must meet the forward's scores again even where a fill has swamped them.
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/band.h"
+#include "attention/cache_options.h"
 #include "attention/lengths.h"
 #include "attention/mask.h"
 #include "attention/score_options.h"
@@ -53,10 +54,13 @@ struct Problem {
   const float* sinks = nullptr;  // (heads)
   bool deterministic = false;
   bool has_grad_lse = false;
+  bool batch_invariant = false;  // See chunk.h.
+  bool value_is_in_key = false;  // V is a view of K's first columns, as in MLA.
   Lengths query_lengths = {}, key_lengths = {};
   // A launch that stands by for another computes only the heads on which that one has given up:
   // so many of the last ones, counted through the batch, and whole GQA groups.
   const int* heads_left = nullptr;
+  CacheOptions cache = {};
 
   CUTE_ATTN_HOST_DEVICE constexpr bool is_done(int batch_index, int head) const {
     return heads_left && flat_head(batch - batch_index, -head) > *heads_left;
@@ -70,6 +74,15 @@ struct Problem {
 
   constexpr bool is_dense() const { return !is_packed() && !is_cached(); }
 
+  constexpr bool needs_descales() const {
+    return dtypes.has_fp8_cache() || cache.key_descale.data || cache.value_descale.data;
+  }
+
+  // Returns whether it has a cache that only a decoding kernel can read.
+  constexpr bool needs_decoding() const {
+    return is_cached() && (is_packed() || needs_descales() || cache.left_padding);
+  }
+
   CUTE_ATTN_HOST_DEVICE constexpr Band longest_band() const {
     return Band::of(queries, keys, window);
   }
@@ -80,6 +93,22 @@ struct Problem {
     const Span q = kRagged ? query_lengths.span(index, queries) : Span{index, 0, queries};
     const Span k = kRagged ? key_lengths.span(index, keys) : Span{index, 0, keys};
     return {index, q, k, Band::of(q.length, k.length, window), kRagged && is_packed()};
+  }
+
+  CUTE_ATTN_HOST_DEVICE constexpr Sequence sequence(int index, Span q, Span k) const {
+    return {index, q, k, Band::of(q.length, k.length, window), is_packed()};
+  }
+
+  // This also applies the options of a cache.
+  CUTE_ATTN_HOST_DEVICE constexpr Sequence decoded_sequence(int index) const {
+    const Span q = query_lengths.span(index, queries);
+    Span k = key_lengths.span(index, keys);
+    if (cache.appends_queries) k.length = min(k.length + q.length, keys);
+    if (cache.left_padding) {
+      k.first_row = min(max(cache.left_padding[index], 0), k.length);
+      k.length -= k.first_row;
+    }
+    return sequence(index, q, k);
   }
 
   CUTE_ATTN_HOST_DEVICE constexpr int64_t flat_head(int batch_index, int head) const {
@@ -96,9 +125,11 @@ struct Problem {
   }
 
   // The softmax applies the scale at no cost, unless something has to see scaled scores first, or
-  // the scale would reorder them.
+  // the scale would reorder them. A tile in which a float mask is not all 0 gets scaled scores, so
+  // under batch invariance all tiles must.
   CUTE_ATTN_HOST_DEVICE constexpr bool scales_early() const {
-    return !(scale > 0) || softcap.is_on() || alibi.is_on();
+    return !(scale > 0) || softcap.is_on() || alibi.is_on() ||
+           (batch_invariant && mask.is_additive());
   }
 
   // Whether a transform's derivative separates the gradient of an additive mask from that of the
@@ -113,7 +144,7 @@ struct Problem {
   // Returns whether only a general variant can compute these scores. A few plain ones take a key
   // mask.
   constexpr bool has_score_options(bool apart_from_key_mask) const {
-    return scales_early() || dropout.seed ||
+    return scales_early() || dropout.seed || cache.drafts.data ||
            (mask.type != Mask::Type::none && !(apart_from_key_mask && mask.is_key_mask()));
   }
 
@@ -136,7 +167,8 @@ struct Problem {
     };
     blank(bare.mask.data, bare.dropout.seed, bare.alibi.slopes, bare.sinks,
           bare.query_lengths.starts, bare.key_lengths.starts, bare.key_lengths.counts,
-          bare.key_lengths.pages);
+          bare.key_lengths.pages, bare.cache.left_padding, bare.cache.key_descale.data,
+          bare.cache.value_descale.data, bare.cache.drafts.data);
     return bare;
   }
 

@@ -76,8 +76,9 @@ CUTE_DEVICE float positive_row_max(const Scores& scores, int r) {
   return __int_as_float(peak);
 }
 
-// The running softmax of the kRows rows that a thread holds.
-template <int kRows>
+// The running softmax of the kRows rows that a thread holds. With kInvariant, a row's bits depend
+// on that row alone. Otherwise all rows of a warp move their references when one of them must.
+template <int kRows, bool kInvariant = false>
 class OnlineSoftmax {
  public:
   using Factors = float[kRows];
@@ -106,8 +107,7 @@ class OnlineSoftmax {
     bool needs_rescale = false;
     CUTE_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const float excess = positive_row_max(scores, r) * scale - reference_[r];
-      needs_rescale |= !(excess <= kHeadroom) || is_far(reference_[r]);
+      needs_rescale |= must_move(r, positive_row_max(scores, r), scale);
       offset[r] = reference_[r] * kLog2e;
     }
 
@@ -117,18 +117,23 @@ class OnlineSoftmax {
       bool far = false;
       CUTE_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const float old = reference_[r];
-        reference_[r] = fmaxf(old, __fmul_rn(lanes_max<kQuad>(row_max(scores, r)), scale));
+        const float old = reference_[r], peak = lanes_max<kQuad>(row_max(scores, r));
+        if (!kInvariant || must_move(r, peak, scale))
+          reference_[r] = fmaxf(old, __fmul_rn(peak, scale));
         factors[r] = reference_[r] == old ? 1.f : fast_exp2((old - reference_[r]) * kLog2e);
-        sum_[r] *= factors[r];
+        sum_[r] = __fmul_rn(sum_[r], factors[r]);
         offset[r] = unshifted(r) * kLog2e;
         far |= shift(r) != 0;
       }
       rescale(factors);
       if (any_lane(far)) {
-        scores.for_each(
-            [&](int r, int c) { scores(r, c) = shifted(scores(r, c), scale, shift(r)); });
-        gain = kLog2e;
+        // Under kInvariant the other rows keep their gain, so a far row is scaled back.
+        const float back = kInvariant ? __frcp_rn(scale) : 1;
+        scores.for_each([&](int r, int c) {
+          if (!kInvariant || shift(r) != 0)
+            scores(r, c) = shifted(scores(r, c), scale, shift(r)) * back;
+        });
+        if (!kInvariant) gain = kLog2e;
       }
     }
 
@@ -159,13 +164,16 @@ class OnlineSoftmax {
   }
 
   // Call this after normalize.
-  CUTE_DEVICE SplitLse lse(int r) const { return {shift(r), unshifted(r) + __logf(sum_[r])}; }
+  CUTE_DEVICE SplitLse lse(int r) const { return {shift(r), plus_log(unshifted(r), sum_[r])}; }
 
  private:
   // The reference trails the row's maximum by up to this much, so most tiles skip the shuffles and
   // the rescaling. Weights stay below 2^8, well inside fp16.
   static constexpr float kHeadroom = 5.5f;
 
+  CUTE_DEVICE bool must_move(int r, float peak, float scale) const {
+    return !(fmaf(peak, scale, -reference_[r]) <= kHeadroom) || is_far(reference_[r]);
+  }
   CUTE_DEVICE float shift(int r) const {
     return is_far(reference_[r]) && reference_[r] != -kInfinity ? reference_[r] : 0.f;
   }

@@ -9,8 +9,7 @@ namespace cute_attn::fp64 {
 
 // On a card with slow fp64, these kernels take only the calls that split products would get wrong.
 inline bool suits(const Job& job) {
-  return !job.problem.is_packed() &&
-         (job.card.has_fast_fp64() || unfused::is_too_small_to_split(job.problem));
+  return !job.problem.is_packed() && (job.card.has_fast_fp64() || unfused::needs_fp64(job.problem));
 }
 
 // Sums the times of a kernel's walks.

@@ -4,7 +4,6 @@
 #pragma once
 
 #include "attention/dropout.cuh"
-#include "attention/score.cuh"
 #include "attention/tile_softmax.cuh"
 #include "fp64/forward.h"
 #include "fp64/gemm.cuh"
@@ -48,23 +47,25 @@ class PreciseSoftmax {
   double totals_[2];
 };
 
-template <class, ForwardConfig kConfig, bool kGeneral>
-CUTE_DEVICE void forward(const QueryTileParams& params, char*) {
-  constexpr int kQueries = kTileRows, kKeys = kTileColumns;
+template <ForwardConfig kConfig, bool kGeneral>
+CUTE_DEVICE void forward_tile(const DecodeParams& params, const DecodeWork& work) {
+  constexpr int kQueries = kTileRows;
   const Problem& problem = params.problem;
-  using Tile = QueryTile<kConfig, kGeneral>;
-  const Work work = params.schedule.at(blockIdx.x);
+  using Tile = DecodeTile<kConfig, kGeneral>;
   const Tile tile(params, work);
-  const ScoreRule<float, kGeneral, false> rule(problem, tile.sequence.band,
-                                               tile.queries({0, kQueries}), kKeys);
-  const RowsByLane q = rows_by_lane(params.q, tile.sequence.batch, tile.head, tile.first_query,
-                                    problem.queries, kQueries, problem.dim);
+  const DecodeRule<float, kConfig, kGeneral> rule(problem, tile, 0);
+  const Span& span = work.queries;
+  const RowsByLane q =
+      rows_by_lane(params.q, span.entry, tile.head, span.first_row + tile.first_query,
+                   span.first_row + span.length, kQueries, problem.dim);
 
   // An output that is wider than the registers hold takes several walks.
   CUTE_NO_UNROLL
   for (int first = 0; first < problem.dim_v; first += kConfig.slice) {
     OutputTile<kConfig.slice> output{first};
-    const float sink = tile.sink(params);
+    // A batch-invariant call is never split here, so it needs no chunks.
+    const float sink =
+        work.takes_sinks || problem.batch_invariant ? tile.sink(problem) : -kInfinity;
     PreciseSoftmax softmax(sink == -kInfinity ? TileSum{} : sink_as_tile(sink));
     for (Visit visit = tile.walk.first(); tile.walk.has(visit);
          visit = tile.walk.before(visit.tile)) {
@@ -84,9 +85,16 @@ CUTE_DEVICE void forward(const QueryTileParams& params, char*) {
       drop_weights(scores, problem.dropout, coord);
       add_rows(output, scores, q.rows, v);
     }
-    softmax.normalize(output, problem.dropout.gain);
+    softmax.normalize(output, rule.gain(problem, work));
     decode_epilogue<float, Tile>(params, work, softmax, output);
   }
+}
+
+template <class, ForwardConfig kConfig, bool kGeneral>
+CUTE_DEVICE void forward(const DecodeParams& params, char*) {
+  for_each_decode_work<kConfig>(params, nullptr, [&](const DecodeWork& work) {
+    forward_tile<kConfig, kGeneral>(params, work);
+  });
 }
 
 }  // namespace cute_attn::fp64

@@ -2,14 +2,13 @@
 #pragma once
 
 #include "fp64/tile.h"
-#include "schedule/query_tile.h"
+#include "schedule/decode_work.h"
 
 namespace cute_attn::fp64 {
 
 struct ForwardConfig {
-  using Params = QueryTileParams;
+  using Params = DecodeParams;
   static constexpr int queries = kTileRows, keys = kTileColumns;
-  static constexpr bool decodes = true, packed = false;
 
   int dim;
   int slice = dim;  // One walk computes so many columns of the output.
@@ -18,6 +17,7 @@ struct ForwardConfig {
   constexpr KernelSpec spec() const {
     KernelSpec spec = warp_spec(Pass::forward, dim, queries, blocks_per_sm);
     spec.hopeless_width = 4;
+    spec.decodes = spec.invariant = true;
     return spec;
   }
 

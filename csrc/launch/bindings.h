@@ -35,8 +35,9 @@ class Bindings {
       ((operands = Lengths::ragged_view(operands, bytes_of(dtype))), ...);
     };
     make_ragged(problem.dtypes.query, call.q, call.grad_q);
-    make_ragged(problem.dtypes.key_value, call.k, call.v, call.grad_k, call.grad_v);
     make_ragged(problem.dtypes.output, call.out, call.grad_out);
+    if (problem.is_cached()) return;
+    make_ragged(problem.dtypes.key_value, call.k, call.v, call.grad_k, call.grad_v);
   }
 
   template <class Value>

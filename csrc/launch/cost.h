@@ -46,11 +46,12 @@ inline double time_of_flop(const Job& job, double flop) {
          (variant.general ? model.general_slowdown : 1);
 }
 
-// Returns the work tiles of a forward. Those of a decoding variant are GQA-packed and split.
-inline WorkEstimate forward_work(const Job& job, bool decodes) {
+// Returns the work tiles of a forward. Those of a decoding kernel are GQA-packed and split.
+inline WorkEstimate forward_work(const Job& job) {
   const int queries = job.variant.queries, keys = job.variant.keys;
-  return decodes ? WorkEstimate::decoding(job.problem, queries, keys, job.resident_blocks())
-                 : WorkEstimate::by_queries(job.problem, queries, keys);
+  return job.variant.decodes
+             ? WorkEstimate::decoding(job.problem, queries, keys, job.resident_blocks())
+             : WorkEstimate::by_queries(job.problem, queries, keys);
 }
 
 // An overhead is what the prologue and the epilogue of a work tile cost, in steps.
@@ -120,8 +121,8 @@ inline double combine(const Job& job, int splits) {
 
 // Counts the elements of Q, K and V, and in the backward those of dO.
 inline double input_elements(const Problem& problem, Pass pass) {
-  const double keys =
-      problem.is_packed() ? problem.key_lengths.tokens : double(problem.batch) * problem.keys;
+  const double keys = problem.key_lengths.starts ? problem.key_lengths.tokens
+                                                 : double(problem.batch) * problem.keys;
   const int dims = problem.dim + problem.dim_v;
   return double(problem.query_count()) * (pass == Pass::backward ? dims : problem.dim) +
          keys * problem.kv_heads() * dims;
@@ -133,10 +134,19 @@ inline double forward(const Job& job, const WorkEstimate& work, double busy, boo
   const Problem& problem = job.problem;
   const double elements =
       input_elements(problem, Pass::forward) + double(problem.query_count()) * problem.dim_v;
-  const double traffic = time_of_bytes(job.card, elements * bytes_of(problem.dtypes.query));
+  const double traffic = time_of_bytes(job.card, elements * bytes_of(problem.dtypes.key_value));
   const double exposed =
       prefetches ? 0 : model.exposed_traffic * std::min(traffic, busy) / job.blocks_per_sm();
-  return time_to_start(job) + overlapped(busy, traffic) + exposed + combine(job, work.gqa.splits);
+  return time_to_start(job) + overlapped(busy, traffic) + exposed + combine(job, work.key_splits) +
+         (work.is_listed ? model.time_of_a_pass : 0);
+}
+
+// Returns the time of a decoding kernel in which a whole block takes each step.
+inline double block_decode(const Job& job, bool prefetches) {
+  const WorkEstimate work = forward_work(job);
+  const double mean = work_tile(job, work, decode_overhead(job, work), kForwardProducts,
+                                job.variant.dim + job.variant.dim_v);
+  return forward(job, work, all_work_tiles(job, work, mean), prefetches);
 }
 
 // The last dK and dV of a launch leave with nothing to hide them.

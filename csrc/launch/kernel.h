@@ -39,7 +39,10 @@ struct KernelSpec {
   // It cannot beat a variant of its family that is this many times narrower. The planner then saves
   // the time of an estimate.
   int hopeless_width = 2;
-  bool key_mask = false;  // It takes a key mask even as a plain variant.
+  bool key_mask = false;   // It takes a key mask even as a plain variant.
+  bool decodes = false;    // Its work tiles are DecodeWork: it has GQA packing and split-KV.
+  bool descales = false;   // It takes descales and an FP8 cache even as a plain variant.
+  bool invariant = false;  // It can be batch-invariant.
 };
 
 // What `explain` reports of a kernel's launches.

@@ -15,6 +15,8 @@ class WorkEstimate {
   int height, width;
   int batch, heads, per_head;
   GqaPacking gqa = {};
+  int key_splits = 1;
+  bool is_listed = false;  // The list_work pass cuts the work, so the splits are only a guess.
   WalkSplits splits = {};
   double steps;       // This is the mean over the work tiles.
   double unevenness;  // This is the length of the longest work tile over that of the mean one.
@@ -36,20 +38,28 @@ class WorkEstimate {
   static WorkEstimate decoding(const Problem& problem, int tile_queries, int tile_keys,
                                int resident_blocks) {
     const WorkEstimate work = gqa_packed(problem, tile_queries, tile_keys);
+    if (!may_split(problem)) return work;
     return work.with_splits(work.splits_that_fill(resident_blocks));
   }
 
   // The same with all of the keys.
   static WorkEstimate gqa_packed(const Problem& problem, int tile_queries, int tile_keys) {
-    const GqaPacking gqa = GqaPacking::make(problem, tile_queries);
-    WorkEstimate work(problem, false, problem.kv_heads() * gqa.packs, gqa.rows, tile_keys);
+    const GqaPacking gqa = GqaPacking::make(problem, problem.queries, tile_queries);
+    WorkEstimate work(problem, false, problem.kv_heads() * gqa.packs, gqa.rows(), tile_keys);
     work.gqa = gqa;
+    work.is_listed = problem.is_packed() || (problem.is_cached() && problem.batch > 1) ||
+                     problem.batch_invariant;
     return work;
+  }
+
+  // The fp64 forward has no chunks, so it is batch-invariant only as long as it is not split.
+  static bool may_split(const Problem& problem) {
+    return !(problem.batch_invariant && problem.dtypes.is_fp32());
   }
 
   WorkEstimate with_splits(int of_keys) const {
     WorkEstimate work = *this;
-    work.gqa.splits = of_keys, work.per_head *= of_keys, work.steps /= of_keys;
+    work.key_splits = of_keys, work.per_head *= of_keys, work.steps /= of_keys;
     return work;
   }
 
@@ -70,11 +80,11 @@ class WorkEstimate {
 
   int count() const { return batch * heads * per_head; }
 
-  // Returns how long so many work tiles take, in mean ones. Uneven ones even out, whereas equal
-  // ones come in whole waves.
+  // Returns how long so many work tiles take, in mean ones. Uneven and listed ones even out,
+  // whereas equal ones come in whole waves.
   double waves(int work_tiles, int blocks) const {
-    return unevenness > 1.1 ? std::max(double(work_tiles) / blocks, unevenness)
-                            : ceil_div(work_tiles, blocks);
+    return unevenness > 1.1 || is_listed ? std::max(double(work_tiles) / blocks, unevenness)
+                                         : ceil_div(work_tiles, blocks);
   }
 
   // Returns whether the work tiles may differ in length, which only the device may know.

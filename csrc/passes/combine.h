@@ -1,16 +1,17 @@
 // The parameters of combine.cuh.
 #pragma once
 
-#include "schedule/query_tile.h"
+#include "schedule/decode_work.h"
 
 namespace cute_attn::passes {
 
-constexpr int kCombineWarps = 8, kCombineColumns = 4 * 32;
+constexpr int kCombineWarps = 8, kCombineColumns = 4 * 32, kCombineBlocksPerSm = 4;
 
 struct CombineParams : ForwardCall {
   Partials partials;
-  int splits;
+  int splits;  // A list has its own for each query.
   FastDivmod column_tiles, queries;
+  WorkList list;
 };
 
 }  // namespace cute_attn::passes

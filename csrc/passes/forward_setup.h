@@ -1,4 +1,4 @@
-// Plans what surrounds a forward over QueryTiles: its schedule, and the passes before and after it.
+// Plans what precedes a forward: its schedule, and the passes before it.
 #pragma once
 
 #include "launch/variant.h"
@@ -7,30 +7,29 @@
 
 namespace cute_attn::passes {
 
+struct Grid {
+  int blocks;
+  PlannedSchedule schedule;
+};
+
+// A persistent kernel has at most one wave of blocks, and any other has a block for each work tile.
+Grid plan_grid(const Job& job, Plan& plan, const WorkEstimate& work, bool skips_tiles,
+               bool is_persistent);
+
+// This is for a forward over QueryTiles.
 class ForwardSetup {
  public:
-  // Plans the passes that come first. A persistent kernel has at most one wave of blocks, and any
-  // other has a block for each work tile.
-  ForwardSetup(const Job& job, Plan& plan, const WorkEstimate& work, bool is_persistent,
-               bool reads_skip_list = true);
+  ForwardSetup(const Job& job, Plan& plan, bool is_persistent);
 
-  int blocks() const { return blocks_; }
+  int blocks() const { return grid_.blocks; }
   QueryTileParams params(const Bindings& bind) const;
 
-  // Plans the combine pass, if the keys are split.
-  Summary finish(const Job& job, Plan& plan) const;
-
  private:
-  int blocks_;
-  PlannedSchedule schedule_;
   PlannedSkipList skip_list_;
-  GqaPacking gqa_;
-  Scratch<float> partial_out_;
-  Scratch<SplitLse> partial_lse_;
+  Grid grid_;
 };
 
 // Plans a whole forward that is not persistent, and whose parameters are QueryTileParams.
-Summary plan_block_per_tile(const Job& job, Plan& plan, const WorkEstimate& work,
-                            bool reads_skip_list = true);
+Summary plan_block_per_tile(const Job& job, Plan& plan);
 
 }  // namespace cute_attn::passes

@@ -35,12 +35,23 @@ void list_results(const Tensors& given, PackParams& params) {
 
 }  // namespace
 
+void plan_offsets(const Problem& problem, Plan& plan) {
+  plan.derived.query_starts = plan.scratch.allocate<int>(problem.batch + 1);
+  if (!problem.is_cached()) plan.derived.key_starts = plan.scratch.allocate<int>(problem.batch + 1);
+}
+
+PackParams pack_params(const Bindings& bind, bool by_keys) {
+  const Problem& given = bind.given.problem;
+  PackParams params{.pass = {.problem = bind.call.problem, .by_keys = by_keys},
+                    .offsets = {given.query_lengths.starts, given.key_lengths.starts}};
+  list_results(bind.given, params);
+  return params;
+}
+
 Scratch<int> plan_pack(const Job& job, Plan& plan, PlannedSchedule* schedule) {
-  constexpr int kClearingBlocks = 64;
   const Problem& problem = job.problem;
   if (!problem.is_packed()) return {};
-  plan.derived.query_starts = plan.scratch.allocate<int>(problem.batch + 1);
-  plan.derived.key_starts = plan.scratch.allocate<int>(problem.batch + 1);
+  plan_offsets(problem, plan);
   const auto tile_ends = plan.scratch.allocate<int>(problem.batch);
   if (schedule) {
     schedule->packed_tiles = plan.scratch.allocate<PackedTile>(2 * schedule->layout.tiles);
@@ -51,12 +62,9 @@ Scratch<int> plan_pack(const Job& job, Plan& plan, PlannedSchedule* schedule) {
   const int height = by_keys ? job.variant.keys : job.variant.queries;
   plan.launch(pass_kernel("pack", "sequences", kPackThreads), 1 + kClearingBlocks,
               [=](const Bindings& bind) {
-                const Problem& given = bind.given.problem;
-                PackParams params{.pass = {bind.call.problem, bind(listed), by_keys},
-                                  .offsets = {given.query_lengths.starts, given.key_lengths.starts},
-                                  .height = height,
-                                  .tile_ends = bind(tile_ends)};
-                list_results(bind.given, params);
+                PackParams params = pack_params(bind, by_keys);
+                params.pass.schedule = bind(listed);
+                params.height = height, params.tile_ends = bind(tile_ends);
                 return params;
               });
   return tile_ends;

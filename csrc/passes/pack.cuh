@@ -96,23 +96,29 @@ CUTE_DEVICE void clear_strays(const PackParams& params, const PackParams::Result
   }
 }
 
-CUTE_DEVICE void pack(const PackParams& params) {
-  const Problem& problem = params.pass.problem;
-  const Schedule& schedule = params.pass.schedule;
-  if (blockIdx.x > 0) {
-    for (const PackParams::Result& result : params.results) {
-      if (result.operand.data) clear_strays(params, result);
-    }
-    return;
+CUTE_DEVICE void clear_strays(const PackParams& params) {
+  for (const PackParams::Result& result : params.results) {
+    if (result.operand.data) clear_strays(params, result);
   }
-  if (schedule.tile_counter && threadIdx.x == 0) *schedule.tile_counter = 0;
-  for (int side = 0; side < 2; ++side) {
+}
+
+CUTE_DEVICE void make_offsets_safe(const PackParams& params) {
+  const Problem& problem = params.pass.problem;
+  CUTE_NO_UNROLL
+  for (int side = 0; side < 2 && params.offsets[side]; ++side) {
     const Lengths& lengths = side ? problem.key_lengths : problem.query_lengths;
     scan(
         problem.batch + 1, [&](int i) { return clamped(params.offsets[side][i], lengths); },
         [](int a, int b) { return max(a, b); },
         [&](int i, int start) { const_cast<int*>(lengths.starts)[i] = start; });
   }
+}
+
+CUTE_DEVICE void pack(const PackParams& params) {
+  const Schedule& schedule = params.pass.schedule;
+  if (blockIdx.x > 0) return clear_strays(params);
+  if (schedule.tile_counter && threadIdx.x == 0) *schedule.tile_counter = 0;
+  make_offsets_safe(params);
   if (schedule.packed_tiles) list_tiles(params);
 }
 

@@ -1,8 +1,7 @@
 // The parameters and the launch of pack.cuh.
 #pragma once
 
-#include "launch/kernel.h"
-#include "launch/scratch.h"
+#include "launch/plan.h"
 
 namespace cute_attn::passes {
 
@@ -27,6 +26,15 @@ struct PackParams {
   int* tile_ends;         // (batch); see PrePost::tile_ends.
   Result results[3];
 };
+
+// The pass has so many blocks beside its first.
+constexpr int kClearingBlocks = 64;
+
+// Makes room for the safe offsets of a packed problem.
+void plan_offsets(const Problem& problem, Plan& plan);
+
+// Returns the parameters of a pass that lists no tiles.
+PackParams pack_params(const Bindings& bind, bool by_keys);
 
 // Plans the pass if the problem is packed, and returns its `tile_ends`. If there is a schedule, the
 // pass lists its tiles and clears its counter.

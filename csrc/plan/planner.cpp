@@ -2,11 +2,19 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 
 #include "unfused/magnitudes.h"
 
 namespace cute_attn {
 namespace {
+
+bool takes_lengths(const Variant& variant, const Problem& problem) {
+  // The cost model cannot tell when other packed calls would repay the listing of their work.
+  if (variant.decodes)
+    return !problem.is_packed() || problem.is_cached() || problem.batch_invariant;
+  return !problem.needs_decoding();
+}
 
 // These are the conditions that every kernel has. Its config adds its own.
 bool spec_allows(const Variant& variant, const Problem& problem, const Card& card) {
@@ -14,7 +22,10 @@ bool spec_allows(const Variant& variant, const Problem& problem, const Card& car
          (variant.arithmetic != Arithmetic::half) == problem.dtypes.is_fp32() &&
          variant.shared_bytes <= card.shared_bytes &&
          (variant.family == Family::sm80 || card.capability == 90) &&
-         (variant.general || !problem.has_score_options(variant.key_mask));
+         (variant.general || !problem.has_score_options(variant.key_mask)) &&
+         (variant.general || variant.descales || !problem.needs_descales()) &&
+         (variant.invariant || !problem.batch_invariant || variant.pass != Pass::forward) &&
+         takes_lengths(variant, problem);
 }
 
 bool is_hopeless(const Variant& variant, const Variant& best) {
@@ -26,7 +37,37 @@ struct Search {
   std::optional<Family> family = {};
   std::optional<Arithmetic> arithmetic = {};
   const Variant* backward = nullptr;
+  std::optional<int> tile_keys = {};
 };
+
+// Returns the job that a variant would have, unless the search or the variant refuses it.
+std::optional<Job> offer(const Planner& planner, const Variant& variant, const Problem& problem,
+                         const Search& search) {
+  const Job job{
+      .variant = variant, .problem = problem, .card = planner.card, .backward = search.backward};
+  if (variant.pass != search.pass || search.family.value_or(variant.family) != variant.family ||
+      search.arithmetic.value_or(variant.arithmetic) != variant.arithmetic ||
+      search.tile_keys.value_or(variant.keys) != variant.keys ||
+      !spec_allows(variant, problem, planner.card) || !variant.serves(job)) {
+    return std::nullopt;
+  }
+  return job;
+}
+
+// A forward's bits depend on its family and on its tiles of keys. Under batch invariance those must
+// follow from the head dims alone, so they are the newest family's and its narrowest variant's.
+Search with_invariant_tiles(const Planner& planner, const Problem& problem, Search search) {
+  auto order = [](const Variant& variant) {
+    return std::tuple(-int(variant.family), variant.dim, -variant.keys);
+  };
+  const Variant* first = nullptr;
+  for (const Variant* variant : planner.variants) {
+    if ((!first || order(*variant) < order(*first)) && offer(planner, *variant, problem, search))
+      first = variant;
+  }
+  if (first) search.family = first->family, search.tile_keys = first->keys;
+  return search;
+}
 
 struct Found {
   const Variant* variant = nullptr;
@@ -36,17 +77,9 @@ struct Found {
 Found fastest(const Planner& planner, const Problem& problem, const Search& search) {
   Found best;
   for (const Variant* variant : planner.variants) {
-    if (variant->pass != search.pass ||
-        search.family.value_or(variant->family) != variant->family ||
-        search.arithmetic.value_or(variant->arithmetic) != variant->arithmetic ||
-        (best.variant && is_hopeless(*variant, *best.variant)) ||
-        !spec_allows(*variant, problem, planner.card)) {
-      continue;
-    }
-    const Job job{
-        .variant = *variant, .problem = problem, .card = planner.card, .backward = search.backward};
-    if (!variant->serves(job)) continue;
-    const double time = variant->cost(job);
+    if (best.variant && is_hopeless(*variant, *best.variant)) continue;
+    const std::optional<Job> job = offer(planner, *variant, problem, search);
+    const double time = job ? variant->cost(*job) : INFINITY;
     if (time < best.time) best = {variant, time};
   }
   return best;
@@ -75,7 +108,7 @@ const Variant* require_fastest(const Planner& planner, const Problem& problem,
 std::optional<Arithmetic> common_arithmetic(const Planner& planner, const Problem& problem,
                                             const Request& request) {
   if (!problem.dtypes.is_fp32() || request.infers || problem.is_cached() ||
-      unfused::is_too_small_to_split(problem)) {
+      unfused::needs_fp64(problem)) {
     return std::nullopt;
   }
   auto time_of_both = [&](Arithmetic arithmetic) {
@@ -89,8 +122,10 @@ std::optional<Arithmetic> common_arithmetic(const Planner& planner, const Proble
 }  // namespace
 
 Choice Planner::choose(const Problem& problem, const Request& request) const {
-  Choice choice{require_fastest(
-      *this, problem, {request.pass, request.family, common_arithmetic(*this, problem, request)})};
+  Search search{request.pass, request.family, common_arithmetic(*this, problem, request)};
+  if (problem.batch_invariant && request.pass == Pass::forward)
+    search = with_invariant_tiles(*this, problem, search);
+  Choice choice{require_fastest(*this, problem, search)};
   // A backward in split products has dS in its scratch, and sums the mask's gradient from there.
   if (request.mask_gradient && choice.main->arithmetic != Arithmetic::split) {
     choice.mask_gradient = require_fastest(*this, problem,

@@ -4,6 +4,7 @@
 #include "fp64/forward.h"
 #include "fp64/mask_gradient.h"
 #include "sm80/backward.h"
+#include "sm80/block_decode.h"
 #include "sm80/decode.h"
 #include "sm80/forward.h"
 #include "sm80/fp32_backward.h"
@@ -16,7 +17,9 @@
 #include "sm90/backward.h"
 #include "sm90/backward_deferred.h"
 #include "sm90/backward_wide.h"
+#include "sm90/decode.h"
 #include "sm90/forward.h"
+#include "sm90/latent_decode.h"
 #include "sm90/unfused.h"
 
 namespace cute_attn {

@@ -1,10 +1,52 @@
-// What a decoding variant does otherwise: it views its scores by query, and stores from registers.
+// What all decoding kernels do alike: how they find work, turn products into scores, and store.
 #pragma once
 
-#include "attention/softmax.cuh"
-#include "schedule/query_tile.h"
+#include "attention/chunk_sum.cuh"
+#include "attention/score.cuh"
+#include "schedule/decode_tile.h"
 
 namespace cute_attn {
+
+// These return an index for DecodeParams::work_at, or -1 if the list has no work left.
+CUTE_DEVICE int draw_from(WorkQueues& queues) {
+  int queue = int(blockIdx.x) >= queues.blocks[0];
+  CUTE_NO_UNROLL
+  for (int tries = 0; tries < WorkQueues::kCount; ++tries, queue ^= 1) {
+    const int dealt = queues.blocks[queue], size = queues.sizes[queue];
+    const int index = dealt < size ? dealt + atomicAdd(&queues.drawn[queue], 1) : size;
+    if (index < size) return queue * queues.sizes[0] + index;
+  }
+  return -1;
+}
+
+// A block for which its own queue is too short gets -1, and must draw.
+CUTE_DEVICE int dealt_from(const WorkQueues& queues) {
+  const int block = blockIdx.x, index = block - queues.blocks[0];
+  if (index < 0) return block < queues.sizes[0] ? block : -1;
+  return index < queues.sizes[1] ? queues.sizes[0] + index : -1;
+}
+
+// A whole block calls run(work) for each of its work tiles. Without a list it has one. `mailbox`
+// is a word of shared memory that holds nothing between work tiles.
+template <auto kConfig, class Run>
+CUTE_DEVICE void for_each_decode_work(const DecodeParams& params, void* mailbox, Run run) {
+  WorkQueues* queues = params.list.queues;
+  int index = queues ? dealt_from(*queues) : blockIdx.x;
+  CUTE_NO_UNROLL
+  do {
+    if (index >= 0) run(params.work_at(index, kConfig.keys));
+    if (!queues) return;
+    if (threadIdx.x == 0) index = draw_from(*queues);
+    if constexpr (kConfig.spec().threads > 32) {
+      __syncthreads();
+      if (threadIdx.x == 0) *static_cast<int*>(mailbox) = index;
+      __syncthreads();
+      index = *static_cast<int*>(mailbox);
+      __syncthreads();
+    }
+    index = uniform(index);
+  } while (index >= 0);
+}
 
 // A warp's scores under GQA packing, whose rows are numbered as if the warp held one head.
 template <class Scores>
@@ -12,45 +54,86 @@ struct PackedScores : Scores {
   static_assert(Scores::kRows == 2, "a warp has 16 rows");
   int step;  // It is 0 if a thread's two rows are the same query of two heads.
 
-  CUTE_DEVICE PackedScores(const Scores& scores, const GqaPacking& gqa)
-      : Scores(scores), step(Scores::row_offset(1) & (gqa.rows - 1)) {
-    this->first_row &= -GqaPacking::kWarpRows | (gqa.rows - 1);
+  CUTE_DEVICE PackedScores(const Scores& scores, int rows)
+      : Scores(scores), step(Scores::row_offset(1) & (rows - 1)) {
+    this->first_row &= -GqaPacking::kWarpRows | (rows - 1);
   }
 
   CUTE_DEVICE int row_offset(int r) const { return r * step; }
   CUTE_DEVICE int row(int r) const { return this->first_row + row_offset(r); }
 };
 
-template <bool kDecodes, class Scores>
-CUTE_DEVICE auto as_packed(const Scores& scores, const GqaPacking& gqa) {
-  if constexpr (kDecodes) {
-    return PackedScores<Scores>(scores, gqa);
-  } else {
-    return scores;
+// The ScoreRule of one warp, with the options of a cache. `tile` is seen from the warp's first row.
+template <class Element, auto kConfig, bool kGeneral>
+class DecodeRule : public ScoreRule<Element, kGeneral, false> {
+  static constexpr bool kDescales = kGeneral || kConfig.spec().descales;
+
+ public:
+  CUTE_DEVICE DecodeRule(const Problem& problem, const DecodeTile<kConfig, kGeneral>& tile,
+                         int first_row)
+      : ScoreRule<Element, kGeneral, false>(problem, tile.sequence.band, queries(tile, first_row),
+                                            kConfig.keys),
+        problem_(problem),
+        sequence_(tile.sequence),
+        rows_(1 << tile.work.log_rows),
+        descale_(kDescales ? problem.cache.key_descale.at(tile.work.batch, tile.work.kv_head) : 1) {
   }
-}
+
+  template <class Scores, class MaskTile = NoMaskTile>
+  [[nodiscard]] CUTE_DEVICE float apply(const Scores& scores, const TileCoord& coord,
+                                        MaskTile mask_tile = {}) const {
+    if (kDescales && problem_.cache.key_descale.data) scores.scale(descale_);
+    const PackedScores<Scores> packed(scores, rows_);
+    const float scale = ScoreRule<Element, kGeneral, false>::apply(packed, coord, mask_tile);
+    const Band& band = sequence_.band;
+    if (kGeneral && problem_.cache.drafts.data &&
+        coord.first_key + kConfig.keys > band.columns - band.rows) {
+      mask_drafts(packed, problem_.cache.drafts, sequence_, coord);
+    }
+    return scale;
+  }
+
+  // Returns what a normalised output is multiplied by.
+  CUTE_DEVICE static float gain(const Problem& problem, const DecodeWork& work) {
+    return (kGeneral ? problem.dropout.gain : 1) *
+           (kDescales ? problem.cache.value_descale.at(work.batch, work.kv_head) : 1);
+  }
+
+ private:
+  CUTE_DEVICE static Range queries(const DecodeTile<kConfig, kGeneral>& tile, int first_row) {
+    const int first = tile.first_query + first_row;
+    return tile.sequence.band.clipped({first, first + GqaPacking::kWarpRows});
+  }
+
+  const Problem& problem_;
+  Sequence sequence_;
+  int rows_;
+  float descale_;
+};
 
 // Stores the LSE of a tile's row where `stores_lse`, and calls store(start of the row's output).
 // Under split-KV both are partial results, for the combine pass.
 template <class Element, class Tile, class Store>
-CUTE_DEVICE void store_decoded_row(const QueryTileParams& params, const Tile& tile, int row,
+CUTE_DEVICE void store_decoded_row(const DecodeParams& params, const Tile& tile, int row,
                                    bool stores_lse, SplitLse lse, Store store) {
   const Problem& problem = params.problem;
-  const Partials& partials = params.partials;
-  const int64_t index = tile.split * problem.query_count() + tile.first_index(problem) + row;
-  SplitLse* lses = partials.out ? partials.lse : params.lse;
-  if (lses && stores_lse) lses[index] = lse;
-  if (partials.out) {
-    store(partials.out + index * problem.dim_v);
+  const DecodeWork& work = tile.work;
+  const int query = tile.first_query + row;
+  if (work.is_split()) {
+    const int64_t index = work.first_partial + tile.head * work.queries.length + query;
+    if (stores_lse) params.partials.lse[index] = lse;
+    store(params.partials.out + index * problem.dim_v);
   } else {
-    store(params.out.row<Element>(tile.sequence.batch, tile.head, tile.first_query + row));
+    if (params.lse && stores_lse)
+      params.lse[problem.first_query_index(tile.sequence, tile.head) + query] = lse;
+    store(tile.template query_row<Element>(params.out, row));
   }
 }
 
 // `output` has been normalised.
-template <class Element, class Tile, class Softmax, class Output>
-CUTE_DEVICE void decode_epilogue(const QueryTileParams& params, Work work, const Softmax& softmax,
-                                 const Output& output) {
+template <class Element, class Tile, class Lses, class Output>
+CUTE_DEVICE void decode_epilogue(const DecodeParams& params, const DecodeWork& work,
+                                 const Lses& lses, const Output& output) {
   CUTE_UNROLL
   for (int r = 0; r < Output::kRows; ++r) {
     const Tile tile(params, work, output.row(r));
@@ -67,9 +150,66 @@ CUTE_DEVICE void decode_epilogue(const QueryTileParams& params, Work work, const
           *reinterpret_cast<Pair*>(row + output.column(c)) = pair;
       }
     };
-    store_decoded_row<Element>(params, tile, output.row(r), lane_index() % kQuad == 0,
-                               softmax.lse(r), store);
+    store_decoded_row<Element>(params, tile, output.row(r), output.column(0) == 0, lses.lse(r),
+                               store);
   }
 }
+
+// The softmax of a warp's rows over one work tile, in chunks if the problem is batch-invariant.
+// `tile` is seen from the warp's first row.
+template <auto kConfig, bool kGeneral>
+class DecodeSoftmax {
+  using Tile = DecodeTile<kConfig, kGeneral>;
+
+ public:
+  using Running = OnlineSoftmax<2, true>;
+
+  Running running;
+
+  template <class Output>
+  CUTE_DEVICE DecodeSoftmax(const Problem& problem, const Tile& tile, const Output& output,
+                            float4* spilled)
+      : problem_(problem), chunks_(spilled) {
+    if (problem.sinks && tile.work.takes_sinks) running.add_sink(sinks(tile, output));
+  }
+
+  CUTE_DEVICE bool opens_chunk(Visit last, Visit next) const {
+    return problem_.batch_invariant &&
+           chunk_of(last.tile, kConfig.keys) != chunk_of(next.tile, kConfig.keys);
+  }
+
+  // Returns the softmax of the chunk that this closes.
+  CUTE_DEVICE Running restart() {
+    const Running closed = running;
+    running = {};
+    return closed;
+  }
+
+  // `closed` is the softmax of the chunk that `output` holds.
+  template <class Output>
+  CUTE_DEVICE void add_chunk(const Running& closed, const Tile& tile, const Output& output) {
+    chunks_.add(closed, output, gain(tile), sinks(tile, output));
+  }
+
+  // Normalises the output. The combine pass adds the sinks of batch-invariant splits.
+  template <class Output>
+  CUTE_DEVICE RowLses<2> finish(const Tile& tile, const Output& output) {
+    const bool adds_sinks = problem_.batch_invariant && problem_.sinks && !tile.work.is_split();
+    return chunks_.finish(running, output, gain(tile), adds_sinks, sinks(tile, output));
+  }
+
+ private:
+  CUTE_DEVICE float gain(const Tile& tile) const {
+    return DecodeRule<fp16, kConfig, kGeneral>::gain(problem_, tile.work);
+  }
+
+  template <class Output>
+  CUTE_DEVICE auto sinks(const Tile& tile, const Output& output) const {
+    return [&](int r) { return tile.sink(problem_, output.row(r)); };
+  }
+
+  const Problem& problem_;
+  ChunkSum<2> chunks_;
+};
 
 }  // namespace cute_attn

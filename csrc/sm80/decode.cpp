@@ -1,7 +1,7 @@
 #include "sm80/decode.h"
 
 #include "launch/cost.h"
-#include "passes/forward_setup.h"
+#include "passes/decode_setup.h"
 
 namespace cute_attn::sm80 {
 namespace {
@@ -18,7 +18,7 @@ double time_of(const DecodeConfig& config, const Job& job, const WorkEstimate& w
                                       2 * config.dim);
   const double products = work.waves(work.count(), job.card.sms) * mean;
   // The last blocks of several waves end too far apart to keep the memory busy.
-  const double tail = work.count() > 2 * job.resident_blocks() ? alone : 0;
+  const double tail = !work.is_listed && work.count() > 2 * job.resident_blocks() ? alone : 0;
   return cost::forward(job, work, cost::overlapped(products, (waves - (tail > 0)) * alone),
                        /*prefetches=*/true) +
          tail;
@@ -38,12 +38,17 @@ WorkEstimate work_of(const DecodeConfig& config, const Job& job) {
 
 }  // namespace
 
-bool DecodeConfig::serves(const Job& job) const { return !job.problem.is_packed(); }
+bool DecodeConfig::serves(const Job&) const { return true; }
 
 double DecodeConfig::cost(const Job& job) const { return time_of(*this, job, work_of(*this, job)); }
 
 Summary DecodeConfig::launches(const Job& job, Plan& plan) const {
-  return passes::plan_block_per_tile(job, plan, work_of(*this, job), /*reads_skip_list=*/false);
+  const WorkEstimate work = work_of(*this, job);
+  Kernel kernel = job.kernel();
+  kernel.follows_closely = work.is_listed;
+  return passes::plan_decode(
+      job, plan, kernel, work,
+      {.reads_skip_list = false, .steps_to_start = cost::model.steps_to_start_warps});
 }
 
 }  // namespace cute_attn::sm80

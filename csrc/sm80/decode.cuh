@@ -7,12 +7,11 @@
 #pragma once
 
 #include "attention/dropout.cuh"
-#include "attention/partial_result.cuh"
-#include "attention/score.cuh"
 #include "schedule/decode.cuh"
 #include "sm80/copy.cuh"
 #include "sm80/decode.h"
 #include "sm80/gemm.cuh"
+#include "tile/fp8.cuh"
 
 namespace cute_attn::sm80 {
 
@@ -37,19 +36,27 @@ struct DecodeShared {
 };
 
 // Starts loading a warp's tile, of which each lane has looked up one row, or null.
-template <class Tile>
-CUTE_DEVICE void load_rows_async(Tile& tile, const typename Tile::Element* own_row, int columns) {
+template <class Tile, class Stored>
+CUTE_DEVICE void load_rows_async(Tile& tile, const Stored* own_row, int columns) {
   static_assert(Tile::kRows <= 32, "a lane knows one row");
-  load_once_async<32>(
-      tile, GatheredRows{columns, [&](int row) {
-                           return reinterpret_cast<typename Tile::Element*>(
-                               __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(own_row), row));
-                         }});
+  auto find = [&](int row) {
+    return reinterpret_cast<Stored*>(
+        __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(own_row), row));
+  };
+  if constexpr (sizeof(Stored) == 1) {
+    Fp8Rows<32, Tile::kRows, Tile>(tile, lane_index()).load_async(columns, [&](int, int row) {
+      return find(row);
+    });
+  } else {
+    load_once_async<32>(tile, GatheredRows{columns, find});
+  }
 }
 
-// Waits for all but the warp's last group of loads.
-CUTE_DEVICE void await_older_loads() {
+// Waits for all but the warp's last group of loads, which completes `tile`.
+template <class Tile>
+CUTE_DEVICE void await_older_loads(Tile& tile, bool is_fp8) {
   cp_async_wait<1>();
+  if (is_fp8) Fp8Rows<32, Tile::kRows, Tile>(tile, lane_index()).widen();
   __syncwarp();
 }
 
@@ -58,7 +65,7 @@ constexpr int kThreadsOfARow = 32 * DecodeConfig::warps / DecodeConfig::queries;
 
 // `tile` is seen from this thread's row.
 template <class Tile, class Types, DecodeConfig kConfig>
-CUTE_DEVICE void merge_warps(const QueryTileParams& params, const Tile& tile, int row,
+CUTE_DEVICE void merge_warps(const DecodeParams& params, const Tile& tile, int row,
                              DecodeShared<Types, kConfig>& shared) {
   using Output = typename Types::Output;
   constexpr int kStep = 4 * kThreadsOfARow, kRuns = kConfig.dim / kStep;
@@ -71,7 +78,7 @@ CUTE_DEVICE void merge_warps(const QueryTileParams& params, const Tile& tile, in
   auto result = result_of(0);
   CUTE_UNROLL
   for (int warp = 1; warp < kConfig.warps; ++warp) result.absorb(result_of(warp));
-  store_decoded_row<Output>(params, tile, row, column == 0, result.lse(), [&](auto* start) {
+  store_decoded_row<Output>(params, tile, row, column == 0, result.weight.lse(), [&](auto* start) {
     CUTE_UNROLL
     for (int run = 0; run < kRuns; ++run) {
       if (column + run * kStep < params.problem.dim_v)
@@ -80,25 +87,22 @@ CUTE_DEVICE void merge_warps(const QueryTileParams& params, const Tile& tile, in
   });
 }
 
-template <class Types, DecodeConfig kConfig, bool kGeneral>
-CUTE_DEVICE void decode(const QueryTileParams& params, char* shared_memory) {
+template <bool kGeneral, class Types, DecodeConfig kConfig>
+CUTE_DEVICE void decode_tile(const DecodeParams& params, const DecodeWork& work,
+                             DecodeShared<Types, kConfig>& shared) {
   using KeyValue = typename Types::KeyValue;
   using Mma = BlockMma<KeyValue, 1, 1>;
-  using Tile = QueryTile<kConfig, kGeneral>;
-  using Shared = DecodeShared<Types, kConfig>;
+  using Tile = DecodeTile<kConfig, kGeneral>;
   constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys;
-  static_assert(sizeof(Shared) == kConfig.spec().shared_bytes, "the spec counts other bytes");
-  Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
   const int warp = uniform(warp_index());
   auto& [sK, sV] = shared.warps[warp].tiles;
 
   const Problem& problem = params.problem;
   const Mask& mask = problem.mask;
-  const Work work = params.schedule.at(blockIdx.x);
+  const bool is_fp8 = (kGeneral || kConfig.descales) && problem.dtypes.has_fp8_cache();
   const Tile tile(params, work);
   const TileWalk& walk = tile.walk;
-  const ScoreRule<typename Types::Query, kGeneral, false> rule(problem, tile.sequence.band,
-                                                               tile.queries({0, kQueries}), kKeys);
+  const DecodeRule<typename Types::Query, kConfig, kGeneral> rule(problem, tile, 0);
   // Tiles are so narrow that reading the mask or its cells is quicker than building a skip list.
   // Even a load that hits L1 queues behind those of K and V. So is_hidden, which meets each of the
   // warp's tiles once and in turn, fetches a key mask one tile ahead and keeps its terms.
@@ -123,11 +127,11 @@ CUTE_DEVICE void decode(const QueryTileParams& params, char* shared_memory) {
     return Visit{kGeneral ? uniform(visit.tile) : visit.tile, visit.kind};
   };
   auto load = [&](auto& buffer, const Operand& operand, int dim, Visit visit) {
-    if (walk.has(visit)) {
-      load_rows_async(buffer,
-                      tile.template key_row<KeyValue>(problem, operand,
-                                                      visit.tile * kKeys + lane_index() % kKeys),
-                      dim);
+    const int key = visit.tile * kKeys + lane_index() % kKeys;
+    if (walk.has(visit) && is_fp8) {
+      load_rows_async(buffer, tile.template key_row<uint8_t>(problem, operand, key), dim);
+    } else if (walk.has(visit)) {
+      load_rows_async(buffer, tile.template key_row<KeyValue>(problem, operand, key), dim);
     }
     cp_async_fence();
   };
@@ -135,8 +139,7 @@ CUTE_DEVICE void decode(const QueryTileParams& params, char* shared_memory) {
   const int own_row = threadIdx.x / kThreadsOfARow;
   const Tile of_row(params, work, own_row);
   const bool is_live = own_row < of_row.live_rows();
-  auto* query =
-      params.q.row<typename Types::Query>(work.batch, of_row.head, of_row.first_query + own_row);
+  auto* query = of_row.template query_row<typename Types::Query>(params.q, own_row);
   static_assert(decltype(shared.q)::kPanel == kThreadsOfARow * kVector<typename Types::Query>,
                 "the copy gives each thread that one row");
   load_async<kConfig.spec().threads>(
@@ -159,8 +162,8 @@ CUTE_DEVICE void decode(const QueryTileParams& params, char* shared_memory) {
   Tensor tOrO = Mma::template zeros<kQueries, kConfig.dim>();  // ((2, 2), 1, dim)
   const Matrix output = Mma::matrix(tOrO);
   OnlineSoftmax<2> softmax;
-  if (problem.sinks && warp == 0)
-    softmax.add_sink([&](int r) { return tile.sink(params, output.row(r)); });
+  if (problem.sinks && work.takes_sinks && warp == 0)
+    softmax.add_sink([&](int r) { return tile.sink(problem, output.row(r)); });
   cp_async_wait<1>();
   __syncthreads();
 
@@ -171,21 +174,21 @@ CUTE_DEVICE void decode(const QueryTileParams& params, char* shared_memory) {
     visit = visible_from({visit.tile - kConfig.warps, visit.kind});
     Tensor tSrS = Mma::template zeros<kQueries, kKeys>();  // ((2, 2), 1, keys)
     const Matrix scores = Mma::matrix(tSrS);
-    await_older_loads();
+    await_older_loads(sK, is_fp8);
     Mma::multiply_add(tSrS, shared.q.view(), sK.view());
     __syncwarp();
     load(sK, params.k, problem.dim, visit);
 
-    const float scale = rule.apply(as_packed<true>(scores, params.gqa), coord, loaded);
+    const float scale = rule.apply(scores, coord, loaded);
     softmax.update(scores, scale, [&](const auto& factors) { output.scale_rows(factors); });
     if constexpr (kGeneral) drop_weights(scores, problem.dropout, coord);
-    await_older_loads();
+    await_older_loads(sV, is_fp8);
     Mma::multiply_add(tOrO, rounded<KeyValue>(tSrS), sV.transposed());
     __syncwarp();
     load(sV, params.v, problem.dim_v, visit);
   }
 
-  softmax.normalize(output, kGeneral ? problem.dropout.gain : 1);
+  softmax.normalize(output, rule.gain(problem, work));
   store_lse(softmax, shared.lses[warp], output, kQueries);
   output.for_each([&](int r, int c) {
     if (c % 2 != 0) return;
@@ -194,6 +197,15 @@ CUTE_DEVICE void decode(const QueryTileParams& params, char* shared_memory) {
   });
   __syncthreads();
   if (is_live) merge_warps(params, of_row, own_row, shared);
+}
+
+template <class Types, DecodeConfig kConfig, bool kGeneral>
+CUTE_DEVICE void decode(const DecodeParams& params, char* shared_memory) {
+  using Shared = DecodeShared<Types, kConfig>;
+  static_assert(sizeof(Shared) == kConfig.spec().shared_bytes, "the spec counts other bytes");
+  for_each_decode_work<kConfig>(params, shared_memory, [&](const DecodeWork& work) {
+    decode_tile<kGeneral>(params, work, *reinterpret_cast<Shared*>(shared_memory));
+  });
 }
 
 }  // namespace cute_attn::sm80

@@ -2,19 +2,19 @@
 #pragma once
 
 #include "launch/kernel.h"
-#include "schedule/query_tile.h"
+#include "schedule/decode_work.h"
 
 namespace cute_attn::sm80 {
 
 struct DecodeConfig {
-  using Params = QueryTileParams;
+  using Params = DecodeParams;
   static constexpr int queries = GqaPacking::kWarpRows;
   static constexpr int warps = 4;
-  static constexpr bool decodes = true, packed = false;
 
   int dim;
   int keys;  // Each warp has tiles of its own, with so many.
   int blocks_per_sm;
+  bool descales = false;
 
   constexpr KernelSpec spec() const {
     return {.pass = Pass::forward,
@@ -27,13 +27,15 @@ struct DecodeConfig {
             .shared_bytes = (queries + 2 * warps * keys) * dim * kHalfBytes +
                             warps * queries * int{sizeof(SplitLse)},
             .blocks_per_sm = blocks_per_sm,
-            .hopeless_width = 4};
+            .hopeless_width = 4,
+            .decodes = true,
+            .descales = descales};
   }
 
   bool serves(const Job& job) const;
   double cost(const Job& job) const;
   Summary launches(const Job& job, Plan& plan) const;
-  Features features() const { return {{"decodes"}, {"sinks"}}; }
+  Features features() const { return {{"decodes"}, {"sinks"}, {"descales", descales}}; }
 };
 
 }  // namespace cute_attn::sm80

@@ -6,7 +6,7 @@
 
 #include "attention/dropout.cuh"
 #include "attention/score.cuh"
-#include "schedule/decode.cuh"
+#include "attention/softmax.cuh"
 #include "sm80/copy.cuh"
 #include "sm80/forward.h"
 #include "sm80/gemm.cuh"
@@ -32,61 +32,37 @@ CUTE_DEVICE void forward(const QueryTileParams& params, char* shared_memory) {
   constexpr int kThreads = kConfig.spec().threads;
   using Shared = ForwardShared<Types, kConfig>;
   static_assert(sizeof(Shared) == kConfig.spec().shared_bytes, "the spec counts other bytes");
-  static_assert(!kConfig.decodes || kQueries == kConfig.query_warps * GqaPacking::kWarpRows,
-                "GQA packing counts on warps of 16 rows");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
 
   const Problem& problem = params.problem;
-  using Tile = QueryTile<kConfig, kGeneral>;
   const Work work = params.schedule.at<kGeneral>(blockIdx.x);
-  const int first_row =
-      kConfig.decodes ? warp_index() % kConfig.query_warps * GqaPacking::kWarpRows : 0;
-  const Tile tile(params, work, first_row);
+  const QueryTile<kConfig, kGeneral> tile(params, work);
   const TileWalk& walk = tile.walk;
 
-  auto query_rows = [&] {
-    if constexpr (kConfig.decodes) {
-      return GatheredRows{problem.dim, [&](int row) -> Query* {
-                            const Tile of_row(params, work, row);
-                            if (row >= of_row.live_rows()) return nullptr;
-                            return params.q.row<Query>(work.batch, of_row.head,
-                                                       of_row.first_query + row);
-                          }};
-    } else {
-      return head_rows<Query>(params.q, tile.sequence.queries, tile.head, problem.dim)
-          .from(tile.first_query);
-    }
-  };
   auto key_rows = [&](const Operand& operand, int dim, Visit visit) {
-    const int first = visit.tile * kKeys;
-    if constexpr (kConfig.decodes) {
-      return GatheredRows{dim, [&, first](int row) {
-                            return tile.template key_row<KeyValue>(problem, operand, first + row);
-                          }};
-    } else {
-      return head_rows<KeyValue>(operand, tile.sequence.keys, tile.kv_head, dim).from(first);
-    }
+    return head_rows<KeyValue>(operand, tile.sequence.keys, tile.kv_head, dim)
+        .from(visit.tile * kKeys);
   };
 
-  load_async<kThreads>(shared.q, query_rows());
+  load_async<kThreads>(shared.q,
+                       head_rows<Query>(params.q, tile.sequence.queries, tile.head, problem.dim)
+                           .from(tile.first_query));
   Visit visit = walk.first();
   if (walk.has(visit)) load_async<kThreads>(shared.k, key_rows(params.k, problem.dim, visit));
 
-  using ScoreMma = BlockMma<Query, kConfig.query_warps, kConfig.query_warps>;
-  using Mma = BlockMma<KeyValue, kConfig.warps, kConfig.query_warps>;
-  const Range own_rows{first_row, first_row + (kConfig.decodes ? GqaPacking::kWarpRows : kQueries)};
-  const ScoreRule<Query, kGeneral, false> rule(problem, tile.sequence.band, tile.queries(own_rows),
-                                               kKeys);
+  using Mma = BlockMma<KeyValue, kConfig.warps, kConfig.warps>;
+  const ScoreRule<Query, kGeneral, false> rule(problem, tile.sequence.band,
+                                               tile.queries({0, kQueries}), kKeys);
   rule.prefetch(work.batch, tile.head, walk.tiles().end * kKeys);
   Tensor tOrO = Mma::template zeros<kQueries, kConfig.dim_v>();  // ((2, 2), queries, dim_v)
   const Matrix output = Mma::matrix(tOrO);
   OnlineSoftmax<decltype(output)::kRows> softmax;
-  softmax.add_sink([&](int r) { return tile.sink(params, output.row(r)); });
+  softmax.add_sink([&](int) { return tile.sink(problem); });
 
   await_loads();
   const auto q = [&] {
     if constexpr (kConfig.q_in_registers) {
-      return ScoreMma::load_operand(shared.q.view());
+      return Mma::load_operand(shared.q.view());
     } else {
       return shared.q.view();
     }
@@ -99,10 +75,10 @@ CUTE_DEVICE void forward(const QueryTileParams& params, char* shared_memory) {
     const TileCoord coord = tile.coord(visit);
     load_async<kThreads>(shared.v, key_rows(params.v, problem.dim_v, visit));
     visit = walk.before(visit.tile);
-    Tensor tSrS = ScoreMma::template zeros<kQueries, kKeys>();  // ((2, 2), queries, keys)
-    const Matrix scores = ScoreMma::matrix(tSrS);
-    ScoreMma::multiply_add(tSrS, q, shared.k.view());
-    const float scale = rule.apply(as_packed<kConfig.decodes>(scores, params.gqa), coord);
+    Tensor tSrS = Mma::template zeros<kQueries, kKeys>();  // ((2, 2), queries, keys)
+    const Matrix scores = Mma::matrix(tSrS);
+    Mma::multiply_add(tSrS, q, shared.k.view());
+    const float scale = rule.apply(scores, coord);
     await_loads();
 
     if (walk.has(visit)) load_async<kThreads>(shared.k, key_rows(params.k, problem.dim, visit));
@@ -113,17 +89,13 @@ CUTE_DEVICE void forward(const QueryTileParams& params, char* shared_memory) {
   }
 
   softmax.normalize(output, kGeneral ? problem.dropout.gain : 1);
-  if constexpr (kConfig.decodes) {
-    decode_epilogue<Output, Tile>(params, work, softmax, output);
-  } else {
-    if (params.lse)
-      store_lse(softmax, params.lse + tile.first_index(problem), output, tile.live_rows());
-    Mma::store(rounded<Output>(tOrO), shared.out);
-    __syncthreads();
-    store_tile<kThreads>(
-        shared.out, head_rows<Output>(params.out, tile.sequence.queries, tile.head, problem.dim_v)
-                        .from(tile.first_query));
-  }
+  if (params.lse)
+    store_lse(softmax, params.lse + tile.first_index(problem), output, tile.live_rows());
+  Mma::store(rounded<Output>(tOrO), shared.out);
+  __syncthreads();
+  store_tile<kThreads>(
+      shared.out, head_rows<Output>(params.out, tile.sequence.queries, tile.head, problem.dim_v)
+                      .from(tile.first_query));
 }
 
 }  // namespace cute_attn::sm80

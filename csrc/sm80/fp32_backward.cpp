@@ -6,9 +6,7 @@
 
 namespace cute_attn::sm80 {
 
-bool Fp32BackwardConfig::serves(const Job& job) const {
-  return !unfused::is_too_small_to_split(job.problem);
-}
+bool Fp32BackwardConfig::serves(const Job& job) const { return !unfused::needs_fp64(job.problem); }
 
 double Fp32BackwardConfig::cost(const Job& job) const {
   return cost::accumulating_backward(job, cost::BackwardWork(job).time);

@@ -7,11 +7,11 @@
 namespace cute_attn::sm80 {
 
 bool Fp32ForwardConfig::serves(const Job& job) const {
-  return !job.problem.is_cached() && !unfused::is_too_small_to_split(job.problem);
+  return !job.problem.is_cached() && !unfused::needs_fp64(job.problem);
 }
 
 double Fp32ForwardConfig::cost(const Job& job) const {
-  WorkEstimate work = cost::forward_work(job, decodes);
+  WorkEstimate work = cost::forward_work(job);
   work.steps = teams * std::ceil(work.steps / teams);
   const double overhead = cost::forward_overhead(job.problem, work) + cost::model.steps_to_split_q;
   const double mean = cost::work_tile(job, work, overhead, cost::kForwardProducts, 2 * dim);
@@ -19,7 +19,7 @@ double Fp32ForwardConfig::cost(const Job& job) const {
 }
 
 Summary Fp32ForwardConfig::launches(const Job& job, Plan& plan) const {
-  return passes::plan_block_per_tile(job, plan, cost::forward_work(job, decodes));
+  return passes::plan_block_per_tile(job, plan);
 }
 
 }  // namespace cute_attn::sm80

@@ -102,7 +102,7 @@ CUTE_DEVICE void fp32_forward(const QueryTileParams& params, char* shared_memory
   rule.prefetch(tile.sequence.batch, tile.head, walk.tiles().end * kKeys);
   Tensor tOrO = Mma::template zeros<kQueries, kConfig.dim>();  // ((2, 2), queries, dim)
   const Matrix output = Mma::matrix(tOrO);
-  Fp32Softmax<decltype(output)::kRows> softmax(team == 0 ? tile.sink(params) : -kInfinity);
+  Fp32Softmax<decltype(output)::kRows> softmax(team == 0 ? tile.sink(params.problem) : -kInfinity);
 
   while (walk.has(visit)) {
     const TileCoord coord = tile.coord(visit);

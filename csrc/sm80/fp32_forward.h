@@ -8,7 +8,7 @@ namespace cute_attn::sm80 {
 
 struct Fp32ForwardConfig {
   using Params = QueryTileParams;
-  static constexpr bool packed = false, decodes = false;
+  static constexpr bool packed = false;
   static constexpr int keys = 32;
 
   int dim;

@@ -89,32 +89,29 @@ CUTE_DEVICE void store_async(const void* shared, void* global, int bytes) {
 
 // A whole warp calls the functions from here on.
 
-// Loads a ring's next item by cp.async, from rows that lie anywhere: find(row of the tile) returns
-// one's start, or null for zeros. Each lane arrives, and readers need a fence before a wgmma.
-template <class Tile, int kStages, class Find>
-CUTE_DEVICE void gather_item(Tile (&buffers)[kStages], Ring<kStages>& ring, unsigned item,
-                             int columns, Find find) {
+// Starts loading kRows rows of a tile by cp.async, from `first_row` on. They may lie anywhere:
+// find(row of the tile) returns one's start, or null for zeros. Readers need a fence before a
+// wgmma.
+template <int kRows, class Tile, class Find>
+CUTE_DEVICE void gather_async(Tile& tile, int first_row, int columns, Find find) {
   constexpr int kWidth = kVector<typename Tile::Element>;
   constexpr int kAcross = Tile::kPanel / kWidth, kDown = 32 / kAcross;
   const int row = lane_index() / kAcross, column = lane_index() % kAcross * kWidth;
-  uint64_t starts[Tile::kRows / 32];
-  CUTE_UNROLL
-  for (int r = 0; r < Tile::kRows; r += 32) {
-    starts[r / 32] = reinterpret_cast<uint64_t>(find(r + lane_index()));
-  }
-  Barrier& full = ring.acquire(item);
-  CUTE_UNROLL
-  for (int r = 0; r < Tile::kRows; r += kDown) {
-    const auto shared = buffers[ring.stage(item)].cursor(r % 8 + row, column);
-    const uint64_t start = __shfl_sync(kWholeWarp, starts[r / 32], r % 32 + row);
-    const auto* vectors = reinterpret_cast<const uint128_t*>(start) + column / kWidth;
+  CUTE_NO_UNROLL
+  for (int first = first_row; first < first_row + kRows; first += 32) {
+    const auto own = reinterpret_cast<uint64_t>(find(first + lane_index() % kRows));
     CUTE_UNROLL
-    for (int c = 0; c < Tile::kColumns; c += Tile::kPanel) {
-      SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint128_t>::copy(vectors[c / kWidth], shared.at(r / 8 * 8, c),
-                                                       start && column + c < columns);
+    for (int r = 0; r < cute_attn::min(kRows, 32); r += kDown) {
+      const auto shared = tile.cursor(first + r % 8 + row, column);
+      const uint64_t start = __shfl_sync(kWholeWarp, own, r + row);
+      const auto* vectors = reinterpret_cast<const uint128_t*>(start) + column / kWidth;
+      CUTE_UNROLL
+      for (int c = 0; c < Tile::kColumns; c += Tile::kPanel) {
+        SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint128_t>::copy(
+            vectors[c / kWidth], shared.at(r / 8 * 8, c), start && column + c < columns);
+      }
     }
   }
-  full.arrive_after_copies();
 }
 
 // Waits until all but the last kPending of this warp's stores and additions have read their source.

@@ -9,16 +9,12 @@ namespace {
 
 ForwardParams with_tensor_maps(const ForwardConfig& config, const Bindings& bind,
                                const QueryTileParams& params) {
-  auto [q, k, v, out] = Extents(params.problem, config.dim, config.dim_v);
-  if (config.decodes) k.promotion_bytes = v.promotion_bytes = 256;
-  // A decoding variant builds its tiles of queries from heads, and its tiles of keys from pages.
-  const int query_rows = config.decodes ? int{params.gqa.rows} : config.queries;
-  const int key_rows = rows_of_key_box(params.problem.key_lengths, config.keys);
+  const auto [q, k, v, out] = Extents(params.problem, config.dim, config.dim_v);
   return {params,
-          q.map(bind, params.q, query_rows, params.gqa.heads),
-          k.map(bind, params.k, key_rows),
-          v.map(bind, params.v, key_rows),
-          config.decodes ? TensorMap{} : out.map(bind, params.out, kWarpRows),
+          q.map(bind, params.q, config.queries),
+          k.map(bind, params.k, config.keys),
+          v.map(bind, params.v, config.keys),
+          out.map(bind, params.out, kWarpRows),
           mask_map(bind, config.queries, config.keys),
           params.out.row_stride == out.dim && splits_sectors(out.dim)};
 }
@@ -29,17 +25,16 @@ bool ForwardConfig::serves(const Job& job) const {
   const Problem& problem = job.problem;
   if (key_mask && !problem.mask.is_key_mask()) return false;
   if (problem.sinks && !sinks && !job.variant.general) return false;
-  if (problem.is_packed()) return !decodes && (packed || job.variant.general);
-  return decodes || !problem.is_cached();
+  if (problem.is_cached() || invariant != problem.batch_invariant) return false;
+  return !problem.is_packed() || packed || job.variant.general;
 }
 
 double ForwardConfig::cost(const Job& job) const {
   const Problem& problem = job.problem;
-  const WorkEstimate work = cost::forward_work(job, decodes);
-  const bool stores_split_sectors = !decodes && !stores_contiguously && splits_sectors(problem.dim);
-  double overhead =
-      decodes ? cost::decode_overhead(job, work) : cost::forward_overhead(problem, work);
-  if (borrows_v()) overhead += cost::model.steps_to_store_through_keys;
+  const WorkEstimate work = cost::forward_work(job);
+  const bool stores_split_sectors = !stores_contiguously && splits_sectors(problem.dim);
+  double overhead = cost::forward_overhead(problem, work);
+  if (!overlaps_tiles) overhead += cost::model.steps_to_store_through_keys;
   if (stores_split_sectors) overhead += cost::model.steps_to_store_split_sectors;
 
   double mean = cost::work_tile(job, work, overhead, cost::kForwardProducts, dim + dim_v);
@@ -50,12 +45,11 @@ double ForwardConfig::cost(const Job& job) const {
 }
 
 Summary ForwardConfig::launches(const Job& job, Plan& plan) const {
-  const passes::ForwardSetup setup(job, plan, cost::forward_work(job, decodes),
-                                   /*is_persistent=*/true);
+  const passes::ForwardSetup setup(job, plan, /*is_persistent=*/true);
   plan.launch(job.kernel(), setup.blocks(), [config = *this, setup](const Bindings& bind) {
     return with_tensor_maps(config, bind, setup.params(bind));
   });
-  return setup.finish(job, plan);
+  return {setup.blocks()};
 }
 
 }  // namespace cute_attn::sm90

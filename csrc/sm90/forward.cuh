@@ -5,9 +5,9 @@
 // still take one step, fully masked, which keeps the pipeline regular.
 #pragma once
 
+#include "attention/chunk_sum.cuh"
 #include "attention/dropout.cuh"
 #include "attention/score.cuh"
-#include "schedule/decode.cuh"
 #include "sm90/forward_loads.cuh"
 #include "sm90/gemm.cuh"
 
@@ -18,26 +18,29 @@ class ForwardConsumer {
   using Shared = ForwardShared<Types, kConfig>;
   using Tile = QueryTile<kConfig, kGeneral>;
   using Rule = ScoreRule<typename Types::Query, kGeneral, false, kConfig.key_mask>;
-  using Softmax = OnlineSoftmax<2>;
+  using Softmax = OnlineSoftmax<2, kConfig.invariant>;
   using Weight = typename Types::KeyValue;
   using Output = typename Types::Output;
 
  public:
-  CUTE_DEVICE ForwardConsumer(const ForwardParams& params, Shared& shared, unsigned warp)
+  CUTE_DEVICE ForwardConsumer(const ForwardParams& params, Shared& shared, unsigned warp,
+                              float4* chunk_sums)
       : params_(params),
         shared_(shared),
         warp_(warp),
         ping_pong_(warpgroup_),
         work_(shared.queue.pop(0)),
-        tile_(params, work_, first_row_) {
+        tile_(params, work_),
+        chunks_(chunk_sums) {
     set_zero(tOrO_);
   }
 
   // The formula as it stands: S = Q K^T, P = softmax(S), O += P V. This needs the fewest registers,
   // and where there are four consumers, the others' products hide a softmax.
   CUTE_DEVICE void run_in_sequence() {
+    static_assert(!kConfig.invariant, "only the other schedule has chunks");
     for (; !WorkQueue::is_end(work_); work_ = shared_.queue.pop(++item_)) {
-      tile_ = Tile(params_, work_, first_row_);
+      tile_ = Tile(params_, work_);
       compute_first_weights<false>();
       set_zero(tOrO_);
       end_step();
@@ -64,11 +67,11 @@ class ForwardConsumer {
     while (true) {
       const Rule rule = score_rule();
       CUTE_NO_UNROLL
-      while (tile_.walk.has(visit_)) {
+      while (tile_.walk.has(visit_) && !(kConfig.invariant && visit_.tile < chunk_begin_)) {
         // The output can be rescaled only once its product has stopped running.
-        Softmax::Factors factors = {1, 1};
+        float factors[2] = {1, 1};
         bool rescales = false;
-        compute_weights<true>(rule, [&](const Softmax::Factors& needed) {
+        compute_weights<true>(rule, [&](const auto& needed) {
           rescales = true, factors[0] = needed[0], factors[1] = needed[1];
         });
         finish_output();
@@ -76,12 +79,24 @@ class ForwardConsumer {
         if (rescales) output().scale_rows(factors);
       }
 
+      if constexpr (kConfig.invariant) {
+        if (tile_.walk.has(visit_)) {
+          const Softmax closed = softmax_;
+          open_chunk();
+          compute_weights<true>(rule, [](const auto&) {});
+          finish_output();
+          end_step();
+          chunks_.add(closed, output(), gain(), [&](int) { return tile_.sink(params_.problem); });
+          continue;
+        }
+      }
+
       // The last P V of this work tile has not started yet.
       const Work last_work = work_;
       work_ = shared_.queue.pop(++item_);
       const Softmax last_softmax = softmax_;
       if (kConfig.overlaps_tiles && !WorkQueue::is_end(work_)) {
-        tile_ = Tile(params_, work_, first_row_);
+        tile_ = Tile(params_, work_);
         compute_first_weights<true>();
         finish_output();
         end_step();
@@ -92,7 +107,7 @@ class ForwardConsumer {
       finish_output();
       epilogue(last_work, last_softmax);
       if (kConfig.overlaps_tiles || WorkQueue::is_end(work_)) break;
-      tile_ = Tile(params_, work_, first_row_);
+      tile_ = Tile(params_, work_);
       compute_first_weights<false>();
       end_step();
     }
@@ -104,14 +119,19 @@ class ForwardConsumer {
   CUTE_DEVICE void compute_first_weights() {
     const Problem& problem = params_.problem;
     visit_ = tile_.first_step();
-    softmax_ = Softmax();
-    if (kConfig.sinks || (kGeneral && problem.sinks)) {
-      softmax_.add_sink([&](int r) { return tile_.sink(params_, output().row(r)); });
-    }
+    open_chunk();
+    if (!kConfig.invariant && (kConfig.sinks || (kGeneral && problem.sinks)))
+      softmax_.add_sink([&](int) { return tile_.sink(problem); });
     const Rule rule = score_rule();
     rule.prefetch(work_.batch, tile_.head, (visit_.tile + 1) * kConfig.keys);
     shared_.q_ring.wait(item_);
     compute_weights<kStartsOutput>(rule, [](const auto&) {});
+  }
+
+  // Without batch invariance, all of a work tile is one chunk.
+  CUTE_DEVICE void open_chunk() {
+    softmax_ = Softmax();
+    chunk_begin_ = chunk_of(visit_.tile, kConfig.keys) * (kChunkKeys / kConfig.keys);
   }
 
   // Computes S = Q K^T for the current tile of keys, turns it into weights, and moves on to the
@@ -122,14 +142,14 @@ class ForwardConsumer {
     auto& q_ring = shared_.q_ring;
     auto& k_ring = shared_.k_ring;
 
-    await_keys(k_ring, step_);
+    k_ring.wait(step_);
     if constexpr (kConfig.overlaps_softmax) ping_pong_.take();
     start_multiply(tSrS_,
                    operand(shared_.q[q_ring.stage(item_)].view(), warpgroup_ * kWarpgroupRows),
                    operand(shared_.k[k_ring.stage(step_)].view()));
     if constexpr (kStartsOutput) start_output();
     if constexpr (kConfig.overlaps_softmax) ping_pong_.pass();
-    if constexpr (kConfig.borrows_v() && !kStartsOutput) {
+    if constexpr (!kConfig.overlaps_tiles && !kStartsOutput) {
       await_stores();
       shared_.v_returned.arrive_as_warp();
     }
@@ -140,7 +160,7 @@ class ForwardConsumer {
     if constexpr (!kConfig.mask_in_shared) k_ring.release(step_);
     if (!tile_.walk.has(visit_)) q_ring.release(item_);
     const float scale =
-        rule.apply(as_packed<kConfig.decodes>(scores(), params_.gqa), coord,
+        rule.apply(scores(), coord,
                    shared_.mask.template adder<false>(k_ring.stage(step_), problem.mask, warp_));
     if constexpr (kConfig.mask_in_shared) k_ring.release(step_);
 
@@ -157,7 +177,7 @@ class ForwardConsumer {
 
   // Starts O += P V, for the step that ended last.
   CUTE_DEVICE void start_output() {
-    await_keys(shared_.v_ring, step_ - 1);
+    shared_.v_ring.wait(step_ - 1);
     start_multiply_add(tOrO_, tSrP_,
                        operand(shared_.v[shared_.v_ring.stage(step_ - 1)].transposed()));
   }
@@ -170,11 +190,8 @@ class ForwardConsumer {
   // Normalises and stores the output and the LSE of a work tile, and clears the accumulator.
   CUTE_DEVICE void epilogue(Work work, Softmax softmax) {
     const Problem& problem = params_.problem;
-    const Tile tile(params_, work, first_row_);
-    softmax.normalize(output(), kGeneral ? problem.dropout.gain : 1);
-    if constexpr (kConfig.decodes) {
-      decode_epilogue<Output, Tile>(params_, work, softmax, output());
-    } else {
+    const Tile tile(params_, work);
+    auto store = [&](const auto& lses) {
       const Origin at = query_origin(tile, first_row_);
       if (kConfig.stores_contiguously && params_.splits_sectors) {
         store_adjacent_rows_async(tOrO_, acquire_store_buffer(),
@@ -183,16 +200,22 @@ class ForwardConsumer {
       } else {
         store_rows_async(tOrO_, acquire_store_buffer(), params_.out_map, at);
       }
-      if (params_.lse) {
-        store_lse(softmax, params_.lse + tile.first_index(problem), output(), tile.live_rows());
-      }
+      if (params_.lse)
+        store_lse(lses, params_.lse + tile.first_index(problem), output(), tile.live_rows());
+    };
+    if constexpr (kConfig.invariant) {
+      store(chunks_.finish(softmax, output(), gain(), problem.sinks,
+                           [&](int) { return tile.sink(problem); }));
+    } else {
+      softmax.normalize(output(), gain());
+      store(softmax);
     }
     __syncwarp();  // Otherwise the compiler would take the whole loop for divergent.
     set_zero(tOrO_);
   }
 
   CUTE_DEVICE typename Shared::OutputRows& acquire_store_buffer() {
-    if constexpr (kConfig.borrows_v()) {
+    if constexpr (!kConfig.overlaps_tiles) {
       // Each warpgroup borrows the buffer that one of V's next items will take.
       static_assert(kConfig.consumers() <= kConfig.stages &&
                     4 * sizeof(typename Shared::OutputRows) <= sizeof(shared_.v[0]));
@@ -206,18 +229,12 @@ class ForwardConsumer {
     }
   }
 
-  // A decoding variant may have gathered the tile by cp.async, which wgmma sees after a fence.
-  CUTE_DEVICE void await_keys(Ring<kConfig.stages>& ring, unsigned step) {
-    ring.wait(step);
-    if constexpr (kConfig.decodes) cutlass::arch::fence_view_async_shared();
-  }
-
   CUTE_DEVICE Rule score_rule() const {
-    const Range own_rows =
-        kConfig.decodes ? tile_range(warp_, kWarpRows) : tile_range(warpgroup_, kWarpgroupRows);
+    const Range own_rows = tile_range(warpgroup_, kWarpgroupRows);
     return Rule(params_.problem, tile_.sequence.band, tile_.queries(own_rows), kConfig.keys);
   }
 
+  CUTE_DEVICE float gain() const { return kGeneral ? params_.problem.dropout.gain : 1; }
   CUTE_DEVICE auto scores() { return matrix(tSrS_, warp_); }
   CUTE_DEVICE auto output() { return matrix(tOrO_, warp_); }
 
@@ -237,6 +254,8 @@ class ForwardConsumer {
   Tile tile_;
   Visit visit_ = {};
   Softmax softmax_;
+  int chunk_begin_;  // This is the first tile of keys in the softmax's chunk.
+  ChunkSum<2, kConfig.chunk_sums_in_shared ? kConfig.consumers() * kWarpgroupThreads : 1> chunks_;
 };
 
 template <class Types, ForwardConfig kConfig, bool kGeneral>
@@ -244,17 +263,22 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
   using Shared = ForwardShared<Types, kConfig>;
   static_assert(sizeof(Shared) <= kConfig.spec().shared_bytes, "the spec counts fewer bytes");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
-  if (kConfig.decodes && warp_index() == 1 && lane_index() < 3) {
-    prefetch_map(lane_index() == 0   ? params.k_map
-                 : lane_index() == 1 ? params.v_map
-                                     : params.q_map);
-  }
 
-  specialize<kConfig.consumers(), kConfig.producer_registers(kGeneral)>(
+  specialize<kConfig.consumers(), kConfig.producer_registers()>(
       [&] { shared.init(); },
-      [&](unsigned warp) { produce_forward<kConfig, kGeneral>(params, shared, warp); },
       [&](unsigned warp) {
-        ForwardConsumer<Types, kConfig, kGeneral> consumer(params, shared, warp);
+        if (warp == 0 && elect_one_sync()) produce_q_and_k<kConfig, kGeneral>(params, shared);
+        if (warp == 1) produce_v<kConfig, kGeneral>(params, shared);
+      },
+      [&](unsigned warp) {
+        SpilledOutput<Accumulator<kConfig.dim_v>> spilled;
+        float4* chunk_sums = nullptr;
+        if constexpr (kConfig.chunk_sums_in_shared) {
+          chunk_sums = &shared.chunk_sums[32 * warp + lane_index()];
+        } else if constexpr (kConfig.invariant) {
+          chunk_sums = spilled.data();
+        }
+        ForwardConsumer<Types, kConfig, kGeneral> consumer(params, shared, warp, chunk_sums);
         if constexpr (kConfig.overlaps_softmax) {
           consumer.run_overlapped();
         } else {

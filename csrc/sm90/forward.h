@@ -12,12 +12,6 @@ struct ForwardParams : QueryTileParams {
   bool splits_sectors;  // The output's rows are adjacent, and every other starts inside a sector.
 };
 
-// A tile of keys comes in boxes that do not cross a page, as far as boxes of 16 rows allow.
-CUTE_ATTN_HOST_DEVICE constexpr int rows_of_key_box(const Lengths& lengths, int tile_keys) {
-  const int grain = lengths.page_size & -lengths.page_size;
-  return lengths.pages ? min(max(grain, kWarpRows), tile_keys) : tile_keys;
-}
-
 struct ForwardConfig {
   using Params = ForwardParams;
 
@@ -35,21 +29,18 @@ struct ForwardConfig {
   bool stores_contiguously = false;  // It can write adjacent rows of the output as one piece.
   bool packed = false;               // It takes packed sequences even as a plain variant.
   bool key_mask = false;             // It takes a key mask even as a plain variant.
-  bool decodes = false;              // It has GQA packing and split-KV, and reads caches.
-  // It takes sinks even as a plain variant, which costs each work tile a little.
-  bool sinks = decodes;
+  bool sinks =
+      false;  // It takes sinks even as a plain variant, which costs each work tile a little.
+  bool invariant = false;             // It serves batch-invariant calls, and only those.
+  bool chunk_sums_in_shared = false;  // Otherwise they are in local memory.
 
   constexpr int consumers() const { return queries / kWarpgroupRows; }
-  constexpr int producer_registers(bool general) const {
-    if (decodes) return general ? 40 : 56;  // A gather holds its rows' addresses.
-    return consumers() >= 3 || key_mask ? 32 : 24;
-  }
-  constexpr bool has_output_buffer() const { return overlaps_tiles && !decodes; }
-  constexpr bool borrows_v() const { return !overlaps_tiles && !decodes; }
+  constexpr int producer_registers() const { return consumers() >= 3 || key_mask ? 32 : 24; }
 
   constexpr KernelSpec spec() const {
-    const int elements = queries * (q_stages * dim + (has_output_buffer() ? dim_v : 0)) +
-                         stages * keys * (dim + dim_v + (mask_in_shared ? queries : 0));
+    const int elements = queries * (q_stages * dim + (overlaps_tiles ? dim_v : 0)) +
+                         stages * keys * (dim + dim_v + (mask_in_shared ? queries : 0)) +
+                         (chunk_sums_in_shared ? 2 * queries * dim_v : 0);
     return {.pass = Pass::forward,
             .family = Family::sm90,
             .dim = dim,
@@ -58,15 +49,18 @@ struct ForwardConfig {
             .keys = keys,
             .threads = (consumers() + 1) * kWarpgroupThreads,
             .shared_bytes = elements * kHalfBytes + kBarrierBytes,
-            .hopeless_width = decodes ? 4 : 2,
-            .key_mask = key_mask};
+            .key_mask = key_mask,
+            .invariant = invariant};
   }
 
   bool serves(const Job& job) const;
   double cost(const Job& job) const;
   Summary launches(const Job& job, Plan& plan) const;
   Features features() const {
-    return {{"decodes", decodes}, {"packed", packed}, {"sinks", sinks}, {"key_mask", key_mask}};
+    return {{"packed", packed},
+            {"sinks", sinks},
+            {"key_mask", key_mask},
+            {"only_invariant", invariant}};
   }
 };
 

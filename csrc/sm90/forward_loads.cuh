@@ -16,8 +16,9 @@ struct ForwardShared {
   SwizzledTile<Query, kConfig.queries, kConfig.dim> q[kConfig.q_stages];
   SwizzledTile<KeyValue, kConfig.keys, kConfig.dim> k[kConfig.stages];
   SwizzledTile<KeyValue, kConfig.keys, kConfig.dim_v> v[kConfig.stages];
-  array<OutputRows, kConfig.has_output_buffer() ? kConsumerWarps : 0> out;
+  array<OutputRows, kConfig.overlaps_tiles ? kConsumerWarps : 0> out;
   MaskTiles<Query, kConfig> mask;
+  array<float4, kConfig.chunk_sums_in_shared ? kConfig.queries * kConfig.dim_v / 4 : 0> chunk_sums;
 
   Ring<kConfig.q_stages> q_ring;
   Ring<kConfig.stages> k_ring, v_ring;
@@ -26,10 +27,10 @@ struct ForwardShared {
 
   CUTE_DEVICE void init() {
     q_ring.init(1, kConsumerWarps);
-    k_ring.init(kConfig.decodes ? 32 : 1, kConsumerWarps);
-    v_ring.init(kConfig.decodes ? 32 : 1, kConsumerWarps);
+    k_ring.init(1, kConsumerWarps);
+    v_ring.init(1, kConsumerWarps);
     v_returned.init(kConsumerWarps);
-    queue.init(kConsumerWarps + (kConfig.decodes ? 2 : 1));
+    queue.init(kConsumerWarps + 1);
   }
 };
 
@@ -94,82 +95,6 @@ CUTE_DEVICE void produce_v(const ForwardParams& params, Shared& shared) {
       }
       __syncwarp();
     }
-  }
-}
-
-// In a decoding variant, one thread draws the work tiles and loads Q, whose box has several heads.
-template <ForwardConfig kConfig, bool kGeneral, class Shared>
-CUTE_DEVICE void produce_packed_q(const ForwardParams& params, Shared& shared) {
-  for (int item = 0, index = WorkQueue::first(params.schedule);;
-       ++item, index = WorkQueue::draw(params.schedule, index)) {
-    const Work work = shared.queue.push(item, WorkQueue::work_at<false>(params.schedule, index));
-    if (WorkQueue::is_end(work)) return;
-    const QueryTile<kConfig, kGeneral> tile(params, work);
-    load_item(shared.q, shared.q_ring, item, params.q_map, query_origin(tile));
-  }
-}
-
-// In a decoding variant, one warp loads K and another V. Each lane has TMA fetch one box from
-// whatever page it is on. Rows are gathered by cp.async where a page is no multiple of 16 rows, and
-// in the tile where a cache's contents end.
-template <ForwardConfig kConfig, bool kGeneral, bool kValues, class Shared>
-CUTE_DEVICE void produce_from_cache(const ForwardParams& params, Shared& shared) {
-  const Problem& problem = params.problem;
-  const Lengths& lengths = problem.key_lengths;
-  const TensorMap& map = kValues ? params.v_map : params.k_map;
-  auto& buffers = kValues ? shared.v : shared.k;
-  auto& ring = kValues ? shared.v_ring : shared.k_ring;
-  const int box_rows = rows_of_key_box(lengths, kConfig.keys), first_row = lane_index() * box_rows;
-  const bool has_boxes = !lengths.pages || lengths.page_size % kWarpRows == 0;
-  const bool is_read_once = params.gqa.packs == 1 && problem.queries <= kConfig.queries;
-  const auto hint =
-      is_read_once ? TMA::CacheHintSm90::EVICT_FIRST : TMA::CacheHintSm90::EVICT_NORMAL;
-  unsigned step = 0;
-  for (int item = 0;; ++item) {
-    const Work work = shared.queue.pop(item);
-    if (WorkQueue::is_end(work)) return;
-    const QueryTile<kConfig, kGeneral> tile(params, work);
-    const int keys = tile.sequence.band.columns;
-    if (lengths.pages) {
-      // Without this prefetch, the first step in each sector of the block table would wait for it.
-      const int last = min(tile.walk.tiles().end * kConfig.keys, keys) - 1;
-      const int page = lengths.page_size.quotient(max(last, 0)) - 8 * int(lane_index());
-      prefetch_to_l1(lengths.pages + work.batch * lengths.pages_stride + max(page, 0));
-    }
-    CUTE_NO_UNROLL
-    for (Visit visit = tile.first_step(); tile.walk.has(visit);
-         visit = tile.step_after(visit), ++step) {
-      const Range rows = tile_range(visit.tile, kConfig.keys);
-      if (has_boxes && rows.end <= keys) {
-        const auto [entry, row] = lengths.place(work.batch, rows.begin + first_row % kConfig.keys);
-        Barrier& full = ring.acquire(step);
-        if (first_row < kConfig.keys) {
-          uint64_t* barrier = full.arrive_expecting(sizeof(buffers[0]) / kConfig.keys * box_rows);
-          load_async(buffers[ring.stage(step)], map, {entry, tile.kv_head, row}, barrier, first_row,
-                     hint);
-        } else {
-          full.arrive();
-        }
-      } else {
-        gather_item(buffers, ring, step, kValues ? problem.dim_v : problem.dim, [&](int row) {
-          return tile.template key_row<typename Shared::KeyValue>(
-              problem, kValues ? params.v : params.k, rows.begin + row);
-        });
-      }
-      __syncwarp();
-    }
-  }
-}
-
-template <ForwardConfig kConfig, bool kGeneral, class Shared>
-CUTE_DEVICE void produce_forward(const ForwardParams& params, Shared& shared, unsigned warp) {
-  if constexpr (kConfig.decodes) {
-    if (warp == 0 && elect_one_sync()) produce_packed_q<kConfig, kGeneral>(params, shared);
-    if (warp == 1) produce_from_cache<kConfig, kGeneral, true>(params, shared);
-    if (warp == 2) produce_from_cache<kConfig, kGeneral, false>(params, shared);
-  } else {
-    if (warp == 0 && elect_one_sync()) produce_q_and_k<kConfig, kGeneral>(params, shared);
-    if (warp == 1) produce_v<kConfig, kGeneral>(params, shared);
   }
 }
 

@@ -2,8 +2,7 @@
 
 namespace cute_attn::sm90 {
 
-TensorMap Extent::map(const Bindings& bind, const Operand& operand, int box_rows,
-                      int box_heads) const {
+TensorMap Extent::map(const Bindings& bind, const Operand& operand, int box_rows) const {
   auto bytes = [&](int64_t stride) { return uint64_t(stride) * element_bytes; };
   const int swizzle_bytes = panel_bytes(tile_dim * element_bytes);
   const int entries = lengths.pages    ? lengths.page_count
@@ -23,8 +22,7 @@ TensorMap Extent::map(const Bindings& bind, const Operand& operand, int box_rows
                  Lengths::kRaggedRows + 1},
        .byte_strides = {bytes(operand.row_stride), bytes(operand.head_stride),
                         bytes(operand.batch_stride), row_back ? (uint64_t{1} << 34) - row_back : 0},
-       .box = {uint32_t(swizzle_bytes / element_bytes), uint32_t(box_rows), uint32_t(box_heads), 1,
-               1},
+       .box = {uint32_t(swizzle_bytes / element_bytes), uint32_t(box_rows), 1, 1, 1},
        .element_bytes = element_bytes,
        .swizzle_bytes = swizzle_bytes,
        .promotion_bytes = promotion_bytes});

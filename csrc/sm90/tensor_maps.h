@@ -14,8 +14,7 @@ struct Extent {
   int promotion_bytes = 128;
 
   // The map is over (dim, row, head, batch, a constant), and its box is `box_rows` of one panel.
-  TensorMap map(const Bindings& bind, const Operand& operand, int box_rows,
-                int box_heads = 1) const;
+  TensorMap map(const Bindings& bind, const Operand& operand, int box_rows) const;
 };
 
 // A gradient has the extent of its tensor.

@@ -8,14 +8,17 @@
 
 namespace cute_attn {
 
-enum class Dtype : uint8_t { fp16, bf16, fp32 };
+enum class Dtype : uint8_t { fp16, bf16, fp32, e4m3 };  // Only a cache can be e4m3.
 
 constexpr int kHalfBytes = 2;  // This is the size of fp16 and of bf16.
 
-constexpr int bytes_of(Dtype dtype) { return dtype == Dtype::fp32 ? 4 : kHalfBytes; }
+constexpr int bytes_of(Dtype dtype) {
+  return dtype == Dtype::fp32 ? 4 : dtype == Dtype::e4m3 ? 1 : kHalfBytes;
+}
 
 constexpr std::string_view name_of(Dtype dtype) {
-  return dtype == Dtype::fp16 ? "fp16" : dtype == Dtype::bf16 ? "bf16" : "fp32";
+  constexpr std::string_view kNames[] = {"fp16", "bf16", "fp32", "e4m3"};
+  return kNames[int(dtype)];
 }
 
 // The dtypes of a call's tensors. A gradient has that of its tensor.
@@ -24,6 +27,7 @@ struct Dtypes {
 
   constexpr Dtypes(Dtype all = {}) : query(all), key_value(all), output(all) {}
   constexpr bool is_fp32() const { return query == Dtype::fp32; }
+  constexpr bool has_fp8_cache() const { return key_value == Dtype::e4m3; }
 
   bool operator==(const Dtypes&) const = default;
 };

@@ -25,6 +25,12 @@ CUTE_ATTN_HOST_DEVICE constexpr int round_up(int length, int tile) {
   return ceil_div(length, tile) * tile;
 }
 
+CUTE_ATTN_HOST_DEVICE constexpr int floor_log2(int n) {
+  int log = 0;
+  while (n >> (log + 1)) ++log;
+  return log;
+}
+
 // Returns the sum of cost(size) over the tiles of `length`, of which only the last may be short.
 template <class Cost>
 constexpr double summed_over_tiles(int length, int tile, Cost cost) {

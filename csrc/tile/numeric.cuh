@@ -24,6 +24,9 @@ CUTE_DEVICE float fast_exp2(float x) {
   return y;
 }
 
+// Returns x + log(y). Left to the compiler, the addition would be fused in some kernels only.
+CUTE_DEVICE float plus_log(float x, float y) { return fmaf(__log2f(y), 0.6931471805599453f, x); }
+
 CUTE_DEVICE float max_or_nan(float x, float y) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
   return x;

@@ -127,7 +127,7 @@ Binder set_up(const Tiling& tiling, const Job& job, Plan& plan) {
   const Problem& problem = job.problem;
   Binder binder{.tiling = tiling,
                 .backward = job.variant.pass == Pass::backward,
-                .fp64_only = is_too_small_to_split(problem),
+                .fp64_only = needs_fp64(problem),
                 .has_stand_by = job.stand_by != nullptr};
   if (binder.backward) {
     passes::BackwardSetup setup(job, plan, {.walks_keys = true});
@@ -190,7 +190,7 @@ double cost(const Tiling& tiling, const Job& job, double family_overhead) {
          (is_fp32 ? 8 : 2) * model.time_of_a_pass + time_of_idle_chunks(job, work) +
          time_of_bytes(job.card,
                        is_fp32 * kBytesToRepack * input_elements(problem, job.variant.pass)) +
-         is_too_small_to_split(problem) * kLastResort;
+         needs_fp64(problem) * kLastResort;
 }
 
 Summary launches(const Tiling& tiling, const Job& job, Plan& plan,

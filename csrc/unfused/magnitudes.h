@@ -24,12 +24,13 @@ struct Magnitudes {
 };
 
 // Where its sums are this short, or are those of a matrix and a vector, PyTorch's own fp32
-// attention is more accurate than split products can be.
+// attention is more accurate than split products can be. Only the fp64 forward is batch-invariant.
 constexpr int kLongestUnsplit = 16, kWidestUnsplit = 8;
 
-constexpr bool is_too_small_to_split(const Problem& problem) {
-  return problem.dtypes.is_fp32() && (min(problem.queries, problem.keys) <= kLongestUnsplit ||
-                                      min(problem.dim, problem.dim_v) <= kWidestUnsplit);
+constexpr bool needs_fp64(const Problem& problem) {
+  return problem.dtypes.is_fp32() &&
+         (problem.batch_invariant || min(problem.queries, problem.keys) <= kLongestUnsplit ||
+          min(problem.dim, problem.dim_v) <= kWidestUnsplit);
 }
 
 }  // namespace cute_attn::unfused

@@ -12,7 +12,7 @@ from cute_attn._errors import UnsupportedError, UnsupportedValueError
 from cute_attn._ops.registration import refuse_tangents
 
 _NUMBERS = (float, int, torch.SymFloat, torch.SymInt)
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def require_tensor(name: str, tensor: Any, query: Tensor) -> None:
@@ -26,7 +26,7 @@ def require_tensor(name: str, tensor: Any, query: Tensor) -> None:
         )
 
 
-def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
     return tensor.to(dtype) if eligible else tensor
 
@@ -47,10 +47,10 @@ def checked_operands(
     device_type = "cuda" if query.is_cuda else "cpu"
     if torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
-        query, key, value = (_autocast(tensor, dtype) for tensor in (query, key, value))
-        mask = None if mask is None else _autocast(mask, dtype)
+        query, key, value = (autocast(tensor, dtype) for tensor in (query, key, value))
+        mask = None if mask is None else autocast(mask, dtype)
     dtype = query.dtype
-    if dtype not in _DTYPES or key.dtype != dtype or value.dtype != dtype:
+    if dtype not in DTYPES or key.dtype != dtype or value.dtype != dtype:
         raise TypeError(
             "cute_attn: the dtypes must be the same floating type, but are: "
             f"query {dtype}, key {key.dtype}, value {value.dtype}"
@@ -60,24 +60,6 @@ def checked_operands(
             f"cute_attn: attn_mask is {mask.dtype}; bool, float32 and query's {dtype} are accepted"
         )
     return query, key, value, mask
-
-
-def checked_for_cache(
-    query: Tensor, key_cache: Tensor, value_cache: Tensor, key: Tensor | None, value: Tensor | None
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The three that are no cache. Under autocast they take the cache's dtype, which stays."""
-    given = {"query": query, "key_cache": key_cache, "value_cache": value_cache}
-    if key is not None and value is not None:
-        given |= {"key": key, "value": value}
-    for name, tensor in given.items():
-        require_tensor(name, tensor, query)
-    dtype = key_cache.dtype
-    if torch.is_autocast_enabled("cuda" if query.is_cuda else "cpu"):
-        given = {name: x if "cache" in name else _autocast(x, dtype) for name, x in given.items()}
-    if dtype not in _DTYPES or any(tensor.dtype != dtype for tensor in given.values()):
-        listed = ", ".join(f"{name} {tensor.dtype}" for name, tensor in given.items())
-        raise TypeError(f"cute_attn: the dtypes must be the same floating type, but are: {listed}")
-    return given["query"], given.get("key"), given.get("value")
 
 
 def indices(name: str, tensor: Tensor, query: Tensor, shape: Sequence[int | None]) -> Tensor:
@@ -94,6 +76,13 @@ def indices(name: str, tensor: Tensor, query: Tensor, shape: Sequence[int | None
     return tensor.contiguous()
 
 
+def offsets(name: str, tensor: Tensor, query: Tensor) -> Tensor:
+    tensor = indices(name, tensor, query, (None,))
+    if tensor.shape[0] == 0:
+        raise ValueError(f"cute_attn: {name} is empty; it takes (sequences + 1,)")
+    return tensor
+
+
 def integer(name: str, number: Any) -> Any:
     """From an int, a NumPy integer or a tensor of one. Reading a CUDA tensor waits for the GPU."""
     if isinstance(number, int | torch.SymInt):
@@ -105,11 +94,10 @@ def integer(name: str, number: Any) -> Any:
     raise TypeError(f"cute_attn: {name} must be an int, not {type(number).__name__}")
 
 
-def longest(name: str, number: Any, tokens: Tensor, value: Tensor) -> int:
-    """A bound on the lengths of the sequences in `tokens`."""
-    is_fused = tokens.element_size() == 2 and max(tokens.shape[2], value.shape[2]) <= 256
-    if is_fused and isinstance(number, Tensor) and number.is_cuda and number.numel() == 1:
-        return tokens.shape[0]  # A loose bound costs the fused kernels nothing, and needs no wait.
+def longest(name: str, number: Any, tokens: Tensor, may_be_loose: bool = True) -> int:
+    """A bound on the lengths of the sequences in `tokens`. A loose one needs no wait."""
+    if may_be_loose and isinstance(number, Tensor) and number.is_cuda and number.numel() == 1:
+        return tokens.shape[0]
     bound: int = integer(name, number)
     if torch.compiler.is_compiling():
         _torch.check_at_run_time(

@@ -70,6 +70,7 @@ def sdpa(
     return_lse: bool = False,
     deterministic: bool | None = None,
     kernel: str = "auto",
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """softmax(scale * query @ key^T + attn_mask) @ value, with the arguments of torch's function.
 
@@ -90,6 +91,7 @@ def sdpa(
         return_lse: also return each query's log-sum-exp, in float32.
         deterministic: a bit-reproducible backward. None follows torch's setting.
         kernel: "sm80" (mma.sync) or "sm90" (wgmma) forces a family of kernels.
+        batch_invariant: a query's result has the same bits, whatever else is in the call.
 
     Returns:
         (..., heads, queries, dim_v), laid out in memory like `query`; or that and the LSE.
@@ -99,12 +101,13 @@ def sdpa(
     if (
         attn_mask is alibi_slopes is sinks is window is softcap is deterministic is None  # type: ignore[comparison-overlap]
         and (dropout_p, causal_align, return_lse, kernel) == (0, "top_left", False, "auto")
+        and not batch_invariant
         and (out := plain_sdpa(query, key, value, is_causal, scale, enable_gqa)) is not None
     ):
         return out
     options = Options(
         dropout_p, is_causal, scale, enable_gqa, causal_align, window, softcap, alibi_slopes, sinks,
-        return_lse, deterministic, kernel,
+        return_lse, deterministic, kernel, batch_invariant,
     )  # fmt: skip
     return _attend(query, key, value, attn_mask, options)
 

@@ -12,6 +12,7 @@ class ScoreKeywords(TypedDict, total=False):
     alibi_slopes: Tensor | None
     sinks: Tensor | None
     kernel: str
+    batch_invariant: bool
 
 
 class SdpaKeywords(ScoreKeywords, total=False):
@@ -28,5 +29,15 @@ class VarlenKeywords(SdpaKeywords, total=False):
 class CacheKeywords(ScoreKeywords, total=False):
     key: Tensor | None
     value: Tensor | None
-    block_table: Tensor | None
     is_causal: bool
+    k_descale: Tensor | float | None
+    v_descale: Tensor | float | None
+
+
+class KvcacheKeywords(CacheKeywords, total=False):
+    block_table: Tensor | None
+
+
+class PagedKeywords(CacheKeywords, total=False):
+    draft_mask: Tensor | None
+    out: Tensor | None

@@ -1,17 +1,15 @@
 """`kvcache_sdpa`: attention over a K/V cache whose lengths live on the device."""
 
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
-import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from cute_attn._api import arguments, shapes
-from cute_attn._api.keywords import CacheKeywords
+from cute_attn._api import arguments, caches, shapes
+from cute_attn._api.keywords import KvcacheKeywords
 from cute_attn._api.options import Options, checked_call
-from cute_attn._errors import UnsupportedError
+from cute_attn._call import Cache, CacheOptions
 from cute_attn._ops import attention as ops
-from cute_attn._ops.registration import refuse_tangents
 
 
 @overload
@@ -22,7 +20,7 @@ def kvcache_sdpa(
     cache_seqlens: Tensor,
     *,
     return_lse: Literal[False] = False,
-    **keywords: Unpack[CacheKeywords],
+    **keywords: Unpack[KvcacheKeywords],
 ) -> Tensor: ...
 @overload
 def kvcache_sdpa(
@@ -32,7 +30,7 @@ def kvcache_sdpa(
     cache_seqlens: Tensor,
     *,
     return_lse: Literal[True],
-    **keywords: Unpack[CacheKeywords],
+    **keywords: Unpack[KvcacheKeywords],
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def kvcache_sdpa(
@@ -42,7 +40,7 @@ def kvcache_sdpa(
     cache_seqlens: Tensor,
     *,
     return_lse: bool,
-    **keywords: Unpack[CacheKeywords],
+    **keywords: Unpack[KvcacheKeywords],
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def kvcache_sdpa(
     query: Tensor,
@@ -61,6 +59,9 @@ def kvcache_sdpa(
     sinks: Tensor | None = None,
     return_lse: bool = False,
     kernel: str = "auto",
+    k_descale: Tensor | float | None = None,
+    v_descale: Tensor | float | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Appends to a cache, then attends to it. For inference; one CUDA graph serves all lengths.
 
@@ -76,32 +77,47 @@ def kvcache_sdpa(
         key: (batch, K/V heads, new keys, dim), written to the cache from `cache_seqlens` on.
         value: the same, with dim_v.
         block_table: (batch, pages of a sequence) integers: each sequence's pages, in order.
+        k_descale: a cached key stands for itself times this: a number, or a tensor that broadcasts
+            to (batch, K/V heads). The caches may be in float8_e4m3fn.
+        v_descale: the same for values.
 
     Returns:
         (batch, heads, queries, dim_v), laid out in memory like `query`; or that and the LSE.
     """
-    fresh = {"key": key, "value": value}
-    if (key is None) != (value is None):
-        raise ValueError("cute_attn: pass both key and value, or neither")
-    query, key, value = arguments.checked_for_cache(query, key_cache, value_cache, key, value)
-    shapes.check_cached(query, key_cache, value_cache, key, value, block_table is not None)
-    if torch.is_grad_enabled():
-        given = {"query": query, "key_cache": key_cache, "value_cache": value_cache, "sinks": sinks}
-        for name, tensor in (given | fresh).items():
-            if isinstance(tensor, Tensor) and tensor.requires_grad:
-                raise UnsupportedError(
-                    f"cute_attn: kvcache_sdpa has no gradient, but {name} requires one; "
-                    "call it under torch.no_grad()"
-                )
-    refuse_tangents(query, key_cache, value_cache, key, value, alibi_slopes, sinks)
-    batch = query.shape[0]
-    counts = arguments.indices("cache_seqlens", cache_seqlens, query, (batch,))
-    if block_table is not None:
-        block_table = arguments.indices("block_table", block_table, query, (batch, None))
     options = Options(
-        is_causal=is_causal, scale=scale, causal_align="bottom_right", window=window,
-        softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks, kernel=kernel,
+        is_causal=is_causal, scale=scale, window=window, softcap=softcap, alibi_slopes=alibi_slopes,
+        sinks=sinks, return_lse=return_lse, kernel=kernel, batch_invariant=batch_invariant,
     )  # fmt: skip
+    descales: Any = k_descale, v_descale
+    cache = Cache(cache_seqlens, block_table, key, value)
+    return attend_cached(query, key_cache, value_cache, cache, CacheOptions(*descales), options)
+
+
+def attend_cached(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    cache: Cache,
+    cache_options: CacheOptions,
+    options: Options,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`kvcache_sdpa` with all that the op can do. Its arguments are as the caller gave them."""
+    counts, pages, key, value = cache
+    query, key, value = caches.checked_tensors(query, key_cache, value_cache, key, value)
+    shapes.check_cached(query.shape, key_cache.shape, value_cache.shape, pages is not None)
+    batch, kv_heads = query.shape[0], key_cache.shape[1]
+    if key is not None and value is not None:
+        rows = (batch, kv_heads, key.shape[2] if key.dim() == 4 else 1)
+        caches.check_appended(key_cache, value_cache, key, value, rows)
+    caches.refuse_gradients(
+        query=query, key_cache=key_cache, value_cache=value_cache, key=key, value=value,
+        sinks=options.sinks, alibi_slopes=options.alibi_slopes,
+    )  # fmt: skip
+    counts = arguments.indices("cache_seqlens", counts, query, (batch,))
+    if pages is not None:
+        pages = arguments.indices("block_table", pages, query, (batch, None))
+    cache_options = caches.checked_options(cache_options, query, batch, kv_heads)
+    options = options._replace(causal_align="bottom_right")
     call = checked_call(query, key_cache, value_cache, None, None, options)
-    out, lse = ops.CACHED(counts, block_table, key, value, *call)
-    return (out, ops.whole_lse(call, lse)) if return_lse else out
+    out, lse = ops.CACHED(counts, pages, key, value, *call, *cache_options)
+    return (out, ops.whole_lse(call, lse)) if options.return_lse else out

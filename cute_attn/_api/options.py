@@ -32,6 +32,7 @@ class Options(NamedTuple):
     return_lse: bool = False
     deterministic: bool | None = None
     kernel: str = "auto"
+    batch_invariant: bool = False
 
 
 def checked_scale(given: Any, query: Tensor) -> float:
@@ -168,4 +169,5 @@ def checked_call(
         bottom_right,
         options.deterministic,
         _family(options.kernel, query),
+        bool(options.batch_invariant),
     )

@@ -75,6 +75,7 @@ def varlen_sdpa(
     return_lse: bool = False,
     deterministic: bool | None = None,
     kernel: str = "auto",
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`sdpa` on each packed sequence. The keywords are `sdpa`'s, and nothing waits for the GPU.
 
@@ -93,19 +94,19 @@ def varlen_sdpa(
     """
     query, key, value, _ = arguments.checked_operands(query, key, value, None)
     shapes.check_packed(query.shape, key.shape, value.shape, enable_gqa)
-    offsets = arguments.indices("cu_seqlens_q", cu_seqlens_q, query, (None,))
-    if offsets.shape[0] == 0:
-        raise ValueError("cute_attn: cu_seqlens_q is empty; it takes (sequences + 1,)")
+    offsets = arguments.offsets("cu_seqlens_q", cu_seqlens_q, query)
+    # A loose bound costs the fused kernels nothing.
+    is_fused = query.element_size() == 2 and max(query.shape[2], value.shape[2]) <= 256
     packing = Packing(
         offsets,
         arguments.indices("cu_seqlens_k", cu_seqlens_k, query, offsets.shape),
-        arguments.longest("max_seqlen_q", max_seqlen_q, query, value),
-        arguments.longest("max_seqlen_k", max_seqlen_k, key, value),
+        arguments.longest("max_seqlen_q", max_seqlen_q, query, is_fused),
+        arguments.longest("max_seqlen_k", max_seqlen_k, key, is_fused),
     )
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
     options = Options(
         dropout_p, is_causal, scale, enable_gqa, causal_align, window, softcap, alibi_slopes, sinks,
-        return_lse, deterministic, kernel,
+        return_lse, deterministic, kernel, batch_invariant,
     )  # fmt: skip
     call = checked_call(
         query, key, value, None, shapes.Folding.of_batch(offsets.shape[0] - 1), options

@@ -78,7 +78,10 @@ def explain(*arguments: Any, **keywords: Any) -> Plan:
     if on_gpu:
         mask_needs_grad = call.mask is not None and call.mask.requires_grad
         infers = ops.infers(call) and not options.return_lse
-        found = json.loads(torch.ops.cute_attn.explain(mask_needs_grad, *call, infers))
+        told = torch.ops.cute_attn.explain(
+            mask_needs_grad, *call[:-1], infers, call.batch_invariant
+        )
+        found = json.loads(told)
     plan = Plan(tuple(dict.fromkeys(copies + found["copies"])), *map(_launch, found["passes"]))
     print(plan)
     return plan

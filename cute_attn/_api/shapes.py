@@ -109,32 +109,33 @@ def check_packed(q: Sequence[int], k: Sequence[int], v: Sequence[int], enable_gq
         raise _refusal(f"{reason} {heads}, and value key's tokens and heads", q, k, v)
 
 
-def check_cached(
-    query: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    key: Tensor | None,
-    value: Tensor | None,
-    is_paged: bool,
-) -> None:
-    q, k, v = query.shape, key_cache.shape, value_cache.shape
+def check_cached(q: Sequence[int], k: Sequence[int], v: Sequence[int], is_paged: bool) -> None:
     if not are_folded((*k[:1], *q[1:]) if is_paged else q, k, v, enable_gqa=True):
         layout = "pages, K/V heads, page size" if is_paged else "batch, K/V heads, capacity"
         reason = f"query is (batch, heads, queries, dim), and the caches are ({layout}, dim)"
         raise _refusal(f"{reason} with K/V heads that divide query's", q, k, v)
-    if key is None or value is None:
-        return
-    rows = (q[0], k[1], key.shape[2] if key.dim() == 4 else 1)
-    for name, fresh, cache in (("key", key, key_cache), ("value", value, value_cache)):
-        if fresh.shape != (*rows, cache.shape[3]):
-            raise ValueError(
-                f"cute_attn: {name} has shape {tuple(fresh.shape)}; "
-                f"it takes {(*rows, cache.shape[3])}"
-            )
-        if any(
-            step == 0 and size > 1 for step, size in zip(cache.stride(), cache.shape, strict=True)
-        ):
-            raise ValueError(f"cute_attn: {name}_cache is expanded, and cannot be appended to")
+
+
+def check_paged(q: Sequence[int], k: Sequence[int], v: Sequence[int]) -> None:
+    if (len(q), len(k), len(v)) != (3, 4, 4) or not are_folded(
+        (k[0], q[1], q[0], q[2]), (k[0], k[2], k[1], k[3]), (v[0], v[2], v[1], v[3]), True
+    ):
+        reason = "query is (tokens, heads, dim), and the caches are (pages, page size, K/V heads,"
+        raise _refusal(f"{reason} dim) with K/V heads that divide query's", q, k, v)
+
+
+def check_written(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+    """For a tensor that the call writes to."""
+    check_shape(name, tensor, shape)
+    if any(step == 0 and size > 1 for step, size in zip(tensor.stride(), shape, strict=True)):
+        raise ValueError(f"cute_attn: {name} is expanded, and cannot be written to")
+
+
+def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+    if tensor.shape != tuple(shape):
+        raise ValueError(
+            f"cute_attn: {name} has shape {tuple(tensor.shape)}; it takes {tuple(shape)}"
+        )
 
 
 def fold(

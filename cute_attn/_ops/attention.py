@@ -4,6 +4,7 @@ Their `lse` is (batch, heads, queries, 2): two parts whose sum is the log-sum-ex
 lose the logarithm of the sum beside a huge maximum.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,16 +12,17 @@ from torch import Tensor
 
 import cute_attn._ops.flops  # noqa: F401  (registers the formulas)
 from cute_attn import _torch
-from cute_attn._call import TENSOR_COUNT, Call
+from cute_attn._call import BACKWARD_LEAD, TENSOR_COUNT, Call, Packing
 from cute_attn._ops import batching, fakes, seeds
 from cute_attn._ops.registration import complete, complete_for_inference, needs_graph
-from cute_attn._reference import dense, ragged
+from cute_attn._reference import caches, dense, ragged
 
 FORWARD = torch.ops.cute_attn.forward.default
 BACKWARD = torch.ops.cute_attn.backward.default
 PACKED_FORWARD = torch.ops.cute_attn.varlen_forward.default
 PACKED_BACKWARD = torch.ops.cute_attn.varlen_backward.default
 CACHED = torch.ops.cute_attn.cached.default
+PAGED = torch.ops.cute_attn.paged.default
 _SEED = Call._fields.index("seed")  # It is the last of the tensors.
 
 
@@ -65,8 +67,8 @@ def with_determinism(call: Call) -> Call:
     return call._replace(deterministic=torch.are_deterministic_algorithms_enabled())
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    packing, call = inputs[: -len(Call._fields)], inputs[-len(Call._fields) :]
+def _save(lead: int, ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    packing, call = inputs[:lead], inputs[lead:]
     ctx.save_for_backward(*output, *call[:_SEED], *packing[:2])
     # The seed is kept apart from the saved tensors, which checkpointing replaces by recomputed
     # ones. A seed that was drawn again would not go with an output that was kept.
@@ -92,15 +94,15 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -
     return (None,) * len(packing) + of_tensors + (None,) * len(ctx.options)
 
 
-forward = complete(FORWARD, fakes.forward, dense.forward, _save, _differentiate)
+forward = complete(FORWARD, fakes.forward, dense.forward, partial(_save, 0), _differentiate)
 backward = complete(BACKWARD, fakes.backward, dense.backward)
-batching.register(FORWARD)
-batching.register(BACKWARD)
+batching.register(FORWARD, 0)
+batching.register(BACKWARD, BACKWARD_LEAD)
 packed_forward = complete(
     PACKED_FORWARD,
     fakes.after_packing(fakes.forward),
     ragged.packed_forward,
-    _save,
+    partial(_save, len(Packing._fields)),
     _differentiate,
 )
 packed_backward = complete(
@@ -110,6 +112,5 @@ _infer = complete_for_inference(
     torch.ops.cute_attn.infer.default, lambda *arguments: fakes.forward(*arguments)[0]
 )
 
-complete_for_inference(
-    CACHED, lambda counts, pages, key, value, *call: fakes.forward(*call), ragged.cached
-)
+complete_for_inference(CACHED, fakes.cached, caches.cached)
+complete_for_inference(PAGED, fakes.paged, caches.paged)

@@ -14,11 +14,11 @@ def _fits_one_batch(call: Call, dims: Call) -> bool:
     return mask_folds and call.seed is None and dims.sinks is None
 
 
-def register(op: Any) -> None:
-    """For an op whose arguments end in a Call, and whose results all lead with a batch dim."""
+def register(op: Any, start: int) -> None:
+    """For an op whose arguments from `start` on are a Call, and whose results lead with a batch."""
 
     def rule(info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
-        size, start = info.batch_size, len(arguments) - len(Call._fields)
+        size = info.batch_size
         stacked = [
             x
             if not isinstance(x, Tensor)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_attn._call import Call, Packing, working_dtype
+from cute_attn._call import Call, Packing, split_cached, split_paged, working_dtype
 
 
 def _empty_in_order_of(like: Tensor, dim: int) -> Tensor:
@@ -20,6 +20,14 @@ def _empty_in_order_of(like: Tensor, dim: int) -> Tensor:
 def forward(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     lse = query.new_empty((*query.shape[:3], 2), dtype=working_dtype(query))
     return _empty_in_order_of(query, value.shape[3]), lse
+
+
+def cached(*arguments: Any) -> tuple[Tensor, Tensor]:
+    return forward(*split_cached(arguments)[1])
+
+
+def paged(*arguments: Any) -> Tensor:
+    return forward(*split_paged(arguments)[2])[1]
 
 
 def input_gradients(*inputs: Tensor) -> tuple[Tensor, ...]:

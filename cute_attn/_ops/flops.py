@@ -11,14 +11,10 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 import cute_attn.library  # noqa: F401  (defines the ops)
-from cute_attn._call import Call, Packing
+from cute_attn._call import BACKWARD_LEAD, Cache, Call, Packing, split_cached, split_paged
 from cute_attn._torch import is_fake
 
 _OPS = torch.ops.cute_attn
-
-
-def _call_in(arguments: tuple[Any, ...]) -> Call:
-    return Call(*arguments[-len(Call._fields) :])
 
 
 def _has_values(tensor: Tensor) -> bool:
@@ -51,28 +47,47 @@ def _(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **unused: Any) -> i
 
 @register_flop_formula(_OPS.backward, get_raw=True)
 def _(*arguments: Any, **unused: Any) -> int:
-    call = _call_in(arguments)
+    call = Call(*arguments[BACKWARD_LEAD:])
     return _backward(call.query, call.value, _dense_scores(call.query, call.key))
 
 
 @register_flop_formula(_OPS.varlen_forward, get_raw=True)
 def _(*arguments: Any, **unused: Any) -> int:
-    call = _call_in(arguments)
+    call = Call(*arguments[4:])
     return _forward(call.query, call.value, _packed_scores(Packing(*arguments[:4])))
 
 
 @register_flop_formula(_OPS.varlen_backward, get_raw=True)
 def _(*arguments: Any, **unused: Any) -> int:
-    call = _call_in(arguments)
+    call = Call(*arguments[4 + BACKWARD_LEAD :])
     return _backward(call.query, call.value, _packed_scores(Packing(*arguments[:4])))
 
 
+def _capacity(cache: Cache, call: Call) -> int:
+    return call.key.shape[2] * (1 if cache.pages is None else cache.pages.shape[1])
+
+
+def _cached_scores(cache: Cache, call: Call, queries: Tensor | int, appended: Tensor | int) -> int:
+    keys = (cache.counts.clamp(min=0).long() + appended).clamp(max=_capacity(cache, call))
+    return int((queries * keys).sum())
+
+
 @register_flop_formula(_OPS.cached, get_raw=True)
-def _(counts: Tensor, pages: Tensor | None, key: Tensor | None, *rest: Any, **unused: Any) -> int:
-    call = _call_in(rest)
-    capacity = call.key.shape[2] * (1 if pages is None else pages.shape[1])
-    keys = len(counts) * capacity
-    if _has_values(counts):
-        appended = 0 if key is None else key.shape[2]
-        keys = int((counts.clamp(min=0).long() + appended).clamp(max=capacity).sum())
-    return _forward(call.query, call.value, call.query.shape[2] * keys)
+def _(*arguments: Any, **unused: Any) -> int:
+    cache, call, _ = split_cached(arguments)
+    queries = call.query.shape[2]
+    scores = len(cache.counts) * queries * _capacity(cache, call)
+    if _has_values(cache.counts):
+        appended = 0 if cache.new_key is None else cache.new_key.shape[2]
+        scores = _cached_scores(cache, call, queries, appended)
+    return _forward(call.query, call.value, scores)
+
+
+@register_flop_formula(_OPS.paged, get_raw=True)
+def _(*arguments: Any, **unused: Any) -> int:
+    packed, cache, call, _ = split_paged(arguments)
+    scores = call.query.shape[2] * _capacity(cache, call)
+    if _has_values(cache.counts):
+        queries = packed.offsets.diff()
+        scores = _cached_scores(cache, call, queries, 0 if cache.new_key is None else queries)
+    return _forward(call.query, call.value, scores)

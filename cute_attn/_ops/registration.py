@@ -46,7 +46,9 @@ def _refuse_double_backward(ctx: Any, *grads: Any) -> Any:
     raise UnsupportedError("cute_attn: double backward is not supported")
 
 
-def _register_kernels(op: Any, fake: Callable[..., Any], reference: Kernel | None) -> Any:
+def _register_kernels(
+    op: Any, fake: Callable[..., Any], reference: Callable[..., Any] | None
+) -> Any:
     def on_one_device(*arguments: Any) -> Any:
         # A single tensor on meta brings a call here, whatever the others are on.
         first, *others = (x.device for x in arguments if isinstance(x, Tensor))
@@ -55,12 +57,14 @@ def _register_kernels(op: Any, fake: Callable[..., Any], reference: Kernel | Non
                 raise ValueError(f"cute_attn: the tensors are on both {first} and {device}")
         return fake(*arguments)
 
-    def on_cpu(*arguments: Any) -> tuple[Tensor, ...]:
+    def on_cpu(*arguments: Any) -> Any:
         assert reference is not None
         with torch.autocast("cpu", enabled=False):
             # The results take the dtypes and strides that the fake kernel promises.
-            pairs = zip(fake(*arguments), reference(*arguments), strict=True)
-            return tuple(empty.copy_(result) for empty, result in pairs)
+            promised, results = fake(*arguments), reference(*arguments)
+            if isinstance(promised, Tensor):
+                return promised.copy_(results)
+            return tuple(empty.copy_(x) for empty, x in zip(promised, results, strict=True))
 
     torch.library.register_fake(op, on_one_device)
     if reference:
@@ -69,7 +73,7 @@ def _register_kernels(op: Any, fake: Callable[..., Any], reference: Kernel | Non
 
 
 def complete_for_inference(
-    op: Any, fake: Callable[..., Any], reference: Kernel | None = None
+    op: Any, fake: Callable[..., Any], reference: Callable[..., Any] | None = None
 ) -> Any:
     """For an op whose callers see to it that no gradient is needed. Returns the op's handle."""
     _LIBRARY.impl(op, torch.library.fallthrough_kernel, "Autograd")

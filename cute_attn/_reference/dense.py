@@ -16,14 +16,23 @@ def _widened(call: Call) -> Call:
     return call._replace(query=call.query.to(dtype), key=key, value=value)
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    """Rounded once: in fp32, a long sum's error depends on the order that the CPU's BLAS takes."""
-    return (left.double() @ right.double()).to(left.dtype)
+def _product(left: Tensor, right: Tensor, in_order: bool = False) -> Tensor:
+    """Rounded once: in fp32, a long sum's error depends on the order that the CPU's BLAS takes.
+
+    That order also depends on the shapes, so batch invariance adds the terms one by one.
+    """
+    dtype, left, right = left.dtype, left.double(), right.double()
+    if not in_order:
+        return (left @ right).to(dtype)
+    total = left[..., :0] @ right[..., :0, :]
+    for column, row in zip(left.unbind(-1), right.unbind(-2), strict=True):
+        total += column[..., None] * row[..., None, :]
+    return total.to(dtype)
 
 
 def _scores(call: Call) -> tuple[Tensor, Tensor | float]:
     """The scores, and the softcap's derivative."""
-    scores = _product(call.query, call.key.mT) * call.scale
+    scores = _product(call.query, call.key.mT, call.batch_invariant) * call.scale
     derivative: Tensor | float = 1.0
     if call.softcap:
         squashed = (scores / call.softcap).tanh()
@@ -51,10 +60,13 @@ def _dropout_gains(call: Call, like: Tensor) -> Tensor | float:
     return (draws >= call.dropout_p).to(like.dtype) * gain
 
 
-def _split_lse(logits: Tensor) -> Tensor:
+def _split_lse(logits: Tensor, in_order: bool = False) -> Tensor:
     peak = torch.nn.functional.pad(logits, (0, 1), value=-math.inf).amax(-1, keepdim=True)
     shift = torch.where(peak == -math.inf, 0, peak)
-    return torch.cat([shift, (logits - shift).logsumexp(-1, keepdim=True)], dim=-1)
+    if not in_order:
+        return torch.cat([shift, (logits - shift).logsumexp(-1, keepdim=True)], dim=-1)
+    total = _product((logits - shift).exp(), logits.new_ones(logits.shape[-1], 1), in_order)
+    return torch.cat([shift, total.log()], dim=-1)
 
 
 def _probabilities(logits: Tensor, lse: Tensor) -> Tensor:
@@ -67,8 +79,9 @@ def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     logits = scores = _scores(call)[0]
     if call.sinks is not None:
         logits = torch.cat([scores, call.sinks[:, None, None].expand(*scores.shape[:3], 1)], dim=-1)
-    lse = _split_lse(logits)
-    return _product(_probabilities(scores, lse) * _dropout_gains(call, scores), call.value), lse
+    lse = _split_lse(logits, call.batch_invariant)
+    weights = _probabilities(scores, lse) * _dropout_gains(call, scores)
+    return _product(weights, call.value, call.batch_invariant), lse
 
 
 def backward(

@@ -5,9 +5,9 @@
 #include "../../tools/cards.h"
 #include "../../tools/sweep.h"
 #include "expect.h"
+#include "launch/work_estimate.h"
 #include "plan/planner.h"
 #include "plan/variants.h"
-#include "schedule/gqa_packing.h"
 #include "unfused/chunks.h"
 #include "unfused/magnitudes.h"
 
@@ -57,12 +57,14 @@ void check_grid(const Variant& variant, const Problem& problem, const Card& card
   for (const Launch& launch : plan.launches) EXPECT(launch.blocks > 0);
   int work_tiles = problem.heads * ceil_div(problem.queries, variant.queries);
   if (has(variant, "decodes")) {
-    const GqaPacking gqa = GqaPacking::make(problem, variant.queries);
-    EXPECT(gqa.rows * gqa.heads == variant.queries);
-    EXPECT((gqa.heads == 1 || gqa.rows >= problem.queries) &&
-           gqa.packs * gqa.heads >= problem.group);
-    work_tiles =
-        problem.kv_heads() * gqa.packs * ceil_div(problem.queries, gqa.rows) * plan.summary.splits;
+    const GqaPacking gqa = GqaPacking::make(problem, problem.queries, variant.queries);
+    EXPECT(gqa.rows() * gqa.heads <= variant.queries && gqa.packs * gqa.heads >= problem.group &&
+           gqa.query_tiles * gqa.rows() >= problem.queries);
+    work_tiles = problem.kv_heads() * gqa.tiles() * plan.summary.splits;
+    if (WorkEstimate::gqa_packed(problem, variant.queries, variant.keys).is_listed) {
+      EXPECT(plan.summary.blocks <= Job{variant, problem, card}.resident_blocks());
+      return;
+    }
   } else if (variant.pass == Pass::backward && variant.arithmetic == Arithmetic::fp64) {
     const int by_keys = 2 * ceil_div(problem.keys, 16),
               by_queries = problem.group * ceil_div(problem.queries, 16);
@@ -144,7 +146,9 @@ void check_ways_to_grad_q() {
 // The passes of an fp32 call agree on their products, and those are in fp64 where they must be.
 void check_arithmetic(const Variant& forward, const Problem& problem, const Planner& planner) {
   const bool in_fp64 = forward.arithmetic == Arithmetic::fp64;
-  if (unfused::is_too_small_to_split(problem)) {
+  if (problem.needs_decoding() || problem.batch_invariant) {
+    EXPECT(in_fp64);
+  } else if (unfused::needs_fp64(problem)) {
     EXPECT(in_fp64 != problem.is_packed());
   } else {
     EXPECT(!in_fp64 || planner.card.has_fast_fp64());
@@ -197,10 +201,57 @@ void check_rarer_calls(const Card& card, std::set<const Variant*>& picked) {
   }
 }
 
+Problem paged(Problem problem, int tokens) {
+  problem.query_lengths = {kOnDevice, tokens};
+  problem.key_lengths = {.counts = kOnDevice, .pages = kOnDevice, .page_size = 16};
+  problem.window = {.right = 0, .bottom_right = true};
+  return problem;
+}
+
+// An engine's step always has a decoding kernel, whose scratch is bounded.
+void check_serving(const Card& card, std::set<const Variant*>& picked) {
+  const Planner planner{card, all_variants()};
+  for (int dim : {64, 128, 256, 576}) {
+    for (int options = 0; options < 16; ++options) {
+      const int queries = options & 1 ? 2048 : 1, dim_v = min(dim, 512);
+      Problem problem =
+          paged({Dtype::bf16, 64, 32, 4, queries, 1 << 17, dim, dim_v, 1}, queries + 63);
+      if (options & 2) problem.dtypes.key_value = Dtype::e4m3;
+      if (options & 4) problem.softcap = Softcap::make(30, problem.scale);
+      problem.batch_invariant = options & 8, problem.value_is_in_key = dim > dim_v;
+      const Variant& variant = *planner.choose(problem, {Pass::forward}).main;
+      EXPECT(has(variant, "decodes") && plan_of(variant, problem, card).scratch.bytes() < 75 << 20);
+      EXPECT(has(variant, "latent") == (dim == 576 && card.capability == 90));
+      check_choices(problem, card, picked);
+    }
+  }
+}
+
+// All batch-invariant calls at one head dim have the same family and tiles of keys.
+void check_invariant_tiles(const Card& card, std::set<const Variant*>& picked) {
+  for (int dim = 8; dim <= 1024; dim += dim < 256 ? 8 : 96) {
+    std::set<std::pair<Family, int>> kinds;
+    for (const auto& [queries, keys] : kLengths) {
+      for (int options = 0; options < 8; ++options) {
+        Problem problem{Dtype::bf16, options & 1 ? 1 : 40, 16, 4, queries, keys, dim, dim, 1};
+        if (options & 2) problem = paged(problem, problem.batch * queries);
+        if (options & 4) problem.softcap = Softcap::make(30, problem.scale);
+        problem.batch_invariant = true;
+        const Variant* variant =
+            Planner{card, all_variants()}.choose(problem, {Pass::forward}).main;
+        kinds.emplace(variant->family, variant->keys), picked.insert(variant);
+      }
+    }
+    EXPECT(kinds.size() == 1);
+  }
+}
+
 void check_every_variant_is_picked() {
   std::set<const Variant*> picked;
   for (const Card& card : cards::kAll) {
     check_rarer_calls(card, picked);
+    check_serving(card, picked);
+    check_invariant_tiles(card, picked);
     for (int dim = 8; dim <= 1024; dim += dim < 256 ? 8 : 192) {
       for (int dim_v = 32; dim_v <= 1024; dim_v += dim_v < 256 ? 32 : 248) {
         for (const auto& [queries, keys] : kLengths) {
