@@ -30,14 +30,15 @@ def test_parameter_names():
     shared = "dropout_p softmax_scale causal window_size softcap alibi_slopes"
     shared += " deterministic return_attn_probs"
     for function, names in {
-        flash_attn_func: f"q k v {shared}",
+        flash_attn_func: f"q k v {shared} num_splits",
         flash_attn_varlen_func: f"q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k "
         f"{shared} block_table",
         flash_attn_with_kvcache: "q k_cache v_cache k v rotary_cos rotary_sin cache_seqlens "
         "cache_batch_idx cache_leftpad block_table softmax_scale causal window_size softcap "
         "rotary_interleaved alibi_slopes num_splits return_softmax_lse",
     }.items():
-        assert list(inspect.signature(function).parameters) == names.split()
+        parameters = inspect.signature(function).parameters.values()
+        assert [x.name for x in parameters if x.kind != x.KEYWORD_ONLY] == names.split()
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -109,8 +110,8 @@ def test_refusals_name_the_argument():
     with pytest.raises(NotImplementedError, match="return_attn_probs"):
         flash_attn_func(x, x, x, 0.1, return_attn_probs=True)
     with pytest.raises(NotImplementedError, match="block_table"):
-        flash_attn_varlen_func(x[0], x[0], x[0], offsets, offsets, 4, 4, block_table=offsets)
-    with pytest.raises(NotImplementedError, match="cache_leftpad"):
+        flash_attn_varlen_func(x[0], x, x, offsets, offsets, 4, 4, 0.1, block_table=offsets[None])
+    with pytest.raises(ValueError, match="cache_leftpad"):
         flash_attn_with_kvcache(x, x, x, cache_leftpad=offsets)
     with pytest.raises(ValueError, match="rotary_cos"):
         flash_attn_with_kvcache(x, x, x, rotary_cos=x)

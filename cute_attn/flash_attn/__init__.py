@@ -5,11 +5,8 @@ the window open.
 """
 
 from cute_attn.flash_attn import bert_padding
-from cute_attn.flash_attn._attention import (
-    flash_attn_func,
-    flash_attn_varlen_func,
-    flash_attn_with_kvcache,
-)
+from cute_attn.flash_attn._attention import flash_attn_func, flash_attn_varlen_func
+from cute_attn.flash_attn._caches import flash_attn_with_kvcache
 from cute_attn.flash_attn._stacked import (
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
