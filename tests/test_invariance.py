@@ -89,6 +89,24 @@ def test_the_same_bits_where_references_move(gpu, shape, score):
     assert_same_everywhere(gpu, [query[0], key[0], value[0]])
 
 
+@pytest.mark.parametrize("tokens", [1, 400])
+def test_more_segments_than_a_warp_has_lanes(gpu, tokens):
+    """Their weights rise and fall, so the merge moves its reference at uneven places."""
+    query, key, value = (x[0] for x in operands(gpu, 1, 4, 70 * 1024, 64, kv_heads=1))
+    query[..., 0] = 8
+    key[..., 0] = (
+        torch.randn(70, device=gpu) * 3 - torch.arange(70, device=gpu)
+    ).repeat_interleave(1024)
+    whole = cute_attn.sdpa(
+        query[None], key[None], value[None], is_causal=True, enable_gqa=True, **SHARED
+    )
+    step = Step([[query[:, -tokens:], key, value]])
+    step.check()
+    out, lse = step.check(batch_invariant=True)
+    assert out.transpose(0, 1).equal(whole[0][0, :, -tokens:])
+    assert lse.equal(whole[1][0, :, -tokens:])
+
+
 def test_the_same_bits_in_an_fp8_cache(gpu):
     (whole,) = Step.of(gpu, [(2500, 2500)], dim=128).sequences
     last = [whole[0][:, -1:], *whole[1:]]

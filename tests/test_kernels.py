@@ -41,6 +41,7 @@ VARIANTS = [
     pytest.param(with_test_dims(x), id=x["name"])
     for x in library.build_info()["variants"]
     if x["kernel"] not in ("sm80_short_backward", "sm90_latent_decode")
+    and "only_fp8" not in x["features"]
 ]
 
 

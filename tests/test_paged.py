@@ -35,6 +35,8 @@ def step_for(variant, lengths, heads=12, **rest):
         return Step.of("cuda", lengths, **MLA | {"heads": heads} | rest)
     dtype = torch.float32 if variant["fp32"] else rest.pop("dtype", torch.bfloat16)
     rest.pop("dtype", None)
+    if "only_fp8" in variant["features"]:
+        rest["stored"] = FP8
     return Step.of("cuda", lengths, heads, dim=variant["dim"], dtype=dtype, **rest)
 
 
@@ -60,11 +62,12 @@ def test_each_variant(variant):
         step_for(variant, [(3, 333), (70, 200)], heads=142, page_size=5).check()
         if variant["general"]:
             step_for(variant, MIXED).check(**every_option("cuda", len(MIXED), 12))
-        if not variant["fp32"] and (variant["general"] or "descales" in variant["features"]):
+        if not variant["fp32"]:
             kv_heads = 1 if "latent" in variant["features"] else 2
             of_keys, of_values = descales("cuda", len(MIXED), kv_heads)
             scales = (of_keys, of_keys if kv_heads == 1 else of_values)
-            step_for(variant, MIXED, stored=FP8, descales=scales).check(True)
+            stored = None if variant["kernel"] == "sm80_decode" else FP8
+            step_for(variant, MIXED, stored=stored, descales=scales).check(True)
 
 
 @pytest.mark.gpu

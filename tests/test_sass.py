@@ -75,22 +75,26 @@ def test_sm90_instructions(listings, kernel, variant):
     assert products and sum("gsb0" in line for line in products) <= len(products) / 2, "serialised"
 
 
-def chunk_sum_bytes(variant):
-    """Batch invariance may keep a thread's part of one output in local memory."""
-    in_chunks = ("sm80_block_decode", "sm90_decode", "sm90_latent_decode")
-    if variant["kernel"] not in in_chunks and "only_invariant" not in variant["features"]:
-        return 0
-    computing = variant["threads"] - 128 * (variant["family"] == "sm90")
-    return 4 * variant["queries"] * variant["dim_v"] // computing
+def main_loops(code):
+    """The innermost loops that hold a wgmma. The waits that ptxas moves to the end are no loops."""
+    lines = [(int(at, 16), x) for at, x in re.findall(r"/\*([0-9a-f]{4,})\*/(.*);", code)]
+    jumps = [(int(to[1], 16), at) for at, x in lines if (to := re.search(r"BRA.* (0x\w+)", x))]
+    products = [at for at, x in lines if "HGMMA" in x]
+    end = max(at for at, x in lines if "EXIT" in x)
+    loops = [(a, b) for a, b in jumps if b < end and any(a <= at <= b for at in products)]
+    inner = [(a, b) for a, b in loops if sum(a <= c and d <= b for c, d in loops) == 1]
+    return ["\n".join(x for at, x in lines if a <= at <= b) for a, b in inner]
 
 
 @pytest.mark.parametrize(("kernel", "variant"), kernels(general=False))
-def test_plain_variants_do_not_spill(listings, stack_bytes, kernel, variant):
-    assert listings[kernel]
-    if own := chunk_sum_bytes(variant):
-        assert stack_bytes[kernel] <= own + 64
-        return
-    for code in listings[kernel]:
+def test_plain_variants_do_not_spill(listings, request, kernel, variant):
+    codes = listings[kernel]
+    # An epilogue that merges segments has two outputs to hold, once for each work tile.
+    if variant["family"] == "sm90" and {"decodes", "only_invariant"} & {*variant["features"]}:
+        assert request.getfixturevalue("stack_bytes")[kernel] <= 160
+        codes = main_loops(*codes)
+    assert codes
+    for code in codes:
         assert not re.findall(r"\b(?:STL|LDL)\b", code)
 
 
@@ -108,4 +112,4 @@ def stack_bytes():
 def test_general_variants_spill_little(stack_bytes, kernel, variant):
     """They spill around the branches of rare options. Spilling an accumulator takes far more."""
     budget = 320 if variant["kernel"] == "sm90_unfused_forward" else 160
-    assert stack_bytes[kernel] <= budget + chunk_sum_bytes(variant)
+    assert stack_bytes[kernel] <= budget

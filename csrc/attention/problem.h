@@ -54,7 +54,7 @@ struct Problem {
   const float* sinks = nullptr;  // (heads)
   bool deterministic = false;
   bool has_grad_lse = false;
-  bool batch_invariant = false;  // See chunk.h.
+  bool batch_invariant = false;  // See segment.h.
   bool value_is_in_key = false;  // V is a view of K's first columns, as in MLA.
   Lengths query_lengths = {}, key_lengths = {};
   // A launch that stands by for another computes only the heads on which that one has given up:
@@ -74,13 +74,10 @@ struct Problem {
 
   constexpr bool is_dense() const { return !is_packed() && !is_cached(); }
 
-  constexpr bool needs_descales() const {
-    return dtypes.has_fp8_cache() || cache.key_descale.data || cache.value_descale.data;
-  }
-
   // Returns whether it has a cache that only a decoding kernel can read.
   constexpr bool needs_decoding() const {
-    return is_cached() && (is_packed() || needs_descales() || cache.left_padding);
+    return is_cached() && (is_packed() || dtypes.has_fp8_cache() || cache.key_descale.data ||
+                           cache.value_descale.data || cache.left_padding);
   }
 
   CUTE_ATTN_HOST_DEVICE constexpr Band longest_band() const {

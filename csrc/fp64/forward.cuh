@@ -63,7 +63,7 @@ CUTE_DEVICE void forward_tile(const DecodeParams& params, const DecodeWork& work
   CUTE_NO_UNROLL
   for (int first = 0; first < problem.dim_v; first += kConfig.slice) {
     OutputTile<kConfig.slice> output{first};
-    // A batch-invariant call is never split here, so it needs no chunks.
+    // A batch-invariant call is never split here, so it needs no segments.
     const float sink =
         work.takes_sinks || problem.batch_invariant ? tile.sink(problem) : -kInfinity;
     PreciseSoftmax softmax(sink == -kInfinity ? TileSum{} : sink_as_tile(sink));

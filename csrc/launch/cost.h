@@ -146,7 +146,12 @@ inline double block_decode(const Job& job, bool prefetches) {
   const WorkEstimate work = forward_work(job);
   const double mean = work_tile(job, work, decode_overhead(job, work), kForwardProducts,
                                 job.variant.dim + job.variant.dim_v);
-  return forward(job, work, all_work_tiles(job, work, mean), prefetches);
+  const Problem& problem = job.problem;
+  const int columns = job.variant.dim + (problem.value_is_in_key ? 0 : job.variant.dim_v);
+  const double widening = problem.dtypes.has_fp8_cache()
+                              ? 1e-6 * model.time_to_widen * work.steps * job.variant.keys * columns
+                              : 0;
+  return forward(job, work, all_work_tiles(job, work, std::max(mean, widening)), prefetches);
 }
 
 // The last dK and dV of a launch leave with nothing to hide them.

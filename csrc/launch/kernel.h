@@ -41,7 +41,6 @@ struct KernelSpec {
   int hopeless_width = 2;
   bool key_mask = false;   // It takes a key mask even as a plain variant.
   bool decodes = false;    // Its work tiles are DecodeWork: it has GQA packing and split-KV.
-  bool descales = false;   // It takes descales and an FP8 cache even as a plain variant.
   bool invariant = false;  // It can be batch-invariant.
 };
 

@@ -52,7 +52,7 @@ class WorkEstimate {
     return work;
   }
 
-  // The fp64 forward has no chunks, so it is batch-invariant only as long as it is not split.
+  // The fp64 forward has no segments, so it is batch-invariant only as long as it is not split.
   static bool may_split(const Problem& problem) {
     return !(problem.batch_invariant && problem.dtypes.is_fp32());
   }

@@ -1,6 +1,6 @@
-// The end of a split-KV forward: merges the splits' partial results. A team of warps takes 128
+// The end of a split-KV forward: merges the splits' partial results. A team of warps takes some
 // columns of a query, and divides the splits. The pass is short, so its time is that of fetching
-// its instructions and of one round of loads.
+// its instructions and of its rounds of loads.
 #pragma once
 
 #include "attention/partial_result.cuh"
@@ -14,82 +14,140 @@ struct SplitRows {
   int count;
 };
 
-// A whole block calls this, and the first warp of each team gets the result.
-template <int kInFlight, class Result>
-CUTE_DEVICE Result merged(const CombineParams& params, Result result, SplitRows rows, int column,
-                          int team) {
-  __shared__ Result of_warps[kCombineWarps][32];
-  const int member = warp_index() % team;
-  CUTE_NO_UNROLL
-  for (int first = member; first < rows.count; first += kInFlight * team) {
-    Result partials[kInFlight];
-    CUTE_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      const int64_t row = rows.first + min(first + i * team, rows.count - 1) * rows.stride;
-      partials[i] = Result::of(params.partials.lse[row], [&](int) {
-        return *reinterpret_cast<const float4*>(params.partials.out + row * params.problem.dim_v +
-                                                column);
-      });
-    }
-    CUTE_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * team < rows.count) result.absorb(partials[i]);
-    }
+// A warp absorbs up to 32 / kWidth splits in turn, and each lane weighs one of them.
+template <class Element, int kWidth>
+CUTE_DEVICE void absorb_splits(const CombineParams& params, PartialResult<Element, kWidth>& result,
+                               SplitRows rows, int column) {
+  constexpr int kMost = 32 / kWidth, kAtOnce = 4;
+  using Floats = Run<float, kWidth>;
+  using Weight = PartialWeight<Element>;
+  const int dim = params.problem.dim_v;
+  const SplitLse lse =
+      params.partials.lse[rows.first + min(int(lane_index()), rows.count - 1) * rows.stride];
+  const float* address = params.partials.out + rows.first * dim + column;
+  Floats outputs[kMost];
+  CUTE_UNROLL
+  for (int i = 0; i < kMost; ++i, address += rows.stride * dim) {
+    if (i % kAtOnce == 0 && i >= rows.count) break;
+    outputs[i] = i < rows.count ? *reinterpret_cast<const Floats*>(address) : Floats{};
   }
-  if (team == 1) return result;
+
+  const auto [own, others] = result.weight.follow_lanes(Weight::of(lse), rows.count);
+  CUTE_UNROLL
+  for (int i = 0; i < kMost; ++i) {
+    if (i % kAtOnce == 0 && i >= rows.count) break;
+    const typename Weight::Blend blend{__shfl_sync(kWholeWarp, own, i),
+                                       __shfl_sync(kWholeWarp, others, i)};
+    result.weight.total = blend(result.weight.total, 1);
+    CUTE_UNROLL
+    for (int c = 0; c < kWidth; ++c)
+      result.sums[0][c] = blend(result.sums[0][c], outputs[i].values[c]);
+  }
+}
+
+// A whole block calls this, and the first warp of each team gets the result.
+template <class Element, int kWidth>
+CUTE_DEVICE PartialResult<Element, kWidth> merged(const CombineParams& params, float sink,
+                                                  SplitRows rows, int column, int log_team) {
+  constexpr int kRound = 32 / kWidth, kLeastShare = 8;
+  using Result = PartialResult<Element, kWidth>;
+  __shared__ Result of_warps[kCombineWarps][32];
+  const int member = uniform(warp_index()) & ((1 << log_team) - 1), count = uniform(rows.count);
+  const int share = max(((count - 1) >> log_team) + 1, kLeastShare);
+  const int end = min((member + 1) * share, count);
+  Result result = Result::of_sink(sink);
+  CUTE_NO_UNROLL
+  for (int first = member * share; first < end; first += kRound) {
+    absorb_splits(params, result,
+                  {rows.first + first * rows.stride, rows.stride, min(end - first, kRound)},
+                  min(column, params.problem.dim_v - kWidth));
+  }
+  if (log_team == 0) return result;
   of_warps[warp_index()][lane_index()] = result;
   __syncthreads();
   CUTE_NO_UNROLL
-  for (int other = 1; other < team && member == 0; ++other)
+  for (int other = 1; other * share < count && member == 0; ++other)
     result.absorb(of_warps[warp_index() + other][lane_index()]);
   return result;
 }
 
-// A block is one team.
+// Where one row of the output comes from, and where it goes. An LSE has the index `row`.
 template <class Element>
-CUTE_DEVICE void combine(const CombineParams& params) {
-  const Problem& problem = params.problem;
-  int index = blockIdx.x;
-  const int column = params.column_tiles.divmod(index) * kCombineColumns + 4 * lane_index();
-  const bool exists = column < problem.dim_v;
-  const auto result = merged<4>(params, PartialResult<Element>::of_sink(-kInfinity),
-                                {index, problem.query_count(), exists ? params.splits : 0}, column,
-                                blockDim.x / 32);
-  if (warp_index() > 0 || !exists) return;
-  if (params.lse && column == 0) params.lse[index] = result.weight.lse();
-  const int query = params.queries.divmod(index), head = problem.heads.divmod(index);
-  result.store(params.out.row<Element>(index, head, query) + column);
-}
+struct CombinedRow {
+  SplitRows splits;
+  int head;
+  int64_t row;
+  Element* output;
+};
 
-// Teams are as large as leaves one for each result, so that only teams of one warp loop. Batch
-// invariance needs the order of ChunkSum, which begins with the sink.
-template <class Element>
-CUTE_DEVICE void combine_listed(const CombineParams& params) {
+// find(index) returns one of so many CombinedRows. Teams are as large as leaves one for each
+// result, so that only teams of one warp loop. Batch invariance needs the order of SegmentSum,
+// which begins with the sink.
+template <class Element, int kWidth, class Find>
+CUTE_DEVICE void combine_tiles(const CombineParams& params, int rows, FastDivmod tiles, Find find) {
   const Problem& problem = params.problem;
-  const int results = params.list.queues->split_queries * problem.heads * params.column_tiles;
-  int team = problem.batch_invariant ? 1 : kCombineWarps;
-  while (team > 1 && results > gridDim.x * kCombineWarps / team) team /= 2;
+  const int results = rows * tiles;
+  int log_team = problem.batch_invariant ? 0 : kLogCombineWarps;
+  while (log_team > 0 && results > gridDim.x * kCombineWarps >> log_team) --log_team;
 
-  const int own = warp_index() / team * gridDim.x;
+  const int warp = uniform(warp_index()), own = (warp >> log_team) * gridDim.x;
   CUTE_NO_UNROLL
   for (int first = blockIdx.x; first < results; first += gridDim.x * kCombineWarps) {
     int index = min(first + own, results - 1);
-    const int column = params.column_tiles.divmod(index) * kCombineColumns + 4 * lane_index();
-    const int head = problem.heads.divmod(index);
-    const bool exists = first + own < results && column < problem.dim_v;
-    const auto [batch, span, query, first_partial, splits] = params.list.split_queries[index];
+    const int column = (tiles.divmod(index) * 32 + lane_index()) * kWidth;
+    auto [splits, head, row, output] = find(index);
+    if (first + own >= results) splits.count = 0;
+    follow_previous_launch();
     const float sink = problem.batch_invariant && problem.sinks ? problem.sinks[head] : -kInfinity;
-    const SplitRows rows{first_partial + head * span.length + query, problem.heads * span.length,
-                         exists ? splits : 0};
-    const auto result =
-        merged<4>(params, PartialResult<Element>::of_sink(sink), rows, column, team);
-    if (warp_index() % team > 0 || !exists) continue;
-    if (params.lse && column == 0) {
-      params.lse[problem.first_query_index(problem.sequence(batch, span, {}), head) + query] =
-          result.weight.lse();
-    }
-    result.store(params.out.row<Element>(span.entry, head, span.first_row + query) + column);
+    const auto result = merged<Element, kWidth>(params, sink, splits, column, log_team);
+    if (warp & ((1 << log_team) - 1) || splits.count == 0 || column >= problem.dim_v) continue;
+    if (params.lse && column == 0) params.lse[row] = result.weight.lse();
+    result.store(output + column);
   }
+  follow_previous_launch();
+}
+
+// Narrow tiles spread few results over more SMs, and let a lane load more splits at once.
+template <class Element, class Find>
+CUTE_DEVICE void combine_rows(const CombineParams& params, int rows, Find find) {
+  if (int64_t{rows} * params.narrow_tiles <=
+      gridDim.x * (params.problem.batch_invariant ? kCombineWarps : 2)) {
+    combine_tiles<Element, 1>(params, rows, params.narrow_tiles, find);
+  } else {
+    combine_tiles<Element, kWideLane>(params, rows, params.wide_tiles, find);
+  }
+}
+
+template <class Element>
+CUTE_DEVICE void combine(const CombineParams& params) {
+  const Problem& problem = params.problem;
+  combine_rows<Element>(params, problem.query_count(), [&](int row) {
+    int batch = row;
+    const int query = params.queries.divmod(batch), head = problem.heads.divmod(batch);
+    return CombinedRow<Element>{{row, problem.query_count(), params.splits},
+                                head,
+                                row,
+                                params.out.row<Element>(batch, head, query)};
+  });
+}
+
+// The list was complete before the decoding kernel began, so this reads it while that still runs.
+// Until the wait for that kernel, L1 may be stale.
+template <class Element>
+CUTE_DEVICE void combine_listed(const CombineParams& params) {
+  const Problem& problem = params.problem;
+  const int rows = __ldcg(&params.list.queues->split_queries) * problem.heads;
+  combine_rows<Element>(params, uniform(rows), [&](int index) {
+    const int head = problem.heads.divmod(index);
+    const int4* halves = reinterpret_cast<const int4*>(params.list.split_queries + index);
+    const auto [batch, span, query, first_partial, splits] =
+        __builtin_bit_cast(SplitQuery, array<int4, 2>{__ldcg(halves), __ldcg(halves + 1)});
+    return CombinedRow<Element>{
+        {first_partial + head * span.length + query, problem.heads * span.length, splits},
+        head,
+        problem.first_query_index(problem.sequence(batch, span, {}), head) + query,
+        params.out.row<Element>(span.entry, head, span.first_row + query)};
+  });
 }
 
 }  // namespace cute_attn::passes

@@ -5,12 +5,15 @@
 
 namespace cute_attn::passes {
 
-constexpr int kCombineWarps = 8, kCombineColumns = 4 * 32, kCombineBlocksPerSm = 4;
+constexpr int kLogCombineWarps = 3, kCombineWarps = 1 << kLogCombineWarps, kCombineBlocksPerSm = 3;
+
+// A lane takes so many columns, or one where there are few results.
+constexpr int kWideLane = 4;
 
 struct CombineParams : ForwardCall {
   Partials partials;
   int splits;  // A list has its own for each query.
-  FastDivmod column_tiles, queries;
+  FastDivmod wide_tiles, narrow_tiles, queries;
   WorkList list;
 };
 

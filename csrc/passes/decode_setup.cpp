@@ -24,6 +24,7 @@ DecodeSetup::DecodeSetup(const Job& job, Plan& plan, const WorkEstimate& work,
   } else {
     grid_ = plan_grid(job, plan, work, bool(skip_list_.data), traits.is_persistent);
   }
+  segment_sums_ = plan_segment_sums(job, plan, grid_.blocks);
   partial_out_ = plan.scratch.allocate<float>(partial_rows * problem.dim_v);
   partial_lse_ = plan.scratch.allocate<SplitLse>(partial_rows);
 }
@@ -32,6 +33,7 @@ DecodeParams DecodeSetup::params(const Bindings& bind) const {
   return {bind.call,
           list_.bound(bind),
           {bind(partial_out_), bind(partial_lse_)},
+          bind(segment_sums_),
           bind(skip_list_),
           bind(grid_.schedule),
           gqa_,
@@ -42,24 +44,18 @@ DecodeParams DecodeSetup::params(const Bindings& bind) const {
 Summary DecodeSetup::finish(const Job& job, Plan& plan) const {
   if (!partial_out_) return {grid_.blocks};
   const Problem& problem = job.problem;
-  const std::string_view dtype = name_of(problem.dtypes.output);
-  const int column_tiles = ceil_div(problem.dim_v, kCombineColumns);
-  const int64_t results = problem.query_count() * column_tiles;
-  auto make_params = [*this, column_tiles](const Bindings& bind) {
-    return CombineParams{bind.call,
-                         {bind(partial_out_), bind(partial_lse_)},
-                         splits_,
-                         column_tiles,
-                         bind.call.problem.queries,
-                         list_.bound(bind)};
-  };
-  if (list_.queues) {
-    plan.launch(pass_kernel("combine_listed", dtype, 32 * kCombineWarps),
-                std::min<int64_t>(results, kCombineBlocksPerSm * job.card.sms), make_params);
-  } else {
-    plan.launch(pass_kernel("combine", dtype, 32 * min(ceil_div(splits_, 4), kCombineWarps)),
-                results, make_params);
-  }
+  const int wide_tiles = ceil_div(problem.dim_v, 32 * kWideLane),
+            narrow_tiles = ceil_div(problem.dim_v, 32);
+  plan.launch(
+      pass_kernel(list_.queues ? "combine_listed" : "combine", name_of(problem.dtypes.output),
+                  32 * kCombineWarps),
+      std::min<int64_t>(problem.query_count() * narrow_tiles, kCombineBlocksPerSm * job.card.sms),
+      [*this, wide_tiles, narrow_tiles](const Bindings& bind) {
+        return CombineParams{bind.call,        {bind(partial_out_), bind(partial_lse_)},
+                             splits_,          wide_tiles,
+                             narrow_tiles,     bind.call.problem.queries,
+                             list_.bound(bind)};
+      });
   return {grid_.blocks, splits_};
 }
 

@@ -29,7 +29,7 @@ class DecodeSetup {
   PlannedSkipList skip_list_;
   Grid grid_;
   PlannedWorkList list_;
-  Scratch<float> partial_out_;
+  Scratch<float> segment_sums_, partial_out_;
   Scratch<SplitLse> partial_lse_;
 };
 

@@ -3,9 +3,12 @@
 
 #include "tile/numeric.cuh"
 
-#define CUTE_ATTN_ENTRY(symbol, function, Params, threads)                  \
-  extern "C" __global__ __launch_bounds__(threads) void cute_attn_##symbol( \
-      const __grid_constant__ Params params) {                              \
-    follow_previous_launch();                                               \
-    function(params);                                                       \
+// `function` itself calls follow_previous_launch. The last arguments are the launch bounds.
+#define CUTE_ATTN_EARLY_ENTRY(symbol, function, Params, ...)                    \
+  extern "C" __global__ __launch_bounds__(__VA_ARGS__) void cute_attn_##symbol( \
+      const __grid_constant__ Params params) {                                  \
+    function(params);                                                           \
   }
+
+#define CUTE_ATTN_ENTRY(symbol, function, Params, threads) \
+  CUTE_ATTN_EARLY_ENTRY(symbol, follow_previous_launch(); function, Params, threads)

@@ -1,5 +1,6 @@
 #include "passes/forward_setup.h"
 
+#include "attention/segment.h"
 #include "launch/cost.h"
 #include "passes/pack.h"
 #include "passes/summarize.h"
@@ -24,6 +25,13 @@ Grid plan_grid(const Job& job, Plan& plan, const WorkEstimate& work, bool skips_
     schedule.layout.deals_first_tiles = true;
   }
   return {blocks, schedule};
+}
+
+Scratch<float> plan_segment_sums(const Job& job, Plan& plan, int blocks) {
+  const Problem& problem = job.problem;
+  if (!problem.batch_invariant || problem.dtypes.is_fp32() || problem.keys <= kSegmentKeys)
+    return {};
+  return plan.scratch.allocate<float>(blocks * job.variant.queries * job.variant.dim_v);
 }
 
 ForwardSetup::ForwardSetup(const Job& job, Plan& plan, bool is_persistent)

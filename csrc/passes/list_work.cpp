@@ -1,6 +1,6 @@
 #include "passes/list_work.h"
 
-#include "attention/chunk.h"
+#include "attention/segment.h"
 #include "launch/cost.h"
 #include "passes/image.h"
 
@@ -16,9 +16,10 @@ ListLimits limits_of(const Job& job) {
   const int64_t whole =
       std::min(int64_t{problem.batch} * GqaPacking::make(problem, problem.queries, queries).tiles(),
                problem.group * (tokens / queries + problem.batch));
-  const int64_t splits = !WorkEstimate::may_split(problem)
-                             ? 1
-                             : ceil_div(problem.keys, problem.batch_invariant ? kChunkKeys : keys);
+  const int64_t splits =
+      !WorkEstimate::may_split(problem)
+          ? 1
+          : ceil_div(problem.keys, problem.batch_invariant ? kSegmentKeys : keys);
   const int64_t work_tiles = std::min(whole * splits, whole + kMostFurtherTiles);
   const int64_t partial_rows = std::min<int64_t>(
       splits * problem.query_count(), kMostPartialBytes / (sizeof(float) * problem.dim_v));
@@ -27,6 +28,22 @@ ListLimits limits_of(const Job& job) {
           .tile_keys = keys,
           .work_tiles = int(work_tiles),
           .partial_rows = splits > 1 ? int(partial_rows) : 0};
+}
+
+KeyPrefetch prefetch_of(const ForwardCall& call) {
+  constexpr int kBytes = 9 << 20;  // The memory delivers so many before the list is ready.
+  const Problem& problem = call.problem;
+  if (!problem.is_cached()) return {};
+  auto side = [size = bytes_of(problem.dtypes.key_value)](Operand x, int dim) {
+    return KeyPrefetch::Side{
+        {x.data, x.batch_stride * size, x.head_stride * size, x.row_stride * size}, dim * size};
+  };
+  const auto k = side(call.k, problem.dim),
+             v = side(call.v, problem.value_is_in_key ? 0 : problem.dim_v);
+  const int heads = problem.batch * problem.kv_heads();
+  const int keys =
+      min(kBytes / (k.row_bytes + v.row_bytes), kClearingBlocks * kPackThreads) / heads;
+  return {{k, v}, max(keys, 1), keys * heads};
 }
 
 }  // namespace
@@ -49,10 +66,18 @@ PlannedWorkList plan_list_work(const Job& job, Plan& plan, double steps_to_start
   const ListCosts costs{float(steps_to_start),
                         float(model.cost_of_partials * sizeof(float) * problem.dim_v / step_bytes),
                         float(model.listed_straggling), float(model.memory_queue_share)};
-  plan.launch(pass_kernel("list", "work", kPackThreads),
-              1 + (problem.is_packed() ? kClearingBlocks : 0), [=](const Bindings& bind) {
-                return ListWorkParams{pack_params(bind, /*by_keys=*/false), list.bound(bind),
-                                      bind(sequences), limits, costs};
+  const GqaPacking of_one = GqaPacking::make(problem, 1, limits.tile_queries),
+                   of_most = GqaPacking::make(problem, problem.queries, limits.tile_queries);
+  plan.launch(pass_kernel("list", "work", kPackThreads), 1 + kClearingBlocks,
+              [=](const Bindings& bind) {
+                return ListWorkParams{pack_params(bind, /*by_keys=*/false),
+                                      list.bound(bind),
+                                      bind(sequences),
+                                      limits,
+                                      costs,
+                                      of_one,
+                                      of_most,
+                                      prefetch_of(bind.call)};
               });
   return list;
 }

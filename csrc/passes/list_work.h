@@ -12,7 +12,7 @@ struct SequenceWork {
   GqaPacking gqa;
   int steps;         // Its longest tile of queries takes so many.
   float mean_steps;  // So does a mean one.
-  Range chunks;      // These are all that its queries see.
+  Range segments;    // These are all that its queries see.
 
   int splits;
   int end;          // Its work tiles end here, counted through the batch.
@@ -35,11 +35,25 @@ struct ListCosts {
   float straggling, memory_queue_share;  // See cost_model.def.
 };
 
+// The memory would idle during the pass, so L2 fetches the last keys of each sequence in a cache.
+struct KeyPrefetch {
+  struct Side {
+    Operand in_bytes;
+    int row_bytes;
+  };
+
+  Side sides[2];
+  FastDivmod keys;
+  int threads;  // Each takes one key of one K/V head.
+};
+
 struct ListWorkParams : PackParams {
   WorkList list;
   SequenceWork* sequences;
   ListLimits limits;
   ListCosts costs;
+  GqaPacking packing_of_one, packing_of_most;  // Most sequences have so many queries.
+  KeyPrefetch prefetch;
 };
 
 struct PlannedWorkList {

@@ -28,16 +28,12 @@ CUTE_ATTN_PASS(postprocess_wide, PrePostParams, 32 * kPrePostWarps)
 CUTE_ATTN_PASS(summarize, SummaryParams, kMaskThreads)
 CUTE_ATTN_PASS(bound_scores, BoundParams, kNormThreads)
 CUTE_ATTN_PASS(build_skip_list, SkipListParams, kMaskThreads)
-CUTE_ATTN_PASS(combine, CombineParams, 32 * kCombineWarps)
-CUTE_ATTN_PASS(combine_listed, CombineParams, 32 * kCombineWarps)
 CUTE_ATTN_PASS(append, AppendParams, 32 * kAppendWarps)
 CUTE_ATTN_PASS(merge, MergeParams, kMergeThreads)
 CUTE_ATTN_PASS(merge_backward, MergeParams, kMergeThreads)
 CUTE_ATTN_ENTRY(summarize_fp32, summarize<fp32>, SummaryParams, kMaskThreads)
 CUTE_ATTN_ENTRY(summarize_bool, summarize<uint8_t>, SummaryParams, kMaskThreads)
 CUTE_ATTN_ENTRY(bound_scores_fp32, bound_scores<fp32>, BoundParams, kNormThreads)
-CUTE_ATTN_ENTRY(combine_fp32, combine<fp32>, CombineParams, 32 * kCombineWarps)
-CUTE_ATTN_ENTRY(combine_listed_fp32, combine_listed<fp32>, CombineParams, 32 * kCombineWarps)
 CUTE_ATTN_ENTRY(append_fp32, append<fp32>, AppendParams, 32 * kAppendWarps)
 CUTE_ATTN_ENTRY(merge_fp32, merge<fp32>, MergeParams, kMergeThreads)
 CUTE_ATTN_ENTRY(merge_backward_fp32, merge_backward<fp32>, MergeParams, kMergeThreads)
@@ -47,3 +43,13 @@ CUTE_ATTN_ENTRY(preprocess_bf16x3_fp32, preprocess_bf16x3, PrePostParams, 32 * k
 CUTE_ATTN_ENTRY(postprocess_fp32, postprocess<fp32>, PrePostParams, 32 * kPrePostWarps)
 CUTE_ATTN_ENTRY(pack_sequences, pack, PackParams, kPackThreads)
 CUTE_ATTN_ENTRY(list_work, list_work, ListWorkParams, kPackThreads)
+
+#define CUTE_ATTN_COMBINE(dtype)                                                            \
+  CUTE_ATTN_EARLY_ENTRY(combine_##dtype, combine<dtype>, CombineParams, 32 * kCombineWarps, \
+                        kCombineBlocksPerSm)                                                \
+  CUTE_ATTN_EARLY_ENTRY(combine_listed_##dtype, combine_listed<dtype>, CombineParams,       \
+                        32 * kCombineWarps, kCombineBlocksPerSm)
+
+CUTE_ATTN_COMBINE(fp16)
+CUTE_ATTN_COMBINE(bf16)
+CUTE_ATTN_COMBINE(fp32)

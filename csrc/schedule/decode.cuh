@@ -1,29 +1,29 @@
 // What all decoding kernels do alike: how they find work, turn products into scores, and store.
 #pragma once
 
-#include "attention/chunk_sum.cuh"
 #include "attention/score.cuh"
+#include "attention/segment_sum.cuh"
 #include "schedule/decode_tile.h"
 
 namespace cute_attn {
 
 // These return an index for DecodeParams::work_at, or -1 if the list has no work left.
 CUTE_DEVICE int draw_from(WorkQueues& queues) {
-  int queue = int(blockIdx.x) >= queues.blocks[0];
+  int queue = int(blockIdx.x) >= queues.first_blocks;
   CUTE_NO_UNROLL
   for (int tries = 0; tries < WorkQueues::kCount; ++tries, queue ^= 1) {
-    const int dealt = queues.blocks[queue], size = queues.sizes[queue];
+    const int dealt = queues.dealt[queue], size = queues.sizes[queue];
     const int index = dealt < size ? dealt + atomicAdd(&queues.drawn[queue], 1) : size;
     if (index < size) return queue * queues.sizes[0] + index;
   }
   return -1;
 }
 
-// A block for which its own queue is too short gets -1, and must draw.
+// A block that is dealt no work tile gets -1, and must draw.
 CUTE_DEVICE int dealt_from(const WorkQueues& queues) {
-  const int block = blockIdx.x, index = block - queues.blocks[0];
-  if (index < 0) return block < queues.sizes[0] ? block : -1;
-  return index < queues.sizes[1] ? queues.sizes[0] + index : -1;
+  const int block = blockIdx.x, index = block - queues.first_blocks;
+  if (index < 0) return block < queues.dealt[0] ? block : -1;
+  return index < queues.dealt[1] ? queues.sizes[0] + index : -1;
 }
 
 // A whole block calls run(work) for each of its work tiles. Without a list it has one. `mailbox`
@@ -66,8 +66,6 @@ struct PackedScores : Scores {
 // The ScoreRule of one warp, with the options of a cache. `tile` is seen from the warp's first row.
 template <class Element, auto kConfig, bool kGeneral>
 class DecodeRule : public ScoreRule<Element, kGeneral, false> {
-  static constexpr bool kDescales = kGeneral || kConfig.spec().descales;
-
  public:
   CUTE_DEVICE DecodeRule(const Problem& problem, const DecodeTile<kConfig, kGeneral>& tile,
                          int first_row)
@@ -76,13 +74,12 @@ class DecodeRule : public ScoreRule<Element, kGeneral, false> {
         problem_(problem),
         sequence_(tile.sequence),
         rows_(1 << tile.work.log_rows),
-        descale_(kDescales ? problem.cache.key_descale.at(tile.work.batch, tile.work.kv_head) : 1) {
-  }
+        descale_(problem.cache.key_descale.at(tile.work.batch, tile.work.kv_head)) {}
 
   template <class Scores, class MaskTile = NoMaskTile>
   [[nodiscard]] CUTE_DEVICE float apply(const Scores& scores, const TileCoord& coord,
                                         MaskTile mask_tile = {}) const {
-    if (kDescales && problem_.cache.key_descale.data) scores.scale(descale_);
+    if (problem_.cache.key_descale.data) scores.scale(descale_);
     const PackedScores<Scores> packed(scores, rows_);
     const float scale = ScoreRule<Element, kGeneral, false>::apply(packed, coord, mask_tile);
     const Band& band = sequence_.band;
@@ -96,7 +93,7 @@ class DecodeRule : public ScoreRule<Element, kGeneral, false> {
   // Returns what a normalised output is multiplied by.
   CUTE_DEVICE static float gain(const Problem& problem, const DecodeWork& work) {
     return (kGeneral ? problem.dropout.gain : 1) *
-           (kDescales ? problem.cache.value_descale.at(work.batch, work.kv_head) : 1);
+           problem.cache.value_descale.at(work.batch, work.kv_head);
   }
 
  private:
@@ -155,9 +152,9 @@ CUTE_DEVICE void decode_epilogue(const DecodeParams& params, const DecodeWork& w
   }
 }
 
-// The softmax of a warp's rows over one work tile, in chunks if the problem is batch-invariant.
+// The softmax of a warp's rows over one work tile, in segments if the problem is batch-invariant.
 // `tile` is seen from the warp's first row.
-template <auto kConfig, bool kGeneral>
+template <auto kConfig, bool kGeneral, int kThreads>
 class DecodeSoftmax {
   using Tile = DecodeTile<kConfig, kGeneral>;
 
@@ -167,35 +164,36 @@ class DecodeSoftmax {
   Running running;
 
   template <class Output>
-  CUTE_DEVICE DecodeSoftmax(const Problem& problem, const Tile& tile, const Output& output,
-                            float4* spilled)
-      : problem_(problem), chunks_(spilled) {
-    if (problem.sinks && tile.work.takes_sinks) running.add_sink(sinks(tile, output));
+  CUTE_DEVICE DecodeSoftmax(const DecodeParams& params, const Tile& tile, const Output& output)
+      : problem_(params.problem), segments_({params.segment_sums}) {
+    if (problem_.sinks && tile.work.takes_sinks) running.add_sink(sinks(tile, output));
   }
 
-  CUTE_DEVICE bool opens_chunk(Visit last, Visit next) const {
-    return problem_.batch_invariant &&
-           chunk_of(last.tile, kConfig.keys) != chunk_of(next.tile, kConfig.keys);
+  // Returns the first tile of keys in this one's segment. Without batch invariance there is one.
+  CUTE_DEVICE int segment_begin(Visit visit) const {
+    return problem_.batch_invariant ? first_tile_of_segment(visit.tile, kConfig.keys) : 0;
   }
 
-  // Returns the softmax of the chunk that this closes.
+  // Returns the softmax of the segment that this closes.
   CUTE_DEVICE Running restart() {
     const Running closed = running;
     running = {};
     return closed;
   }
 
-  // `closed` is the softmax of the chunk that `output` holds.
+  // `closed` is the softmax of the segment that `output` holds. A warp without queries has nothing
+  // to keep.
   template <class Output>
-  CUTE_DEVICE void add_chunk(const Running& closed, const Tile& tile, const Output& output) {
-    chunks_.add(closed, output, gain(tile), sinks(tile, output));
+  CUTE_DEVICE void add_segment(const Running& closed, const Tile& tile, const Output& output) {
+    if (any_lane(output.row(0) < tile.live_rows()))
+      segments_.add(closed, output, gain(tile), sinks(tile, output));
   }
 
   // Normalises the output. The combine pass adds the sinks of batch-invariant splits.
   template <class Output>
   CUTE_DEVICE RowLses<2> finish(const Tile& tile, const Output& output) {
     const bool adds_sinks = problem_.batch_invariant && problem_.sinks && !tile.work.is_split();
-    return chunks_.finish(running, output, gain(tile), adds_sinks, sinks(tile, output));
+    return segments_.finish(running, output, gain(tile), adds_sinks, sinks(tile, output));
   }
 
  private:
@@ -209,7 +207,7 @@ class DecodeSoftmax {
   }
 
   const Problem& problem_;
-  ChunkSum<2> chunks_;
+  SegmentSum<GlobalSums<kThreads>> segments_;
 };
 
 }  // namespace cute_attn

@@ -30,6 +30,11 @@ struct DecodeTile {
                                      head, tile_of(work.first_query, kConfig.queries));
   }
 
+  // This is for a kernel that always takes one step.
+  CUTE_ATTN_HOST_DEVICE Visit first_step() const {
+    return walk.first_or(ceil_div(sequence.band.columns, kConfig.keys));
+  }
+
   // Only the rows before this one have results.
   CUTE_ATTN_HOST_DEVICE int live_rows() const {
     return is_spare ? 0 : sequence.band.rows - first_query;

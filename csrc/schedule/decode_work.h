@@ -71,8 +71,11 @@ struct alignas(16) SplitQuery {
 struct WorkQueues {
   static constexpr int kCount = 2, kOfProducts = 0, kOfMemory = 1;
 
-  int sizes[kCount];   // They count each K/V head.
-  int blocks[kCount];  // So many blocks start on the work tile of their place in the queue.
+  int sizes[kCount];  // They count each K/V head.
+  int first_blocks;   // So many blocks own the first queue.
+  // So many blocks start on the work tile of their place in the queue, which saves them an atomic.
+  // That is only for a single wave, because a block whose SM is held up would delay its tile.
+  int dealt[kCount];
   int drawn[kCount];
   int split_queries;
 };
@@ -87,6 +90,7 @@ struct WorkList {
 struct DecodeParams : ForwardCall {
   WorkList list;
   Partials partials;
+  float* segment_sums;  // See GlobalSums.
   SkipList key_skip_list;
   // These apply without a list.
   Schedule schedule;

@@ -34,16 +34,13 @@ struct QueryTile {
             sequence.band.tiles_seen_by(tile_range(work.tile, kConfig.queries), kConfig.keys),
             params.problem.mask, params.key_skip_list, work.batch, head, work.tile)) {}
 
-  // Returns the first visit for a kernel that always takes one step. A mask may hide NaN in any
-  // tile, so if there is none to visit, that step lies past the last key.
+  // These walk for a kernel that always takes one step.
   CUTE_ATTN_HOST_DEVICE Visit first_step() const {
     if constexpr (!kMasks) return walk.first_or_masked();
-    const Visit visit = walk.first();
-    return walk.has(visit) ? visit
-                           : Visit{ceil_div(sequence.band.columns, kConfig.keys), TileKind::open};
+    return walk.first_or(ceil_div(sequence.band.columns, kConfig.keys));
   }
   CUTE_ATTN_HOST_DEVICE Visit step_after(Visit visit) const {
-    return walk.before(kMasks ? min(visit.tile, walk.tiles().end) : visit.tile);
+    return kMasks ? walk.after(visit) : walk.before(visit.tile);
   }
 
   // Returns the queries in these rows of the tile.

@@ -44,7 +44,17 @@ class TileWalk {
     return tile;
   }
 
-  // A kernel that always takes one step starts an empty walk on a tile that the band hides.
+  // A mask may hide NaN in any tile, so a kernel that always takes one step and has none to visit
+  // takes it on the tile `past` the last column. after(visit) continues such a walk.
+  CUTE_ATTN_HOST_DEVICE constexpr Visit first_or(int past) const {
+    const Visit visit = first();
+    return has(visit) ? visit : Visit{past, TileKind::open};
+  }
+  CUTE_ATTN_HOST_DEVICE constexpr Visit after(Visit visit) const {
+    return before(min(visit.tile, tiles_.end));
+  }
+
+  // Without a mask, that step can be on a tile that the band hides.
   CUTE_ATTN_HOST_DEVICE constexpr Visit first_or_masked() const {
     const Visit visit = first();
     return has(visit) ? visit : Visit{tiles_.begin, unlisted_};

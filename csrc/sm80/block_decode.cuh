@@ -70,12 +70,12 @@ CUTE_DEVICE void block_decode_tile(const DecodeParams& params, const DecodeWork&
   rule.prefetch(work.batch, tile.head, walk.tiles().end * kKeys);
   Tensor tOrO = Mma::template zeros<kQueries, kConfig.dim>();  // ((2, 2), queries, dim)
   const Matrix output = Mma::matrix(tOrO);
-  SpilledOutput<decltype(tOrO)> spilled;
-  DecodeSoftmax<kConfig, kGeneral> softmax(problem, tile, output, spilled.data());
+  DecodeSoftmax<kConfig, kGeneral, kThreads> softmax(params, tile, output);
 
   CUTE_NO_UNROLL
   for (Visit last = visit; walk.has(visit);) {
-    if (softmax.opens_chunk(last, visit)) softmax.add_chunk(softmax.restart(), tile, output);
+    if (visit.tile < softmax.segment_begin(last))
+      softmax.add_segment(softmax.restart(), tile, output);
     const TileCoord coord = tile.coord(visit);
     await_keys(shared.k);
     load_keys(shared.v, params.v, problem.dim_v, visit);

@@ -19,7 +19,15 @@ double time_of(const DecodeConfig& config, const Job& job, const WorkEstimate& w
   const double products = work.waves(work.count(), job.card.sms) * mean;
   // The last blocks of several waves end too far apart to keep the memory busy.
   const double tail = !work.is_listed && work.count() > 2 * job.resident_blocks() ? alone : 0;
-  return cost::forward(job, work, cost::overlapped(products, (waves - (tail > 0)) * alone),
+  // Listed tiles that share their keys drift apart, and then miss some of them in L2.
+  const double rereading =
+      work.is_listed && work.gqa.tiles() > 1
+          ? model.keys_read_again *
+                cost::time_of_bytes(job.card, cost::input_elements(job.problem, Pass::forward) *
+                                                  bytes_of(job.problem.dtypes.key_value))
+          : 0;
+  return rereading +
+         cost::forward(job, work, cost::overlapped(products, (waves - (tail > 0)) * alone),
                        /*prefetches=*/true) +
          tail;
 }
@@ -38,7 +46,9 @@ WorkEstimate work_of(const DecodeConfig& config, const Job& job) {
 
 }  // namespace
 
-bool DecodeConfig::serves(const Job&) const { return true; }
+bool DecodeConfig::serves(const Job& job) const {
+  return fp8 == job.problem.dtypes.has_fp8_cache();
+}
 
 double DecodeConfig::cost(const Job& job) const { return time_of(*this, job, work_of(*this, job)); }
 

@@ -10,8 +10,7 @@
 #include "schedule/decode.cuh"
 #include "sm80/copy.cuh"
 #include "sm80/decode.h"
-#include "sm80/gemm.cuh"
-#include "tile/fp8.cuh"
+#include "sm80/fp8_gemm.cuh"
 
 namespace cute_attn::sm80 {
 
@@ -19,7 +18,8 @@ template <class Types, DecodeConfig kConfig>
 struct DecodeShared {
   union OfWarp {
     struct {
-      SwizzledTile<typename Types::KeyValue, kConfig.keys, kConfig.dim> k, v;
+      SwizzledTile<typename Types::KeyValue, kConfig.keys, kConfig.dim / (kConfig.fp8 ? 2 : 1)> k,
+          v;
     } tiles;
     float output[kConfig.queries][kConfig.dim];
 
@@ -39,24 +39,17 @@ struct DecodeShared {
 template <class Tile, class Stored>
 CUTE_DEVICE void load_rows_async(Tile& tile, const Stored* own_row, int columns) {
   static_assert(Tile::kRows <= 32, "a lane knows one row");
+  using Element = typename Tile::Element;
   auto find = [&](int row) {
-    return reinterpret_cast<Stored*>(
+    return reinterpret_cast<Element*>(
         __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(own_row), row));
   };
-  if constexpr (sizeof(Stored) == 1) {
-    Fp8Rows<32, Tile::kRows, Tile>(tile, lane_index()).load_async(columns, [&](int, int row) {
-      return find(row);
-    });
-  } else {
-    load_once_async<32>(tile, GatheredRows{columns, find});
-  }
+  load_once_async<32>(tile, GatheredRows{tile_of(columns, sizeof(Element) / sizeof(Stored)), find});
 }
 
-// Waits for all but the warp's last group of loads, which completes `tile`.
-template <class Tile>
-CUTE_DEVICE void await_older_loads(Tile& tile, bool is_fp8) {
+// Waits for all but the warp's last group of loads.
+CUTE_DEVICE void await_older_loads() {
   cp_async_wait<1>();
-  if (is_fp8) Fp8Rows<32, Tile::kRows, Tile>(tile, lane_index()).widen();
   __syncwarp();
 }
 
@@ -71,8 +64,8 @@ CUTE_DEVICE void merge_warps(const DecodeParams& params, const Tile& tile, int r
   constexpr int kStep = 4 * kThreadsOfARow, kRuns = kConfig.dim / kStep;
   const int column = threadIdx.x % kThreadsOfARow * 4;
   auto result_of = [&](int warp) {
-    return PartialResult<Output, kRuns>::of(shared.lses[warp][row], [&](int run) {
-      return shared.warps[warp].template output_at<float4>(row, column + run * kStep);
+    return PartialResult<Output, 4, kRuns>::of(shared.lses[warp][row], [&](int run) {
+      return shared.warps[warp].template output_at<Run<float, 4>>(row, column + run * kStep);
     });
   };
   auto result = result_of(0);
@@ -91,7 +84,8 @@ template <bool kGeneral, class Types, DecodeConfig kConfig>
 CUTE_DEVICE void decode_tile(const DecodeParams& params, const DecodeWork& work,
                              DecodeShared<Types, kConfig>& shared) {
   using KeyValue = typename Types::KeyValue;
-  using Mma = BlockMma<KeyValue, 1, 1>;
+  using Stored = conditional_t<kConfig.fp8, uint8_t, KeyValue>;
+  using Mma = conditional_t<kConfig.fp8, Fp8Mma<typename Types::Query>, BlockMma<KeyValue, 1, 1>>;
   using Tile = DecodeTile<kConfig, kGeneral>;
   constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys;
   const int warp = uniform(warp_index());
@@ -99,7 +93,6 @@ CUTE_DEVICE void decode_tile(const DecodeParams& params, const DecodeWork& work,
 
   const Problem& problem = params.problem;
   const Mask& mask = problem.mask;
-  const bool is_fp8 = (kGeneral || kConfig.descales) && problem.dtypes.has_fp8_cache();
   const Tile tile(params, work);
   const TileWalk& walk = tile.walk;
   const DecodeRule<typename Types::Query, kConfig, kGeneral> rule(problem, tile, 0);
@@ -128,11 +121,8 @@ CUTE_DEVICE void decode_tile(const DecodeParams& params, const DecodeWork& work,
   };
   auto load = [&](auto& buffer, const Operand& operand, int dim, Visit visit) {
     const int key = visit.tile * kKeys + lane_index() % kKeys;
-    if (walk.has(visit) && is_fp8) {
-      load_rows_async(buffer, tile.template key_row<uint8_t>(problem, operand, key), dim);
-    } else if (walk.has(visit)) {
-      load_rows_async(buffer, tile.template key_row<KeyValue>(problem, operand, key), dim);
-    }
+    if (walk.has(visit))
+      load_rows_async(buffer, tile.template key_row<Stored>(problem, operand, key), dim);
     cp_async_fence();
   };
 
@@ -174,16 +164,24 @@ CUTE_DEVICE void decode_tile(const DecodeParams& params, const DecodeWork& work,
     visit = visible_from({visit.tile - kConfig.warps, visit.kind});
     Tensor tSrS = Mma::template zeros<kQueries, kKeys>();  // ((2, 2), 1, keys)
     const Matrix scores = Mma::matrix(tSrS);
-    await_older_loads(sK, is_fp8);
-    Mma::multiply_add(tSrS, shared.q.view(), sK.view());
+    await_older_loads();
+    if constexpr (kConfig.fp8) {
+      Mma::add_scores(tSrS, shared.q, sK);
+    } else {
+      Mma::multiply_add(tSrS, shared.q.view(), sK.view());
+    }
     __syncwarp();
     load(sK, params.k, problem.dim, visit);
 
     const float scale = rule.apply(scores, coord, loaded);
     softmax.update(scores, scale, [&](const auto& factors) { output.scale_rows(factors); });
     if constexpr (kGeneral) drop_weights(scores, problem.dropout, coord);
-    await_older_loads(sV, is_fp8);
-    Mma::multiply_add(tOrO, rounded<KeyValue>(tSrS), sV.transposed());
+    await_older_loads();
+    if constexpr (kConfig.fp8) {
+      Mma::add_values(tOrO, rounded<fp16>(tSrS), sV);
+    } else {
+      Mma::multiply_add(tOrO, rounded<KeyValue>(tSrS), sV.transposed());
+    }
     __syncwarp();
     load(sV, params.v, problem.dim_v, visit);
   }
@@ -191,9 +189,14 @@ CUTE_DEVICE void decode_tile(const DecodeParams& params, const DecodeWork& work,
   softmax.normalize(output, rule.gain(problem, work));
   store_lse(softmax, shared.lses[warp], output, kQueries);
   output.for_each([&](int r, int c) {
-    if (c % 2 != 0) return;
-    shared.warps[warp].template output_at<float2>(output.row(r), output.column(c)) = {
-        output(r, c), output(r, c + 1)};
+    auto& own = shared.warps[warp];
+    if (kConfig.fp8 && c % 4 == 0) {
+      own.template output_at<float4>(output.row(r), 4 * (c + lane_index() % kQuad)) = {
+          output(r, c), output(r, c + 2), output(r, c + 1), output(r, c + 3)};
+    } else if (!kConfig.fp8 && c % 2 == 0) {
+      own.template output_at<float2>(output.row(r), output.column(c)) = {output(r, c),
+                                                                         output(r, c + 1)};
+    }
   });
   __syncthreads();
   if (is_live) merge_warps(params, of_row, own_row, shared);

@@ -14,9 +14,11 @@ struct DecodeConfig {
   int dim;
   int keys;  // Each warp has tiles of its own, with so many.
   int blocks_per_sm;
-  bool descales = false;
+  bool fp8 = false;  // It takes FP8 caches, and only those.
 
   constexpr KernelSpec spec() const {
+    // A warp's output takes the place of its K and V at the end.
+    const int of_warp = dim * max(2 * keys * (fp8 ? 1 : kHalfBytes), queries * sizeof(float));
     return {.pass = Pass::forward,
             .family = Family::sm80,
             .dim = dim,
@@ -24,18 +26,17 @@ struct DecodeConfig {
             .queries = queries,
             .keys = keys,
             .threads = 32 * warps,
-            .shared_bytes = (queries + 2 * warps * keys) * dim * kHalfBytes +
-                            warps * queries * int{sizeof(SplitLse)},
+            .shared_bytes =
+                queries * dim * kHalfBytes + warps * (of_warp + queries * int{sizeof(SplitLse)}),
             .blocks_per_sm = blocks_per_sm,
             .hopeless_width = 4,
-            .decodes = true,
-            .descales = descales};
+            .decodes = true};
   }
 
   bool serves(const Job& job) const;
   double cost(const Job& job) const;
   Summary launches(const Job& job, Plan& plan) const;
-  Features features() const { return {{"decodes"}, {"sinks"}, {"descales", descales}}; }
+  Features features() const { return {{"decodes"}, {"sinks"}, {"only_fp8", fp8}}; }
 };
 
 }  // namespace cute_attn::sm80

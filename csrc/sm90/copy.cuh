@@ -25,13 +25,14 @@ CUTE_DEVICE void prefetch_map(const TensorMap& map) {
   prefetch_tma_descriptor(reinterpret_cast<const TmaDescriptor*>(&map));
 }
 
-// The map's box decides how many rows arrive, from `first_row` of the tile on.
-template <class Tile>
+// The map's box decides how many rows arrive, from `first_row` of the tile on. It may fill
+// kPanels panels with narrower values, which then land in the first of those.
+template <int kPanels = 1, class Tile>
 CUTE_DEVICE void load_async(Tile& tile, const TensorMap& map, Origin at, uint64_t* barrier,
                             int first_row = 0,
                             TMA::CacheHintSm90 hint = TMA::CacheHintSm90::EVICT_NORMAL) {
   CUTE_UNROLL
-  for (int column = 0; column < Tile::kColumns; column += Tile::kPanel) {
+  for (int column = 0; column < Tile::kColumns; column += kPanels * Tile::kPanel) {
     SM90_TMA_LOAD_5D::copy(
         &map, barrier, uint64_t(hint), tile.data + column * Tile::kRows + first_row * Tile::kPanel,
         at.column + column, at.row, at.head, at.batch, int{Lengths::kRaggedRows});
@@ -98,7 +99,8 @@ CUTE_DEVICE void gather_async(Tile& tile, int first_row, int columns, Find find)
   constexpr int kAcross = Tile::kPanel / kWidth, kDown = 32 / kAcross;
   const int row = lane_index() / kAcross, column = lane_index() % kAcross * kWidth;
   CUTE_NO_UNROLL
-  for (int first = first_row; first < first_row + kRows; first += 32) {
+  for (int down = 0; down < kRows; down += 32) {
+    const int first = first_row + down;
     const auto own = reinterpret_cast<uint64_t>(find(first + lane_index() % kRows));
     CUTE_UNROLL
     for (int r = 0; r < cute_attn::min(kRows, 32); r += kDown) {

@@ -11,8 +11,8 @@ double DecodeConfig::cost(const Job& job) const {
 }
 
 Summary DecodeConfig::launches(const Job& job, Plan& plan) const {
-  return decode_launches(job, plan, {&ForwardCall::k, 0, job.problem.dim, dim},
-                         {&ForwardCall::v, 0, job.problem.dim_v, dim});
+  return decode_launches(job, plan, {&ForwardCall::k, 0, job.problem.dim},
+                         {&ForwardCall::v, 0, job.problem.dim_v});
 }
 
 }  // namespace cute_attn::sm90

@@ -18,13 +18,13 @@ struct DecodeShared {
 
   SwizzledTile<typename Types::Query, kConfig.queries, kConfig.dim> q;
   Keys k[kConfig.stages], v[kConfig.stages];
-  DecodeQueue queue;
+  DecodeLoads loads;
   Ring<kConfig.stages> k_ring, v_ring;
 
   CUTE_DEVICE void init() {
     k_ring.init(kLoadingThreads, 4 * kDecodeConsumers);
     v_ring.init(kLoadingThreads, 4 * kDecodeConsumers);
-    queue.init();
+    loads.init();
   }
 };
 
@@ -33,73 +33,71 @@ class DecodeConsumer {
   using Shared = DecodeShared<Types, kConfig>;
   using Tile = DecodeTile<kConfig, kGeneral>;
   using Rule = DecodeRule<typename Types::Query, kConfig, kGeneral>;
-  using Softmax = DecodeSoftmax<kConfig, kGeneral>;
+  using Softmax = DecodeSoftmax<kConfig, kGeneral, kDecodeConsumers * kWarpgroupThreads>;
   using Weight = typename Types::KeyValue;
 
  public:
   CUTE_DEVICE DecodeConsumer(const DecodeParams& params, Shared& shared, unsigned warp)
       : params_(params), shared_(shared), warp_(warp), ping_pong_(warpgroup_) {}
 
-  CUTE_DEVICE void run(float4* spilled) {
+  CUTE_DEVICE void run() {
     take_next_work();
     while (!is_end(*next_)) {
       const DecodeWork& work = *next_;
-      const Tile tile(params_, with_uniform_walk(work), first_row_);
+      const Tile tile(params_, as_uniform(work), first_row_);
       takes_turns_ = has_rows(work, 1);
       if (warpgroup_ == 0 || takes_turns_) {
-        attend(work, tile, spilled);
+        attend(work, tile);
       } else {
-        sit_out(tile.walk);
+        sit_out(tile);
       }
     }
   }
 
  private:
-  CUTE_DEVICE void attend(const DecodeWork& work, const Tile& tile, float4* spilled) {
+  CUTE_DEVICE void attend(const DecodeWork& work, const Tile& tile) {
     const Rule rule(params_.problem, tile, first_row_);
     rule.prefetch(tile.work.batch, tile.head, tile.walk.tiles().end * kConfig.keys);
-    Softmax softmax(params_.problem, tile, output(), spilled);
+    Softmax softmax(params_, tile, output());
     set_zero(tOrO_);
-    Visit visit = tile.walk.first();
-    const bool has_keys = tile.walk.has(visit);
+    Visit visit = tile.first_step();
     await_queries();
 
-    if (has_keys) {
-      compute_weights<false>(rule, tile.coord(visit), softmax, [](const auto&) {});
-      end_step();
+    compute_weights<false>(rule, tile.coord(visit), softmax, [](const auto&) {});
+    end_step();
+    while (true) {
+      const int segment_begin = max(softmax.segment_begin(visit), tile.walk.tiles().begin);
       CUTE_NO_UNROLL
-      for (Visit next; next = tile.walk.before(visit.tile), tile.walk.has(next); visit = next) {
-        const bool opens_chunk = softmax.opens_chunk(visit, next);
-        typename Softmax::Running closed;
-        if (opens_chunk) closed = softmax.restart();
+      while (visit = tile.walk.after(visit), visit.tile >= segment_begin) {
         // The output can be rescaled only once its product has stopped running.
         float factors[2] = {1, 1};
         bool rescales = false;
-        compute_weights<true>(rule, tile.coord(next), softmax, [&](const auto& needed) {
+        compute_weights<true>(rule, tile.coord(visit), softmax, [&](const auto& needed) {
           rescales = true, factors[0] = needed[0], factors[1] = needed[1];
         });
         finish_output();
         end_step();
-        if (opens_chunk) {
-          softmax.add_chunk(closed, Tile(params_, work, first_row_), output());
-        } else if (rescales) {
-          output().scale_rows(factors);
-        }
+        if (rescales) output().scale_rows(factors);
       }
-      start_output();
-      take_next_work();
+      if (!tile.walk.has(visit)) break;
+      const auto closed = softmax.restart();
+      compute_weights<true>(rule, tile.coord(visit), softmax, [](const auto&) {});
       finish_output();
-    } else {
-      take_next_work();
+      end_step();
+      softmax.add_segment(closed, Tile(params_, work, first_row_), output());
     }
+    start_output();
+    take_next_work();
+    finish_output();
     const auto lses = softmax.finish(Tile(params_, work, first_row_), output());
     store_decoded<typename Types::Output, Tile>(params_, work, lses, tOrO_, output());
     __syncwarp();
   }
 
-  CUTE_DEVICE void sit_out(const TileWalk& walk) {
+  CUTE_DEVICE void sit_out(const Tile& tile) {
     CUTE_NO_UNROLL
-    for (Visit visit = walk.first(); walk.has(visit); visit = walk.before(visit.tile), ++step_) {
+    for (Visit visit = tile.first_step(); tile.walk.has(visit);
+         visit = tile.walk.after(visit), ++step_) {
       shared_.k_ring.wait(step_), shared_.k_ring.release(step_);
       shared_.v_ring.wait(step_), shared_.v_ring.release(step_);
     }
@@ -108,7 +106,7 @@ class DecodeConsumer {
 
   // This warp's rows of Q must be free.
   CUTE_DEVICE void take_next_work() {
-    next_ = &shared_.queue.pop(item_++);
+    next_ = &shared_.loads.queue.pop(item_++);
     if (!is_end(*next_) && has_rows(*next_, warpgroup_))
       load_queries_async<Tile>(params_, *next_, shared_.q, first_row_);
   }
@@ -123,7 +121,7 @@ class DecodeConsumer {
   template <bool kStartsOutput, class Rescale>
   CUTE_DEVICE void compute_weights(const Rule& rule, const TileCoord& coord, Softmax& softmax,
                                    Rescale rescale) {
-    await_keys(shared_.k_ring, step_);
+    shared_.k_ring.wait(step_);
     if (takes_turns_) ping_pong_.take();
     start_multiply(tSrS_, operand(shared_.q.view(), warpgroup_ * kWarpgroupRows),
                    operand(shared_.k[shared_.k_ring.stage(step_)].view()));
@@ -145,7 +143,7 @@ class DecodeConsumer {
 
   // Starts O += P V, for the step that ended last.
   CUTE_DEVICE void start_output() {
-    await_keys(shared_.v_ring, step_ - 1);
+    shared_.v_ring.wait(step_ - 1);
     start_multiply_add(tOrO_, tSrP_,
                        operand(shared_.v[shared_.v_ring.stage(step_ - 1)].transposed()));
   }
@@ -180,13 +178,10 @@ CUTE_DEVICE void decode(const TmaDecodeParams& params, char* shared_memory) {
   specialize<kDecodeConsumers, 56>(
       [&] { shared.init(); },
       [&](unsigned warp) {
-        load_side<kConfig, kGeneral>(params, shared.queue, warp % 2 ? shared.v : shared.k,
+        load_side<kConfig, kGeneral>(params, shared.loads, warp % 2 ? shared.v : shared.k,
                                      warp % 2 ? shared.v_ring : shared.k_ring, warp);
       },
-      [&](unsigned warp) {
-        SpilledOutput<Accumulator<kConfig.dim>> spilled;
-        DecodeConsumer<Types, kConfig, kGeneral>(params, shared, warp).run(spilled.data());
-      });
+      [&](unsigned warp) { DecodeConsumer<Types, kConfig, kGeneral>(params, shared, warp).run(); });
 }
 
 }  // namespace cute_attn::sm90

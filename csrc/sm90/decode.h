@@ -24,14 +24,13 @@ struct DecodeConfig {
             .shared_bytes = (queries + 2 * stages * keys) * dim * kHalfBytes + kDecodeBarrierBytes,
             .hopeless_width = 4,
             .decodes = true,
-            .descales = true,
             .invariant = true};
   }
 
   bool serves(const Job& job) const;
   double cost(const Job& job) const;
   Summary launches(const Job& job, Plan& plan) const;
-  Features features() const { return {{"decodes"}, {"sinks"}, {"descales"}}; }
+  Features features() const { return {{"decodes"}, {"sinks"}}; }
 };
 
 }  // namespace cute_attn::sm90

@@ -13,13 +13,14 @@ namespace {
 int box_rows_of(const Problem& problem, int tile_keys) {
   constexpr int kLeastRows = 16;
   const Lengths& lengths = problem.key_lengths;
-  if (problem.dtypes.has_fp8_cache() || (lengths.pages && problem.cache.left_padding)) return 0;
+  if (lengths.pages && problem.cache.left_padding) return 0;
   const int rows = lengths.pages ? std::gcd(int{lengths.page_size}, tile_keys / 2) : tile_keys / 2;
   return rows >= kLeastRows ? rows : 0;
 }
 
 KeySide side_of(const Bindings& bind, SideColumns columns, int box_rows) {
-  Extent extent = Extents(bind.call.problem, columns.tile_columns, columns.tile_columns).k;
+  constexpr int kColumns = 128;  // This gives boxes of 128 bytes, from an FP8 cache too.
+  Extent extent = Extents(bind.call.problem, kColumns, kColumns).k;
   extent.dim = columns.count, extent.promotion_bytes = 256;
   Operand operand = bind.call.*columns.tensor;
   operand.data = static_cast<char*>(operand.data) + columns.first * extent.element_bytes;

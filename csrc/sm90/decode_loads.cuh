@@ -1,9 +1,9 @@
 // The loads of the decoding kernels on wgmma.
 //
 // Two producer warps fill each of two rings, half a tile each. They have TMA fetch a box from each
-// page. They gather rows by cp.async instead where a tile is not all needed, where pages are no
-// multiple of 16 rows, and from an FP8 cache, which they then widen. Consumers gather their own
-// queries, because GQA packing differs from sequence to sequence.
+// page, and gather rows by cp.async instead where a tile is not all needed or pages are no multiple
+// of 16 rows. They widen an FP8 cache once it has landed. Consumers gather their own queries,
+// because GQA packing differs from sequence to sequence.
 #pragma once
 
 #include "schedule/decode.cuh"
@@ -51,104 +51,167 @@ class DecodeQueue {
 
 CUTE_DEVICE bool is_end(const DecodeWork& work) { return uniform(work.is_end()); }
 
-// The compiler must know that a walk's bounds are the same in all lanes; see `uniform`.
-CUTE_DEVICE DecodeWork with_uniform_walk(DecodeWork work) {
-  work.tiles = {uniform(work.tiles.begin), uniform(work.tiles.end)};
+// The compiler must know that all lanes take the same branches in a walk; see `uniform`.
+CUTE_DEVICE DecodeWork as_uniform(DecodeWork work) {
+  for (int* field : {&work.tiles.begin, &work.tiles.end, &work.queries.length, &work.keys.length,
+                     &work.first_query, &work.log_rows}) {
+    *field = uniform(*field);
+  }
   return work;
 }
 
+// What the loads need in shared memory beside their rings.
+struct DecodeLoads {
+  DecodeQueue queue;
+  Barrier landed[4][2];  // Each producer warp waits for its boxes of FP8 on two, in turn.
+
+  CUTE_DEVICE void init() {
+    queue.init();
+    for (auto& of_warp : landed) of_warp[0].init(1), of_warp[1].init(1);
+  }
+};
+
+// One producer warp's half of each tile in a ring.
+template <auto kConfig, bool kGeneral, class Buffer>
+class SideLoader {
+  using Tile = DecodeTile<kConfig, kGeneral>;
+  static constexpr int kRows = kConfig.keys / 2;
+
+ public:
+  CUTE_DEVICE SideLoader(const TmaDecodeParams& params, Buffer* buffers, Ring<kConfig.stages>& ring,
+                         Barrier* landed, unsigned warp)
+      : params_(params),
+        buffers_(buffers),
+        ring_(ring),
+        landed_(landed),
+        side_(params.sides[warp % 2]),
+        first_row_(warp / 2 * kRows) {
+    if (params.box_rows && elect_one_sync()) prefetch_map(side_.map);
+  }
+
+  CUTE_DEVICE void load(const Tile& tile, bool is_read_once) {
+    prefetch_block_table(tile);
+    // A tile that needs this warp again is handed over once the next is on its way, unless that
+    // one's buffer may come free only when this one is needed.
+    constexpr bool kRunsAhead = kConfig.stages > 2;
+    bool is_landing = false;
+    CUTE_NO_UNROLL
+    for (Visit visit = tile.first_step(); tile.walk.has(visit) || is_landing;) {
+      const unsigned landing = step_ - 1;
+      bool lands = false;
+      if (tile.walk.has(visit) && (kRunsAhead || !is_landing)) {
+        const int first = visit.tile * kConfig.keys + first_row_;
+        const Range needed = tile.needed_keys();
+        const bool gathers =
+            !params_.box_rows || first < needed.begin || needed.end < first + kRows;
+        gathers ? gather(tile, first - first_row_) : load_boxes(tile, first, is_read_once);
+        lands = gathers || is_fp8();
+        visit = tile.walk.after(visit), ++step_;
+      }
+      cp_async_fence();
+      if (is_landing) hand_over(landing);
+      is_landing = lands;
+    }
+  }
+
+ private:
+  // Without this, the first step in each sector of the block table would wait for it.
+  CUTE_DEVICE void prefetch_block_table(const Tile& tile) const {
+    const Lengths& lengths = params_.problem.key_lengths;
+    if (!lengths.pages) return;
+    const Span& keys = tile.work.keys;
+    const int last = min(tile.walk.tiles().end * kConfig.keys, keys.length) - 1;
+    const int page = lengths.page_size.quotient(max(last, 0)) - 8 * int(lane_index());
+    prefetch_to_l1(lengths.pages + keys.entry * lengths.pages_stride + max(page, 0));
+  }
+
+  CUTE_DEVICE void load_boxes(const Tile& tile, int first_key, bool is_read_once) {
+    const Span& keys = tile.work.keys;
+    const int down = lane_index() * params_.box_rows;
+    const auto [entry, row] =
+        params_.problem.key_lengths.place(keys.entry, keys.first_row + first_key + down % kRows);
+    const Origin at{entry, tile.work.kv_head, row};
+    const auto hint =
+        is_read_once ? TMA::CacheHintSm90::EVICT_FIRST : TMA::CacheHintSm90::EVICT_NORMAL;
+    Barrier& full = ring_.acquire(step_);
+    if (is_fp8()) {
+      constexpr int kRowBytes = round_up(Buffer::kColumns, 2 * Buffer::kPanel);
+      if (down == 0) landed(step_).arrive_expecting(kRows * kRowBytes);
+      __syncwarp();
+      if (down < kRows)
+        load_async<2>(buffer(step_), side_.map, at, landed(step_).address(), first_row_ + down,
+                      hint);
+    } else if (down < kRows) {
+      const int bytes = sizeof(Buffer) / kConfig.keys * params_.box_rows;
+      load_async(buffer(step_), side_.map, at, full.arrive_expecting(bytes), first_row_ + down,
+                 hint);
+    } else {
+      full.arrive();
+    }
+    __syncwarp();
+  }
+
+  // `first_key` is that of the whole tile.
+  CUTE_DEVICE void gather(const Tile& tile, int first_key) {
+    auto row_of = [&]<class Stored>(Stored, int row) {
+      return tile.template key_row<Stored>(params_.problem, side_.operand, first_key + row);
+    };
+    if (!is_fp8()) {
+      ring_.acquire(step_);
+      return gather_async<kRows>(buffer(step_), first_row_, side_.columns,
+                                 [&](int row) { return row_of(typename Buffer::Element{}, row); });
+    }
+    uint64_t starts[kRows / 32];
+    CUTE_UNROLL
+    for (int i = 0; i < kRows / 32; ++i)
+      starts[i] = uint64_t(row_of(uint8_t{}, first_row_ + 32 * i + lane_index()));
+    ring_.acquire(step_);
+    landed(step_).arrive_as_warp();
+    fp8_rows(step_).load_async(side_.columns, [&](int down, int row) {
+      return reinterpret_cast<uint8_t*>(__shfl_sync(kWholeWarp, starts[down / 32], row % 32));
+    });
+  }
+
+  // The fence that wgmma needs after cp.async would cost a consumer far more than it does here.
+  CUTE_DEVICE void hand_over(unsigned step) {
+    cp_async_wait<1>();
+    if (is_fp8()) {
+      landed(step).wait(step / 2);
+      fp8_rows(step).widen();
+    }
+    publish_to_async();
+    ring_.full(step).arrive();
+  }
+
+  CUTE_DEVICE bool is_fp8() const { return params_.problem.dtypes.has_fp8_cache(); }
+  CUTE_DEVICE Barrier& landed(unsigned step) const { return landed_[step % 2]; }
+  CUTE_DEVICE Buffer& buffer(unsigned step) const { return buffers_[ring_.stage(step)]; }
+  CUTE_DEVICE auto fp8_rows(unsigned step) const {
+    return Fp8Rows<32, kRows, Buffer>(buffer(step), not_hoisted(lane_index()), first_row_);
+  }
+
+  const TmaDecodeParams& params_;
+  Buffer* buffers_;
+  Ring<kConfig.stages>& ring_;
+  Barrier* landed_;
+  const KeySide& side_;
+  const int first_row_;
+  unsigned step_ = 0;
+};
+
 // A producer warp runs this. Warp 0 also draws the work.
 template <auto kConfig, bool kGeneral, class Buffer>
-CUTE_DEVICE void load_side(const TmaDecodeParams& params, DecodeQueue& queue, Buffer* buffers,
+CUTE_DEVICE void load_side(const TmaDecodeParams& params, DecodeLoads& loads, Buffer* buffers,
                            Ring<kConfig.stages>& ring, unsigned warp) {
-  constexpr int kRows = kConfig.keys / 2;
-  const Problem& problem = params.problem;
-  const Lengths& lengths = problem.key_lengths;
-  const KeySide& side = params.sides[warp % 2];
-  const int first_row = warp / 2 * kRows;
-  auto fp8_rows = [&](unsigned step) {
-    return Fp8Rows<32, kRows, Buffer>(buffers[ring.stage(step)], not_hoisted(lane_index()),
-                                      first_row);
-  };
-  if (params.box_rows && elect_one_sync()) prefetch_map(side.map);
-
+  SideLoader<kConfig, kGeneral, Buffer> loader(params, buffers, ring, loads.landed[warp], warp);
+  DecodeQueue& queue = loads.queue;
   int index = 0;
-  for (unsigned item = 0, step = 0;; ++item) {
+  for (unsigned item = 0;; ++item) {
     if (warp == 0 && elect_one_sync()) queue.push(params, kConfig.keys, item, index);
     __syncwarp();
     const DecodeWork& work = queue.pop(item);
     if (is_end(work)) return;
-    const DecodeTile<kConfig, kGeneral> tile(params, with_uniform_walk(work));
-    const Span& keys = tile.work.keys;
-    if (lengths.pages) {
-      // Without this prefetch, the first step in each sector of the block table would wait for it.
-      const int last = min(tile.walk.tiles().end * kConfig.keys, keys.length) - 1;
-      const int page = lengths.page_size.quotient(max(last, 0)) - 8 * int(lane_index());
-      prefetch_to_l1(lengths.pages + keys.entry * lengths.pages_stride + max(page, 0));
-    }
-    auto rows_of = [&]<class Stored>(Stored, Visit visit) {
-      return [&, visit](int row) {
-        return tile.template key_row<Stored>(problem, side.operand,
-                                             visit.tile * kConfig.keys + row);
-      };
-    };
-
-    Visit visit = tile.walk.first();
-    if (problem.dtypes.has_fp8_cache()) {
-      // A tile is widened while the next is on its way.
-      CUTE_NO_UNROLL
-      for (bool has_landing = false; has_landing || tile.walk.has(visit);) {
-        const bool loads = tile.walk.has(visit);
-        if (loads) {
-          uint64_t starts[kRows / 32];
-          CUTE_UNROLL
-          for (int i = 0; i < kRows / 32; ++i)
-            starts[i] = uint64_t(rows_of(uint8_t{}, visit)(first_row + 32 * i + lane_index()));
-          ring.acquire(step + has_landing);
-          fp8_rows(step + has_landing).load_async(side.columns, [&](int down, int row) {
-            return reinterpret_cast<uint8_t*>(__shfl_sync(kWholeWarp, starts[down / 32], row % 32));
-          });
-          visit = tile.walk.before(visit.tile);
-        }
-        cp_async_fence();
-        if (has_landing) {
-          cp_async_wait<1>();
-          fp8_rows(step).widen();
-          ring.full(step++).arrive();
-        }
-        has_landing = loads;
-      }
-      continue;
-    }
-
-    const auto hint =
-        work.is_read_once ? TMA::CacheHintSm90::EVICT_FIRST : TMA::CacheHintSm90::EVICT_NORMAL;
-    CUTE_NO_UNROLL
-    for (; tile.walk.has(visit); visit = tile.walk.before(visit.tile), ++step) {
-      Buffer& buffer = buffers[ring.stage(step)];
-      const int first_key = visit.tile * kConfig.keys + first_row;
-      const Range needed = tile.needed_keys();
-      if (params.box_rows && needed.begin <= first_key && first_key + kRows <= needed.end) {
-        const int down = lane_index() * params.box_rows;
-        const auto [entry, row] =
-            lengths.place(keys.entry, keys.first_row + first_key + down % kRows);
-        Barrier& full = ring.acquire(step);
-        if (down < kRows) {
-          uint64_t* barrier =
-              full.arrive_expecting(sizeof(Buffer) / kConfig.keys * params.box_rows);
-          load_async(buffer, side.map, {entry, tile.work.kv_head, row}, barrier, first_row + down,
-                     hint);
-        } else {
-          full.arrive();
-        }
-      } else {
-        Barrier& full = ring.acquire(step);
-        gather_async<kRows>(buffer, first_row, side.columns,
-                            rows_of(typename Buffer::Element{}, visit));
-        full.arrive_after_copies();
-      }
-      __syncwarp();
-    }
+    loader.load({params, as_uniform(work)}, uniform(work.is_read_once));
   }
 }
 
@@ -167,13 +230,6 @@ CUTE_DEVICE void load_queries_async(const DecodeParams& params, const DecodeWork
 CUTE_DEVICE void await_queries() {
   cp_async_wait<0>();
   publish_to_async();
-}
-
-// The tile may have come by cp.async, which wgmma sees only after a fence.
-template <int kStages>
-CUTE_DEVICE void await_keys(Ring<kStages>& ring, unsigned step) {
-  ring.wait(step);
-  cutlass::arch::fence_view_async_shared();
 }
 
 }  // namespace cute_attn::sm90

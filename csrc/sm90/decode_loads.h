@@ -23,7 +23,7 @@ constexpr int kDecodeBarrierBytes = 768;  // This holds the barriers, and the qu
 
 struct SideColumns {
   Operand ForwardCall::* tensor;
-  int first, count, tile_columns;
+  int first, count;
 };
 
 // Plans a kernel whose sides hold these columns.

@@ -8,7 +8,7 @@ namespace cute_attn::sm90 {
 namespace {
 
 ForwardParams with_tensor_maps(const ForwardConfig& config, const Bindings& bind,
-                               const QueryTileParams& params) {
+                               const QueryTileParams& params, float* segment_sums) {
   const auto [q, k, v, out] = Extents(params.problem, config.dim, config.dim_v);
   return {params,
           q.map(bind, params.q, config.queries),
@@ -16,7 +16,8 @@ ForwardParams with_tensor_maps(const ForwardConfig& config, const Bindings& bind
           v.map(bind, params.v, config.keys),
           out.map(bind, params.out, kWarpRows),
           mask_map(bind, config.queries, config.keys),
-          params.out.row_stride == out.dim && splits_sectors(out.dim)};
+          params.out.row_stride == out.dim && splits_sectors(out.dim),
+          segment_sums};
 }
 
 }  // namespace
@@ -46,8 +47,10 @@ double ForwardConfig::cost(const Job& job) const {
 
 Summary ForwardConfig::launches(const Job& job, Plan& plan) const {
   const passes::ForwardSetup setup(job, plan, /*is_persistent=*/true);
-  plan.launch(job.kernel(), setup.blocks(), [config = *this, setup](const Bindings& bind) {
-    return with_tensor_maps(config, bind, setup.params(bind));
+  const auto sums =
+      passes::plan_segment_sums(job, plan, segment_sums_in_shared ? 0 : setup.blocks());
+  plan.launch(job.kernel(), setup.blocks(), [config = *this, setup, sums](const Bindings& bind) {
+    return with_tensor_maps(config, bind, setup.params(bind), bind(sums));
   });
   return {setup.blocks()};
 }

@@ -5,9 +5,9 @@
 // still take one step, fully masked, which keeps the pipeline regular.
 #pragma once
 
-#include "attention/chunk_sum.cuh"
 #include "attention/dropout.cuh"
 #include "attention/score.cuh"
+#include "attention/segment_sum.cuh"
 #include "sm90/forward_loads.cuh"
 #include "sm90/gemm.cuh"
 
@@ -21,24 +21,26 @@ class ForwardConsumer {
   using Softmax = OnlineSoftmax<2, kConfig.invariant>;
   using Weight = typename Types::KeyValue;
   using Output = typename Types::Output;
+  static constexpr int kThreads = kConfig.consumers() * kWarpgroupThreads;
+  using Sums =
+      conditional_t<kConfig.segment_sums_in_shared, SharedSums<kThreads>, GlobalSums<kThreads>>;
 
  public:
-  CUTE_DEVICE ForwardConsumer(const ForwardParams& params, Shared& shared, unsigned warp,
-                              float4* chunk_sums)
+  CUTE_DEVICE ForwardConsumer(const ForwardParams& params, Shared& shared, unsigned warp)
       : params_(params),
         shared_(shared),
         warp_(warp),
         ping_pong_(warpgroup_),
         work_(shared.queue.pop(0)),
         tile_(params, work_),
-        chunks_(chunk_sums) {
+        segments_(segment_sums(params, shared)) {
     set_zero(tOrO_);
   }
 
   // The formula as it stands: S = Q K^T, P = softmax(S), O += P V. This needs the fewest registers,
   // and where there are four consumers, the others' products hide a softmax.
   CUTE_DEVICE void run_in_sequence() {
-    static_assert(!kConfig.invariant, "only the other schedule has chunks");
+    static_assert(!kConfig.invariant, "only the other schedule has segments");
     for (; !WorkQueue::is_end(work_); work_ = shared_.queue.pop(++item_)) {
       tile_ = Tile(params_, work_);
       compute_first_weights<false>();
@@ -67,7 +69,7 @@ class ForwardConsumer {
     while (true) {
       const Rule rule = score_rule();
       CUTE_NO_UNROLL
-      while (tile_.walk.has(visit_) && !(kConfig.invariant && visit_.tile < chunk_begin_)) {
+      while (tile_.walk.has(visit_) && !(kConfig.invariant && visit_.tile < segment_begin_)) {
         // The output can be rescaled only once its product has stopped running.
         float factors[2] = {1, 1};
         bool rescales = false;
@@ -82,11 +84,11 @@ class ForwardConsumer {
       if constexpr (kConfig.invariant) {
         if (tile_.walk.has(visit_)) {
           const Softmax closed = softmax_;
-          open_chunk();
+          open_segment();
           compute_weights<true>(rule, [](const auto&) {});
           finish_output();
           end_step();
-          chunks_.add(closed, output(), gain(), [&](int) { return tile_.sink(params_.problem); });
+          segments_.add(closed, output(), gain(), [&](int) { return tile_.sink(params_.problem); });
           continue;
         }
       }
@@ -119,7 +121,7 @@ class ForwardConsumer {
   CUTE_DEVICE void compute_first_weights() {
     const Problem& problem = params_.problem;
     visit_ = tile_.first_step();
-    open_chunk();
+    open_segment();
     if (!kConfig.invariant && (kConfig.sinks || (kGeneral && problem.sinks)))
       softmax_.add_sink([&](int) { return tile_.sink(problem); });
     const Rule rule = score_rule();
@@ -128,10 +130,10 @@ class ForwardConsumer {
     compute_weights<kStartsOutput>(rule, [](const auto&) {});
   }
 
-  // Without batch invariance, all of a work tile is one chunk.
-  CUTE_DEVICE void open_chunk() {
+  // Without batch invariance, all of a work tile is one segment.
+  CUTE_DEVICE void open_segment() {
     softmax_ = Softmax();
-    chunk_begin_ = chunk_of(visit_.tile, kConfig.keys) * (kChunkKeys / kConfig.keys);
+    segment_begin_ = first_tile_of_segment(visit_.tile, kConfig.keys);
   }
 
   // Computes S = Q K^T for the current tile of keys, turns it into weights, and moves on to the
@@ -144,8 +146,10 @@ class ForwardConsumer {
 
     k_ring.wait(step_);
     if constexpr (kConfig.overlaps_softmax) ping_pong_.take();
-    start_multiply(tSrS_,
-                   operand(shared_.q[q_ring.stage(item_)].view(), warpgroup_ * kWarpgroupRows),
+    // Beside a wide output and its segments, registers have no room for Q's descriptors.
+    const unsigned own =
+        kConfig.invariant && kConfig.dim_v > 128 ? uniform(not_hoisted(warpgroup_)) : warpgroup_;
+    start_multiply(tSrS_, operand(shared_.q[q_ring.stage(item_)].view(), own * kWarpgroupRows),
                    operand(shared_.k[k_ring.stage(step_)].view()));
     if constexpr (kStartsOutput) start_output();
     if constexpr (kConfig.overlaps_softmax) ping_pong_.pass();
@@ -204,8 +208,8 @@ class ForwardConsumer {
         store_lse(lses, params_.lse + tile.first_index(problem), output(), tile.live_rows());
     };
     if constexpr (kConfig.invariant) {
-      store(chunks_.finish(softmax, output(), gain(), problem.sinks,
-                           [&](int) { return tile.sink(problem); }));
+      store(segments_.finish(softmax, output(), gain(), problem.sinks,
+                             [&](int) { return tile.sink(problem); }));
     } else {
       softmax.normalize(output(), gain());
       store(softmax);
@@ -226,6 +230,14 @@ class ForwardConsumer {
     } else {
       await_stores();
       return shared_.out[warp_];
+    }
+  }
+
+  CUTE_DEVICE static Sums segment_sums(const ForwardParams& params, Shared& shared) {
+    if constexpr (kConfig.segment_sums_in_shared) {
+      return {shared.segment_sums.data()};
+    } else {
+      return {params.segment_sums};
     }
   }
 
@@ -254,8 +266,8 @@ class ForwardConsumer {
   Tile tile_;
   Visit visit_ = {};
   Softmax softmax_;
-  int chunk_begin_;  // This is the first tile of keys in the softmax's chunk.
-  ChunkSum<2, kConfig.chunk_sums_in_shared ? kConfig.consumers() * kWarpgroupThreads : 1> chunks_;
+  int segment_begin_;  // This is the first tile of keys in the softmax's segment.
+  SegmentSum<Sums> segments_;
 };
 
 template <class Types, ForwardConfig kConfig, bool kGeneral>
@@ -271,14 +283,7 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
         if (warp == 1) produce_v<kConfig, kGeneral>(params, shared);
       },
       [&](unsigned warp) {
-        SpilledOutput<Accumulator<kConfig.dim_v>> spilled;
-        float4* chunk_sums = nullptr;
-        if constexpr (kConfig.chunk_sums_in_shared) {
-          chunk_sums = &shared.chunk_sums[32 * warp + lane_index()];
-        } else if constexpr (kConfig.invariant) {
-          chunk_sums = spilled.data();
-        }
-        ForwardConsumer<Types, kConfig, kGeneral> consumer(params, shared, warp, chunk_sums);
+        ForwardConsumer<Types, kConfig, kGeneral> consumer(params, shared, warp);
         if constexpr (kConfig.overlaps_softmax) {
           consumer.run_overlapped();
         } else {

@@ -10,6 +10,7 @@ namespace cute_attn::sm90 {
 struct ForwardParams : QueryTileParams {
   TensorMap q_map, k_map, v_map, out_map, mask_map;
   bool splits_sectors;  // The output's rows are adjacent, and every other starts inside a sector.
+  float* segment_sums;  // See GlobalSums.
 };
 
 struct ForwardConfig {
@@ -31,8 +32,8 @@ struct ForwardConfig {
   bool key_mask = false;             // It takes a key mask even as a plain variant.
   bool sinks =
       false;  // It takes sinks even as a plain variant, which costs each work tile a little.
-  bool invariant = false;             // It serves batch-invariant calls, and only those.
-  bool chunk_sums_in_shared = false;  // Otherwise they are in local memory.
+  bool invariant = false;               // It serves batch-invariant calls, and only those.
+  bool segment_sums_in_shared = false;  // Otherwise they are in global memory.
 
   constexpr int consumers() const { return queries / kWarpgroupRows; }
   constexpr int producer_registers() const { return consumers() >= 3 || key_mask ? 32 : 24; }
@@ -40,7 +41,7 @@ struct ForwardConfig {
   constexpr KernelSpec spec() const {
     const int elements = queries * (q_stages * dim + (overlaps_tiles ? dim_v : 0)) +
                          stages * keys * (dim + dim_v + (mask_in_shared ? queries : 0)) +
-                         (chunk_sums_in_shared ? 2 * queries * dim_v : 0);
+                         (segment_sums_in_shared ? 2 * queries * dim_v : 0);
     return {.pass = Pass::forward,
             .family = Family::sm90,
             .dim = dim,

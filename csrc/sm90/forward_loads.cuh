@@ -18,7 +18,8 @@ struct ForwardShared {
   SwizzledTile<KeyValue, kConfig.keys, kConfig.dim_v> v[kConfig.stages];
   array<OutputRows, kConfig.overlaps_tiles ? kConsumerWarps : 0> out;
   MaskTiles<Query, kConfig> mask;
-  array<float4, kConfig.chunk_sums_in_shared ? kConfig.queries * kConfig.dim_v / 4 : 0> chunk_sums;
+  array<float4, kConfig.segment_sums_in_shared ? kConfig.queries * kConfig.dim_v / 4 : 0>
+      segment_sums;
 
   Ring<kConfig.q_stages> q_ring;
   Ring<kConfig.stages> k_ring, v_ring;

@@ -13,8 +13,8 @@ double LatentDecodeConfig::cost(const Job& job) const {
 }
 
 Summary LatentDecodeConfig::launches(const Job& job, Plan& plan) const {
-  return decode_launches(job, plan, {&ForwardCall::k, half, job.problem.dim - half, dim - half},
-                         {&ForwardCall::k, 0, half, half});
+  return decode_launches(job, plan, {&ForwardCall::k, half, job.problem.dim - half},
+                         {&ForwardCall::k, 0, half});
 }
 
 }  // namespace cute_attn::sm90

@@ -31,7 +31,7 @@ struct LatentShared {
   alignas(16) OnlineSoftmax<2, true> softmaxes[kWarpgroupThreads];
   float2 factors[kWarpgroupThreads / kQuad];
 
-  DecodeQueue queue;
+  DecodeLoads loads;
   Ring<kConfig.stages> low_ring, high_ring;
   Ring<1> hand_over;
 
@@ -39,7 +39,7 @@ struct LatentShared {
     low_ring.init(kLoadingThreads, 4 * kDecodeConsumers);
     high_ring.init(kLoadingThreads, 4);
     hand_over.init(kWarpgroupThreads, kWarpgroupThreads);
-    queue.init();
+    loads.init();
   }
 };
 
@@ -49,36 +49,47 @@ class LatentConsumer {
   using Shared = LatentShared<Types, kConfig>;
   using Tile = DecodeTile<kConfig, kGeneral>;
   using Rule = DecodeRule<Element, kConfig, kGeneral>;
-  using Softmax = DecodeSoftmax<kConfig, kGeneral>;
+  static constexpr int kThreads = kDecodeConsumers * kWarpgroupThreads;
+  using Softmax = DecodeSoftmax<kConfig, kGeneral, kThreads>;
   using Running = typename Softmax::Running;
   using Weights = Fragment<Element, 1, kConfig.keys / 8>;
   static constexpr int kFirstColumn = kLeads ? kConfig.half : 0;
+  static constexpr int kScoresStarted = 1;  // This is a named barrier.
 
  public:
   // `warp` counts within the warpgroup.
   CUTE_DEVICE LatentConsumer(const DecodeParams& params, Shared& shared, unsigned warp)
       : params_(params), shared_(shared), warp_(warp) {}
 
-  CUTE_DEVICE void run(float4* spilled) {
+  CUTE_DEVICE void run() {
     const DecodeWork* next = &take_work(0);
     for (unsigned item = 1; !is_end(*next); ++item) {
       const DecodeWork& work = *next;
-      const Tile tile(params_, with_uniform_walk(work), first_row_);
+      const Tile tile(params_, as_uniform(work), first_row_);
       const Rule rule(params_.problem, tile, first_row_);
-      Softmax softmax(params_.problem, tile, output(), spilled);
+      Softmax softmax(params_, tile, output());
       set_zero(tOrO_);
       if constexpr (kLeads) await_queries();
+      // If the follower lags, its P V fills the leader's next softmax. Its buffer is refilled
+      // later then, which pays only where most tiles of keys come from L2, and where no merge of
+      // segments stalls both consumers in turn.
+      const bool lags =
+          !params_.problem.batch_invariant &&
+          int64_t{tile.sequence.band.rows} * params_.problem.group > 2 * kConfig.queries;
 
       CUTE_NO_UNROLL
-      for (Visit visit = tile.walk.first(), last = visit; tile.walk.has(visit);
-           last = visit, visit = tile.walk.before(visit.tile), ++step_) {
-        if (softmax.opens_chunk(last, visit))
-          softmax.add_chunk(softmax.restart(), Tile(params_, work, first_row_), output());
+      for (Visit visit = tile.first_step(), last = visit; tile.walk.has(visit);
+           last = visit, visit = tile.walk.after(visit), ++step_) {
+        if (visit.tile < softmax.segment_begin(last))
+          softmax.add_segment(softmax.restart(), Tile(params_, work, first_row_), output());
         if constexpr (kLeads) {
-          add_values(compute_weights(rule, tile.coord(visit), softmax.running), shared_.high,
-                     shared_.high_ring);
+          const bool is_awaited = lags && visit.tile != last.tile;
+          add_values(compute_weights(rule, tile.coord(visit), softmax.running, is_awaited),
+                     shared_.high, shared_.high_ring);
         } else {
-          add_values(receive_weights(softmax.running), shared_.low, shared_.low_ring);
+          const Weights weights = receive_weights(softmax.running);
+          if (lags && tile.walk.has(tile.walk.after(visit))) named_sync(kScoresStarted, kThreads);
+          add_values(weights, shared_.low, shared_.low_ring);
         }
       }
 
@@ -91,7 +102,7 @@ class LatentConsumer {
 
  private:
   CUTE_DEVICE const DecodeWork& take_work(unsigned item) {
-    const DecodeWork& work = shared_.queue.pop(item);
+    const DecodeWork& work = shared_.loads.queue.pop(item);
     if (kLeads && !is_end(work)) {
       load_queries_async<Tile>(params_, work, shared_.q_low, first_row_);
       load_queries_async<Tile>(params_, work, shared_.q_high, first_row_, kConfig.half);
@@ -99,13 +110,15 @@ class LatentConsumer {
     return work;
   }
 
-  CUTE_DEVICE Weights compute_weights(const Rule& rule, const TileCoord& coord, Running& softmax) {
+  CUTE_DEVICE Weights compute_weights(const Rule& rule, const TileCoord& coord, Running& softmax,
+                                      bool is_awaited) {
     const unsigned stage = shared_.low_ring.stage(step_);
     Accumulator<kConfig.keys> tSrS;
-    await_keys(shared_.high_ring, step_);
+    shared_.high_ring.wait(step_);
     start_multiply(tSrS, operand(shared_.q_high.view()), operand(shared_.high[stage].view()));
-    await_keys(shared_.low_ring, step_);
+    shared_.low_ring.wait(step_);
     start_multiply_add(tSrS, operand(shared_.q_low.view()), operand(shared_.low[stage].view()));
+    if (is_awaited) named_arrive(kScoresStarted, kThreads);
     finish<0>(tSrS);
     shared_.low_ring.release(step_);
 
@@ -131,7 +144,7 @@ class LatentConsumer {
   }
 
   CUTE_DEVICE Weights receive_weights(Running& softmax) {
-    await_keys(shared_.low_ring, step_);
+    shared_.low_ring.wait(step_);
     shared_.hand_over.wait(step_);
     Weights weights;
     CUTE_UNROLL
@@ -176,18 +189,16 @@ CUTE_DEVICE void latent_decode(const TmaDecodeParams& params, char* shared_memor
       [&] { shared.init(); },
       [&](unsigned warp) {
         if (warp % 2 == 0) {
-          load_side<kConfig, kGeneral>(params, shared.queue, shared.high, shared.high_ring, warp);
+          load_side<kConfig, kGeneral>(params, shared.loads, shared.high, shared.high_ring, warp);
         } else {
-          load_side<kConfig, kGeneral>(params, shared.queue, shared.low, shared.low_ring, warp);
+          load_side<kConfig, kGeneral>(params, shared.loads, shared.low, shared.low_ring, warp);
         }
       },
       [&](unsigned warp) {
-        SpilledOutput<Accumulator<kConfig.half>> spilled;
         if (warp < 4) {
-          LatentConsumer<Types, kConfig, kGeneral, true>(params, shared, warp).run(spilled.data());
+          LatentConsumer<Types, kConfig, kGeneral, true>(params, shared, warp).run();
         } else {
-          LatentConsumer<Types, kConfig, kGeneral, false>(params, shared, warp - 4)
-              .run(spilled.data());
+          LatentConsumer<Types, kConfig, kGeneral, false>(params, shared, warp - 4).run();
         }
       });
 }

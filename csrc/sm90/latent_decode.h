@@ -26,14 +26,13 @@ struct LatentDecodeConfig {
                 (queries + stages * keys) * dim * kHalfBytes + kHandOverBytes + kDecodeBarrierBytes,
             .hopeless_width = 4,
             .decodes = true,
-            .descales = true,
             .invariant = true};
   }
 
   bool serves(const Job& job) const;
   double cost(const Job& job) const;
   Summary launches(const Job& job, Plan& plan) const;
-  Features features() const { return {{"decodes"}, {"sinks"}, {"descales"}, {"latent"}}; }
+  Features features() const { return {{"decodes"}, {"sinks"}, {"latent"}}; }
 };
 
 }  // namespace cute_attn::sm90

@@ -44,8 +44,9 @@ class Barrier {
   // the returned address.
   CUTE_DEVICE uint64_t* arrive_expecting(int bytes) {
     Hardware::arrive_and_expect_tx(&state_, bytes);
-    return &state_;
+    return address();
   }
+  CUTE_DEVICE uint64_t* address() { return &state_; }
 
   // Arrives once this thread's cp.async copies have landed.
   CUTE_DEVICE void arrive_after_copies() { cutlass::arch::cpasync_barrier_arrive_noinc(&state_); }

@@ -1,7 +1,4 @@
-// Loads rows of e4m3 into a 16-bit tile, which holds each such value exactly.
-//
-// A thread has 16 bytes copied to one of the two vectors that they will fill, and later widens them
-// in place. That takes no further buffer, and no barrier between the two steps.
+// Widens e4m3 to 16 bits, which hold each such value exactly.
 #pragma once
 
 #include "tile/swizzled_tile.cuh"
@@ -26,62 +23,73 @@ CUTE_DEVICE uint32_t widened_pair(uint32_t bytes) {
   return __byte_perm(__float_as_uint(floats.x), __float_as_uint(floats.y), 0x7632);
 }
 
-// kThreads threads load kRows rows of a tile, from `first_row` on.
+// kThreads threads load kRows rows of e4m3 into a 16-bit tile, from `first_row` on.
+//
+// The bytes of two panels land side by side in the first of them, and are later widened in place.
+// That takes no further buffer, and since a row belongs to one warp, no barrier of the block's.
 template <int kThreads, int kRows, class Tile>
 class Fp8Rows {
-  static constexpr int kWidth = 16, kAcross = Tile::kPanel / kWidth;
-  static constexpr int kDown = cute_attn::min(kThreads / kAcross, kRows);
-  static constexpr int kStep = kThreads / kAcross / kDown * Tile::kPanel;
-  static_assert(kRows % kDown == 0 && Tile::kColumns % kStep == 0, "the threads must cover them");
+  static constexpr int kPanel = Tile::kPanel, kWidth = 16;
+  static constexpr int kStep = cute_attn::min(2 * kPanel, Tile::kColumns), kAcross = kStep / kWidth;
+  static constexpr int kDown = kThreads / kAcross,
+                       kSteps = cute_attn::ceil_div(Tile::kColumns, kStep);
+  static_assert(kPanel == 64 && kRows % kDown == 0, "the threads must cover whole rows");
 
  public:
   CUTE_DEVICE Fp8Rows(Tile& tile, unsigned thread, int first_row = 0)
-      : tile_(tile),
-        row_(first_row + thread / kAcross % kDown),
-        column_(thread / kAcross / kDown * Tile::kPanel + thread % kAcross * kWidth) {}
+      : tile_(tile), row_(first_row + thread / kAcross), column_(thread % kAcross * kWidth) {}
 
   // find(down, row of the tile) returns a row's start, or null for zeros. `down` is a constant: how
   // far that row lies below the thread's first.
   template <class Find>
   CUTE_DEVICE void load_async(int columns, Find find) const {
-    const auto cursor = tile_.cursor(row_, column_);
     CUTE_UNROLL
     for (int r = 0; r < kRows; r += kDown) {
       const auto* start = reinterpret_cast<const uint128_t*>(find(r, row_ + r));
       CUTE_UNROLL
       for (int c = 0; c < Tile::kColumns; c += kStep) {
-        SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint128_t>::copy(
-            start[(column_ + c) / kWidth], cursor.at(r, c), start && column_ + c < columns);
+        SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint128_t>::copy(start[(column_ + c) / kWidth],
+                                                         at<uint128_t>(r, c, column_ / 2),
+                                                         start && column_ + c < columns);
       }
     }
   }
 
-  // Call this once the thread's own copies have landed.
+  // Whole warps call this, once their own copies have landed.
   CUTE_DEVICE void widen() const {
-    constexpr int kCount = Tile::kColumns / kStep;
-    const auto cursor = tile_.cursor(row_, column_);
     auto of = [](uint32_t low, uint32_t high) {
       using Element = typename Tile::Element;
       return uint4{widened_pair<Element>(low), widened_pair<Element>(low >> 16),
                    widened_pair<Element>(high), widened_pair<Element>(high >> 16)};
     };
-    // A load cannot pass the stores before it, so each is issued one vector ahead.
-    auto load = [&](int i) {
-      return cursor.template at<uint4>(i / kCount * kDown, i % kCount * kStep);
-    };
-    constexpr int kVectors = kRows / kDown * kCount;
-    uint4 next = load(0);
+    // The second panel's lanes store their halves in the other order, and so in other banks.
+    const bool swaps = column_ >= kPanel;
+    constexpr int kVectors = kRows / kDown * kSteps, kInFlight = 2;
     CUTE_UNROLL
-    for (int i = 0; i < kVectors; ++i) {
-      const uint4 bytes = next;
-      if (i + 1 < kVectors) next = load(i + 1);
-      const int r = i / kCount * kDown, c = i % kCount * kStep;
-      cursor.template at<uint4>(r, c) = of(bytes.x, bytes.y);
-      cursor.template at<uint4>(r, c + kWidth / 2) = of(bytes.z, bytes.w);
+    for (int first = 0; first < kVectors; first += kInFlight) {
+      uint4 landed[kInFlight];
+      CUTE_UNROLL
+      for (int i = first; i < first + kInFlight; ++i)
+        landed[i - first] = at<uint4>(i / kSteps * kDown, i % kSteps * kStep, column_ / 2);
+      __syncwarp();
+      CUTE_UNROLL
+      for (int i = first; i < first + kInFlight; ++i) {
+        const int r = i / kSteps * kDown, c = i % kSteps * kStep;
+        const auto [x, y, z, w] = landed[i - first];
+        if (c + kStep > Tile::kColumns && swaps) continue;
+        at<uint4>(r, c, column_ + (swaps ? 8 : 0)) = of(swaps ? z : x, swaps ? w : y);
+        at<uint4>(r, c, column_ + (swaps ? 0 : 8)) = of(swaps ? x : z, swaps ? y : w);
+      }
     }
   }
 
  private:
+  // A cursor moves by 8 rows at a time.
+  template <class Access>
+  CUTE_DEVICE Access& at(int down, int across, int column) const {
+    return tile_.cursor(row_ + down % 8, column).template at<Access>(down / 8 * 8, across);
+  }
+
   Tile& tile_;
   int row_, column_;
 };

@@ -82,6 +82,9 @@ CUTE_DEVICE unsigned warp_index() { return threadIdx.x / 32; }
 CUTE_DEVICE void prefetch_to_l1(const void* global) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
 }
+CUTE_DEVICE void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
 
 // Shows the compiler that all lanes hold the same value. Loop bounds and wgmma's descriptors then
 // live in uniform registers.
