@@ -3,13 +3,14 @@
 import json
 import re
 import shutil
+from functools import partial
 
 import pytest
 import torch
 from support import run_python
 
 import cute_attn
-from cute_attn.cli import contestants, info, main, profile, report, sweep, workloads
+from cute_attn.cli import contestants, info, main, profile, report, steps, sweep, workloads
 from cute_attn.cli.console import CommandError
 from cute_attn.cli.measure import measure
 
@@ -63,9 +64,27 @@ def test_generating_example():
     assert done.stdout.count(" ms -> ") == 2, done.stderr
 
 
+def test_serving_example():
+    done = run_python("-m", "examples.serve")
+    assert "The tokens match" in done.stdout and "tokens/s" in done.stdout, done.stderr
+
+
+def test_a_step_of_an_engine_is_checked():
+    layout = "step 1x40:70 3x1:5..90"
+    for dtype, dim_v in (("bf16", 32), ("fp8", 32), ("bf16", 16)):
+        sizes = 4, 4, 2, 40, 90, 32, dim_v
+        step = workloads.Workload("", "", *sizes, dtype, backward=False, layout=layout)
+        entries = contestants.lineup(["default"])
+        entries["open"] = lambda x: steps.paged(x, partial(cute_attn.paged_sdpa, is_causal=False))
+        outcomes = measure(step, entries, "cpu")
+        assert outcomes["cute_attn"].microseconds and not outcomes["cute_attn"].wrong
+        assert outcomes["open"].wrong and outcomes["default"].refusal
+    assert sorted(step.step_lengths) == [(1, 5), (1, 48), (1, 90), (40, 70)]
+
+
 def test_listed_workloads():
     rows = {row.name: row for row in workloads.listed()}
-    assert len(rows) == 71
+    assert len(rows) == 84
     assert rows["d128-s4k"].flop("forward") == 4 * 4 * 16 * 4096**2 * 128
     assert rows["d128-s4k-causal"].flop("backward") == 1.25 * rows["d128-s4k"].flop("forward")
 

@@ -1,4 +1,4 @@
-"""Time workloads beside each of torch's back ends."""
+"""Time workloads beside torch's back ends and other peers."""
 
 import argparse
 import importlib.util

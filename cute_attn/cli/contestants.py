@@ -1,5 +1,6 @@
 """The implementations of attention that the commands compare."""
 
+import importlib.util
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import cute_attn
 from cute_attn._torch import aot_config
-from cute_attn.cli import layouts, masks
+from cute_attn.cli import layouts, masks, steps
 from cute_attn.cli.layouts import Attention
 from cute_attn.cli.workloads import DTYPES, Workload
 
@@ -69,12 +70,22 @@ def _unfused(workload: Workload) -> Attention:
     return attention
 
 
-def _ours(kernel: str, workload: Workload) -> Attention:
+def _ours(workload: Workload, **options: Any) -> Attention:
+    if workload.step_lengths:
+        return steps.paged(workload, partial(cute_attn.paged_sdpa, **options))
     if workload.packed_lengths:
-        return layouts.packed(workload, partial(cute_attn.varlen_sdpa, kernel=kernel))
+        return layouts.packed(workload, partial(cute_attn.varlen_sdpa, **options))
     if workload.layout == "paged":
-        return layouts.paged(partial(cute_attn.kvcache_sdpa, kernel=kernel))
-    return partial(cute_attn.sdpa, kernel=kernel)
+        return layouts.paged(partial(cute_attn.kvcache_sdpa, **options))
+    return partial(cute_attn.sdpa, **options)
+
+
+def _fa3(workload: Workload) -> Attention:
+    """FlashAttention-3 as built from its source, or PyPI's fa3-fwd."""
+    name = next(filter(importlib.util.find_spec, ("flash_attn_interface", "fa3_fwd_interface")), "")
+    if not (name and workload.step_lengths):
+        raise NotImplementedError("runs on an engine's steps only, and where it is installed")
+    return steps.contiguous(workload, importlib.import_module(name).flash_attn_with_kvcache)
 
 
 def _varlen(workload: Workload) -> Attention:
@@ -106,8 +117,8 @@ _ON_BATCHES: dict[str, Entry] = {
 }
 PEERS: dict[str, Entry] = {
     name: partial(layouts.batched, entry) for name, entry in _ON_BATCHES.items()
-} | {"varlen": _varlen}
+} | {"varlen": _varlen, "fa3": _fa3, "invariant": partial(_ours, batch_invariant=True)}
 
 
 def lineup(peers: list[str], kernel: str = "auto") -> dict[str, Entry]:
-    return {OURS: partial(_ours, kernel)} | {name: PEERS[name] for name in peers}
+    return {OURS: partial(_ours, kernel=kernel)} | {name: PEERS[name] for name in peers}

@@ -31,7 +31,7 @@ def packed(workload: Workload, varlen: Attention) -> Attention:
 
 def batched(entry: Callable[[Workload], Attention], workload: Workload) -> Attention:
     """Packed sequences of one length are a view of a batch."""
-    if workload.layout == "mixed":
+    if workload.layout == "mixed" or workload.step_lengths:
         raise NotImplementedError("takes sequences of one length")
     on_batches = entry(workload)
 

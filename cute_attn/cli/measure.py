@@ -12,8 +12,9 @@ from torch import Tensor
 
 from cute_attn import accuracy
 from cute_attn._torch import spin_on_gpu
+from cute_attn.cli import steps
 from cute_attn.cli.console import first_line
-from cute_attn.cli.contestants import Entry
+from cute_attn.cli.contestants import OURS, Entry
 from cute_attn.cli.layouts import Attention
 from cute_attn.cli.sample import Sample
 from cute_attn.cli.workloads import Inputs, Workload
@@ -46,6 +47,10 @@ def settings_of(workload: Workload) -> Iterator[None]:
     finally:
         torch.use_deterministic_algorithms(False)
         torch.utils.deterministic.fill_uninitialized_memory = True  # type: ignore[attr-defined]
+
+
+def inputs_of(workload: Workload, device: str) -> Inputs:
+    return steps.inputs(workload, device) if workload.step_lengths else workload.inputs(device)
 
 
 def calls_of(attention: Attention, inputs: Inputs) -> dict[str, Call]:
@@ -102,18 +107,19 @@ def _on_this_thread() -> AbstractContextManager[None]:
 
 def measure(workload: Workload, entries: dict[str, Entry], device: str) -> dict[str, Outcome]:
     """Checks each contestant, then times those that ran and were right."""
-    inputs = workload.inputs(device)
+    inputs = inputs_of(workload, device)
     outcomes = {name: Outcome() for name in entries}
     calls = {}
     with _on_this_thread():
-        sample = Sample(workload, inputs)
+        sample = (steps.Sample if workload.step_lengths else Sample)(workload, inputs)
     with _on_this_thread(), settings_of(workload), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch lists each back end that it passed over.
         for name, entry in entries.items():
             try:
                 attention = entry(workload)
                 outcomes[name].errors = sample.judge(attention)
-                if not outcomes[name].wrong:
+                # A peer may multiply an FP8 cache in 8 bits, which the rule would never pass.
+                if not outcomes[name].wrong or (workload.dtype == "fp8" and name != OURS):
                     calls[name] = calls_of(attention, inputs)
             except RuntimeError as error:
                 outcomes[name].refusal = first_line(error)

@@ -6,14 +6,15 @@ import sys
 import torch
 
 from cute_attn.cli.contestants import OURS, lineup
-from cute_attn.cli.measure import calls_of, settings_of
+from cute_attn.cli.measure import calls_of, inputs_of, settings_of
 from cute_attn.cli.workloads import Workload
 
 
 def main(workload_json: str, direction: str, kernel: str) -> None:
     workload = Workload(**json.loads(workload_json))
     with settings_of(workload):
-        call = calls_of(lineup([], kernel)[OURS](workload), workload.inputs("cuda"))[direction]
+        attention = lineup([], kernel)[OURS](workload)
+        call = calls_of(attention, inputs_of(workload, "cuda"))[direction]
         call()
         with torch.cuda.profiler.profile():
             call()

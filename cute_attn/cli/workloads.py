@@ -2,6 +2,8 @@
 
 import argparse
 import csv
+import random
+import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -47,12 +49,25 @@ class Workload:
     dropout: float = 0.0
     deterministic: bool = False
     backward: bool = True
-    layout: str = ""  # "paged"; or packed sequences, of "equal" or "mixed" lengths.
+    # It is "paged"; packed sequences, of "equal" or "mixed" lengths; or an engine's "step",
+    # followed by terms such as 8x1:500..4000 for 8 sequences of 1 query, with keys in that range.
+    layout: str = ""
     rows_first: bool = False  # The tensors are views of (batch, rows, heads, dim), as in a model.
 
     @property
     def packed_lengths(self) -> list[int]:
         return {"equal": [self.seq_q] * self.batch, "mixed": _MIXED_LENGTHS}.get(self.layout, [])
+
+    @property
+    def step_lengths(self) -> list[tuple[int, int]]:
+        """Each sequence's queries and keys, in mixed order."""
+        lengths = []
+        for term in re.finditer(r"(\d+)x(\d+):(\d+)(?:\.\.(\d+))?", self.layout):
+            count, queries, least, most = map(int, term.groups(term[3]))
+            spread = torch.linspace(least, most, count, dtype=torch.float64).round()
+            lengths += [(queries, int(keys)) for keys in spread]
+        random.Random(0).shuffle(lengths)
+        return lengths
 
     def __str__(self) -> str:
         def pair(first: int, second: int) -> str:
@@ -117,6 +132,8 @@ class Workload:
             scores *= masks.visible_share(self.mask, self.batch, self.seq_k)
         if self.packed_lengths:
             scores *= sum(n * n for n in self.packed_lengths) / (self.batch * self.seq_q**2)
+        if self.step_lengths:
+            scores = sum(q * (k - (q - 1) / 2) for q, k in self.step_lengths) / self.batch
         forward = 2 * self.batch * self.heads * scores * (self.dim + self.dim_v)
         return forward if direction == "forward" else 2.5 * forward
 
