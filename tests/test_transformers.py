@@ -4,11 +4,13 @@ import copy
 
 import pytest
 import torch
+from serving import require_kernel
 from support import calls_to_us
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cute_attn
 from cute_attn import accuracy
+from cute_attn._ops import supervision
 
 transformers = pytest.importorskip("transformers")
 cute_attn.integrations.transformers.register()
@@ -121,6 +123,23 @@ def test_generate(device, name, padding, cache):
     expected, found = (model.eval().generate(**inputs) for model in pair(name, device))
     assert found.sequences.equal(expected.sequences)
     assert_agree(found.logits, expected.logits)
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_generate_batch(request, device, name):
+    """The longer prompts take several chunks, beside the others' new tokens."""
+    require_kernel(request, {"dtype": torch.float32})
+    eager, ours = (model.eval() for model in pair(name, device))
+    prompts = [torch.randint(1, 99, (length,)).tolist() for length in (5, 70, 1, 33, 18)]
+    generation = transformers.GenerationConfig(max_new_tokens=12, do_sample=False, eos_token_id=-1)
+    limits = transformers.ContinuousBatchingConfig(num_blocks=32, max_batch_tokens=32)
+    before = supervision.calls
+    found = ours.generate_batch(prompts, generation, limits, progress_bar=False)
+    assert supervision.calls > before and ours.config._attn_implementation == "cute_attn"
+    for prompt, result in zip(prompts, found.values(), strict=True):
+        tokens = torch.tensor([prompt], device=device)
+        expected = eager.generate(tokens, max_new_tokens=12, do_sample=False)[0, len(prompt) :]
+        assert result.generated_tokens == expected.tolist()
 
 
 @pytest.mark.parametrize("use_cache", [False, True])

@@ -15,6 +15,8 @@ NAME = "cute_attn"
 # A vision or audio tower passes offsets only to a name with "flash" in it. Any other implementation
 # gets one call for each image or window.
 NAME_FOR_OFFSETS = "cute_attn_flash"
+# Under a name with "flash" in it, continuous batching builds no mask.
+NAME_FOR_BATCHING = "cute_attn_flash_batching"
 KNOWS_CAUSALITY = "_cute_attn_knows_causality"
 
 
@@ -39,6 +41,8 @@ def watch() -> None:
 def _before_building(
     check: Any, model: Any, attn_implementation: Any, *arguments: Any, **keywords: Any
 ) -> Any:
+    if attn_implementation == NAME_FOR_BATCHING:
+        return attn_implementation
     if attn_implementation in (NAME, NAME_FOR_OFFSETS):
         attn_implementation = NAME  # transformers would look for the other name on the Hub.
         # Older models look their own attention class up by the implementation's name.
