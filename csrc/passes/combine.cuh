@@ -80,8 +80,8 @@ struct CombinedRow {
   Element* output;
 };
 
-// find(index) returns one of so many CombinedRows. Teams are as large as leaves one for each
-// result, so that only teams of one warp loop. Batch invariance needs the order of SegmentSum,
+// find(index, is_early) returns one of so many CombinedRows. Teams are as large as leaves one for
+// each result, so that only teams of one warp loop. Batch invariance needs the order of SegmentSum,
 // which begins with the sink.
 template <class Element, int kWidth, class Find>
 CUTE_DEVICE void combine_tiles(const CombineParams& params, int rows, FastDivmod tiles, Find find) {
@@ -90,13 +90,14 @@ CUTE_DEVICE void combine_tiles(const CombineParams& params, int rows, FastDivmod
   int log_team = problem.batch_invariant ? 0 : kLogCombineWarps;
   while (log_team > 0 && results > gridDim.x * kCombineWarps >> log_team) --log_team;
 
-  const int warp = uniform(warp_index()), own = (warp >> log_team) * gridDim.x;
+  const int warp = uniform(warp_index()), turns = ceil_div(results, gridDim.x * kCombineWarps);
+  const int first = ((warp >> log_team) * gridDim.x + blockIdx.x) * turns;
   CUTE_NO_UNROLL
-  for (int first = blockIdx.x; first < results; first += gridDim.x * kCombineWarps) {
-    int index = min(first + own, results - 1);
+  for (int turn = 0; turn < turns && blockIdx.x < results; ++turn) {
+    int index = min(first + turn, results - 1);
     const int column = (tiles.divmod(index) * 32 + lane_index()) * kWidth;
-    auto [splits, head, row, output] = find(index);
-    if (first + own >= results) splits.count = 0;
+    auto [splits, head, row, output] = find(index, /*is_early=*/turn == 0);
+    if (first + turn >= results) splits.count = 0;
     follow_previous_launch();
     const float sink = problem.batch_invariant && problem.sinks ? problem.sinks[head] : -kInfinity;
     const auto result = merged<Element, kWidth>(params, sink, splits, column, log_team);
@@ -121,7 +122,7 @@ CUTE_DEVICE void combine_rows(const CombineParams& params, int rows, Find find) 
 template <class Element>
 CUTE_DEVICE void combine(const CombineParams& params) {
   const Problem& problem = params.problem;
-  combine_rows<Element>(params, problem.query_count(), [&](int row) {
+  combine_rows<Element>(params, problem.query_count(), [&](int row, bool) {
     int batch = row;
     const int query = params.queries.divmod(batch), head = problem.heads.divmod(batch);
     return CombinedRow<Element>{{row, problem.query_count(), params.splits},
@@ -132,16 +133,18 @@ CUTE_DEVICE void combine(const CombineParams& params) {
 }
 
 // The list was complete before the decoding kernel began, so this reads it while that still runs.
-// Until the wait for that kernel, L1 may be stale.
+// Until the wait for that kernel, L1 may be stale. Later, a warp finds its query there.
 template <class Element>
 CUTE_DEVICE void combine_listed(const CombineParams& params) {
   const Problem& problem = params.problem;
   const int rows = __ldcg(&params.list.queues->split_queries) * problem.heads;
-  combine_rows<Element>(params, uniform(rows), [&](int index) {
+  combine_rows<Element>(params, uniform(rows), [&](int index, bool is_early) {
     const int head = problem.heads.divmod(index);
     const int4* halves = reinterpret_cast<const int4*>(params.list.split_queries + index);
     const auto [batch, span, query, first_partial, splits] =
-        __builtin_bit_cast(SplitQuery, array<int4, 2>{__ldcg(halves), __ldcg(halves + 1)});
+        is_early
+            ? __builtin_bit_cast(SplitQuery, array<int4, 2>{__ldcg(halves), __ldcg(halves + 1)})
+            : params.list.split_queries[index];
     return CombinedRow<Element>{
         {first_partial + head * span.length + query, problem.heads * span.length, splits},
         head,
