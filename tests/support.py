@@ -90,7 +90,7 @@ def ours(inputs, grad_out, **options):
     return list(named_results(inputs, grad_out, **options).values())
 
 
-def dropout_gains(inputs, p, seed):
+def dropout_gains(inputs, p, seed, **options):
     """What dropout multiplies the weights of these inputs by: V = identity shows it."""
     query, key, value = map(torch.zeros_like, inputs)
     keys, dim_v = value.shape[2:]
@@ -99,7 +99,10 @@ def dropout_gains(inputs, p, seed):
     for columns in identity.split(dim_v, dim=1):
         torch.manual_seed(seed)
         kept.append(
-            cute_attn.sdpa(query, key, columns.expand_as(value), None, p, enable_gqa=True) > 0
+            cute_attn.sdpa(
+                query, key, columns.expand_as(value), None, p, enable_gqa=True, **options
+            )
+            > 0
         )
     return torch.cat(kept, dim=-1)[..., :keys].double() / (1 - p)
 
@@ -134,7 +137,7 @@ def judged(
     gains = None
     if dropout_p:
         seed = int(torch.randint(1 << 30, ()))
-        gains = dropout_gains(inputs, dropout_p, seed)
+        gains = dropout_gains(inputs, dropout_p, seed, batch_invariant=batch_invariant)
         torch.manual_seed(seed)
     found = named_results(
         inputs,
