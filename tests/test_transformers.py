@@ -132,7 +132,10 @@ def test_generate_batch(request, device, name):
     eager, ours = (model.eval() for model in pair(name, device))
     prompts = [torch.randint(1, 99, (length,)).tolist() for length in (5, 70, 1, 33, 18)]
     generation = transformers.GenerationConfig(max_new_tokens=12, do_sample=False, eos_token_id=-1)
-    limits = transformers.ContinuousBatchingConfig(num_blocks=32, max_batch_tokens=32)
+    # Eager experts wait for the GPU, so no graph can hold them.
+    limits = transformers.ContinuousBatchingConfig(
+        num_blocks=32, max_batch_tokens=32, use_cuda_graph=False if name == "gpt_oss" else None
+    )
     before = supervision.calls
     found = ours.generate_batch(prompts, generation, limits, progress_bar=False)
     assert supervision.calls > before and ours.config._attn_implementation == "cute_attn"
@@ -140,6 +143,34 @@ def test_generate_batch(request, device, name):
         tokens = torch.tensor([prompt], device=device)
         expected = eager.generate(tokens, max_new_tokens=12, do_sample=False)[0, len(prompt) :]
         assert result.generated_tokens == expected.tolist()
+
+
+@pytest.mark.gpu
+def test_generate_batch_behind_a_busy_stream(monkeypatch):
+    """The manager clears its inputs late, after it could have sent the first batch."""
+    eager, ours = (model.eval() for model in pair("llama", "cuda"))
+    inputs = transformers.generation.continuous_batching.input_outputs.ContinuousBatchingAsyncIOs
+    reset, cleared = inputs.reset, torch.cuda.Event()
+
+    def late_reset(self):
+        torch.cuda._sleep(1 << 29)
+        reset(self)
+        cleared.record()
+
+    prepare, were_cleared = inputs.prepare_batch_tensors, []
+
+    def watched(*arguments, **others):
+        were_cleared.append(cleared.query())
+        prepare(*arguments, **others)
+
+    monkeypatch.setattr(inputs, "reset", late_reset)
+    monkeypatch.setattr(inputs, "prepare_batch_tensors", watched)
+    prompt = torch.randint(1, 99, (1, 20), device="cuda")
+    generation = transformers.GenerationConfig(max_new_tokens=12, do_sample=False, eos_token_id=-1)
+    limits = transformers.ContinuousBatchingConfig(num_blocks=32, max_batch_tokens=32)
+    (found,) = ours.generate_batch(prompt.tolist(), generation, limits, progress_bar=False).values()
+    expected = eager.generate(prompt, max_new_tokens=12, do_sample=False)[0, 20:]
+    assert were_cleared and all(were_cleared) and found.generated_tokens == expected.tolist()
 
 
 @pytest.mark.parametrize("use_cache", [False, True])

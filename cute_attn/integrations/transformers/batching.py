@@ -6,6 +6,7 @@ transformers keeps the pages, and gathers each step's keys from them into packed
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cute_attn._api.options import Options
@@ -27,13 +28,14 @@ _OF_THE_MANAGER = {
 
 @functools.cache
 def watch() -> None:
-    """The manager would switch to FlashAttention, or refuse a name that it does not know."""
     from transformers import ContinuousBatchingManager
 
     switch = ContinuousBatchingManager.switch_to_cb_friendly_attn
+    create: Any = getattr(ContinuousBatchingManager, "_create_batch_processor", None)
 
+    # The manager would switch to FlashAttention, or refuse a name that it does not know.
     @functools.wraps(switch)
-    def method(manager: Any, model: Any, *arguments: Any, **others: Any) -> None:
+    def switching(manager: Any, model: Any, *arguments: Any, **others: Any) -> None:
         name = model.config._attn_implementation
         if name == NAME:
             model.set_attn_implementation(NAME_FOR_BATCHING)
@@ -41,7 +43,18 @@ def watch() -> None:
         elif name != NAME_FOR_BATCHING:
             switch(manager, model, *arguments, **others)
 
-    ContinuousBatchingManager.switch_to_cb_friendly_attn = method
+    # Older versions clear their inputs on this stream, and fill them on another without waiting.
+    # On a busy card the clearing comes last, and the tokens are wrong.
+    @functools.wraps(create)
+    def creating(manager: Any) -> Any:
+        processor, model = create(manager), manager.model
+        if model.config._attn_implementation == NAME_FOR_BATCHING and model.device.type == "cuda":
+            torch.cuda.current_stream(model.device).synchronize()
+        return processor
+
+    ContinuousBatchingManager.switch_to_cb_friendly_attn = switching
+    if create:
+        ContinuousBatchingManager._create_batch_processor = creating
 
 
 def _layer_type(module: Any) -> str:
