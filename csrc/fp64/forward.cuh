@@ -93,7 +93,12 @@ CUTE_DEVICE void forward_tile(const DecodeParams& params, const DecodeWork& work
 template <class, ForwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void forward(const DecodeParams& params, char*) {
   for_each_decode_work<kConfig>(params, nullptr, [&](const DecodeWork& work) {
-    forward_tile<kConfig, kGeneral>(params, work);
+    // The epilogue reads the work from there, so that it holds no registers during the walk.
+    __shared__ DecodeWork kept;
+    if (lane_index() == 0) kept = work;
+    __syncwarp();
+    forward_tile<kConfig, kGeneral>(params, kept);
+    __syncwarp();
   });
 }
 

@@ -123,7 +123,9 @@ class DecodeConsumer {
                                    Rescale rescale) {
     shared_.k_ring.wait(step_);
     if (takes_turns_) ping_pong_.take();
-    start_multiply(tSrS_, operand(shared_.q.view(), warpgroup_ * kWarpgroupRows),
+    // Beside all the options, registers have no room for Q's descriptors.
+    const unsigned own = kGeneral ? uniform(not_hoisted(warpgroup_)) : warpgroup_;
+    start_multiply(tSrS_, operand(shared_.q.view(), own * kWarpgroupRows),
                    operand(shared_.k[shared_.k_ring.stage(step_)].view()));
     if constexpr (kStartsOutput) start_output();
     if (takes_turns_) ping_pong_.pass();
@@ -175,13 +177,17 @@ CUTE_DEVICE void decode(const TmaDecodeParams& params, char* shared_memory) {
   using Shared = DecodeShared<Types, kConfig>;
   static_assert(sizeof(Shared) <= kConfig.spec().shared_bytes, "the spec counts fewer bytes");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
-  specialize<kDecodeConsumers, 56>(
+  // A general consumer needs the registers more than a producer does.
+  specialize<kDecodeConsumers, kGeneral ? 40 : 56>(
       [&] { shared.init(); },
       [&](unsigned warp) {
         load_side<kConfig, kGeneral>(params, shared.loads, warp % 2 ? shared.v : shared.k,
                                      warp % 2 ? shared.v_ring : shared.k_ring, warp);
       },
-      [&](unsigned warp) { DecodeConsumer<Types, kConfig, kGeneral>(params, shared, warp).run(); });
+      // The compiler would not inline a general consumer, and ptxas serialises wgmma in a callee.
+      [&](unsigned warp) __attribute__((always_inline)) {
+        DecodeConsumer<Types, kConfig, kGeneral>(params, shared, warp).run();
+      });
 }
 
 }  // namespace cute_attn::sm90

@@ -220,7 +220,8 @@ void check_serving(const Card& card, std::set<const Variant*>& picked) {
       if (options & 4) problem.softcap = Softcap::make(30, problem.scale);
       problem.batch_invariant = options & 8, problem.value_is_in_key = dim > dim_v;
       const Variant& variant = *planner.choose(problem, {Pass::forward}).main;
-      EXPECT(has(variant, "decodes") && plan_of(variant, problem, card).scratch.bytes() < 75 << 20);
+      const int64_t most = (problem.batch_invariant ? 70 + 20 : 70) << 20;  // See docs/api.md.
+      EXPECT(has(variant, "decodes") && plan_of(variant, problem, card).scratch.bytes() < most);
       EXPECT(has(variant, "latent") == (dim == 576 && card.capability == 90));
       check_choices(problem, card, picked);
     }
