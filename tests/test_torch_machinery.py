@@ -404,3 +404,19 @@ def test_the_plain_ops_equal_the_general_ones(is_causal):
     options = {"is_causal": is_causal, "enable_gqa": True, "scale": 0.1}
     found = accuracy.results(cute_attn.sdpa, inputs, inputs[0], **options)
     assert_same(found, named_results(inputs, inputs[0], **options))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("tool", ["export", "trace"])
+def test_a_program_keeps_no_stride_of_its_example_mask(tool):
+    class Model(torch.nn.Module):
+        def forward(self, query, mask):
+            return cute_attn.sdpa(query, query, query, mask)
+
+    query, mask = torch.randn(2, 3, 2, 5, 8), torch.randn(2, 3, 1, 5, 5)
+    example = query, mask[:1, :1].expand_as(mask)
+    if tool == "export":
+        program = torch.export.export(Model(), example).module()
+    else:
+        program = torch.jit.trace(Model(), example)
+    assert_same(program(query, mask), Model()(query, mask))

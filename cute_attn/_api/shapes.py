@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from cute_attn import _torch
+
 
 @dataclass(frozen=True)
 class Folding:
@@ -42,10 +44,10 @@ def broadcasts_to(shape: Sequence[int], whole: Sequence[int]) -> bool:
     return len(shape) <= len(whole) and all(size == 1 or size == full for size, full in pairs)
 
 
-def _check_mask(mask: Tensor, scores: Sequence[int]) -> None:
-    if not broadcasts_to(mask.shape, scores):
+def check_broadcast(name: str, shape: Sequence[int], scores: Sequence[int]) -> None:
+    if not broadcasts_to(shape, scores):
         raise ValueError(
-            f"cute_attn: attn_mask has shape {tuple(mask.shape)}, "
+            f"cute_attn: {name} has shape {tuple(shape)}, "
             f"which does not broadcast to the scores' {tuple(scores)}"
         )
 
@@ -77,11 +79,13 @@ def _with_heads(tensor: Tensor, heads: int) -> Tensor:
     return tensor.repeat_interleave(heads // tensor.shape[1], dim=1)
 
 
-def _unexpanded(mask: Tensor) -> Tensor:
-    """Undoes `expand` on the batch dims, which merging them would copy."""
-    if mask.requires_grad:
+def unexpanded(mask: Tensor, inner: int = 0) -> Tensor:
+    """Undoes `expand` on all but the `inner` last dims, before something copies the mask."""
+    # A stored program would not check that later masks have these strides.
+    if mask.requires_grad or _torch.is_exporting() or _torch.is_jit_tracing():
         return mask
-    return mask[tuple(slice(1 if stride == 0 else None) for stride in mask.stride()[:-3])]
+    strides = mask.stride()[: max(mask.dim() - inner, 0)]
+    return mask[tuple(slice(1 if stride == 0 else None) for stride in strides)]
 
 
 def are_folded(q: Sequence[int], k: Sequence[int], v: Sequence[int], enable_gqa: bool) -> bool:
@@ -138,18 +142,11 @@ def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
         )
 
 
-def fold(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Folding | None]:
-    """The four as the ops take them, and how to unfold the results, if they need it."""
-    shapes = query.shape, key.shape, value.shape
-    if are_folded(*shapes, enable_gqa):
-        if mask is not None:
-            _check_mask(mask, (*shapes[0][:3], shapes[1][2]))
-            mask = mask if mask.dim() == 4 else mask.view(_with_rank(mask.shape, 4))
-        return query, key, value, mask, None
-
-    q, k, v = shapes
+def _broadcast(
+    q: Sequence[int], k: Sequence[int], v: Sequence[int], enable_gqa: bool
+) -> tuple[tuple[int, ...], int]:
+    """The shape of the scores, and the number of K/V heads."""
+    shapes = q, k, v
     if len(q) < 2 or len(k) < 2 or len(v) < 2:
         raise _refusal("each tensor needs at least 2 dims", *shapes)
     if q[-1] != k[-1] or q[-1] == 0 or v[-1] == 0:
@@ -162,10 +159,33 @@ def fold(
     except RuntimeError:
         raise _refusal("the batch dims do not broadcast", *shapes) from None
     has_heads = max(len(q), len(k), len(v)) > 2
+    return (*batch, heads, q[-2], k[-2])[0 if has_heads else 1 :], kv_heads
+
+
+def of_scores(
+    q: Sequence[int], k: Sequence[int], v: Sequence[int], enable_gqa: bool
+) -> tuple[int, ...]:
+    return (*q[:3], k[2]) if are_folded(q, k, v, enable_gqa) else _broadcast(q, k, v, enable_gqa)[0]
+
+
+def fold(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Folding | None]:
+    """The four as the ops take them, and how to unfold the results, if they need it."""
+    shapes = query.shape, key.shape, value.shape
+    if are_folded(*shapes, enable_gqa):
+        if mask is not None:
+            check_broadcast("attn_mask", mask.shape, (*shapes[0][:3], shapes[1][2]))
+            mask = mask if mask.dim() == 4 else mask.view(_with_rank(mask.shape, 4))
+        return query, key, value, mask, None
+
+    scores, kv_heads = _broadcast(*shapes, enable_gqa)
+    has_heads = len(scores) > 2
+    batch, heads = scores[:-3], scores[-3] if has_heads else 1
     order = list(range(len(batch)))
     if mask is not None:
-        _check_mask(mask, (*batch, heads, q[-2], k[-2])[0 if has_heads else 1 :])
-        mask = _unexpanded(mask)
+        check_broadcast("attn_mask", mask.shape, scores)
+        mask = unexpanded(mask, inner=3)
         # With the mask's own dims outermost, consecutive batch entries share one of its entries.
         own = _with_rank(mask.shape, len(batch) + 3)
         order = [i for i in order if own[i] != 1] + [i for i in order if own[i] == 1]
