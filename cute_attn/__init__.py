@@ -9,10 +9,12 @@ from cute_attn._api.paged import paged_sdpa
 from cute_attn._api.plans import explain
 from cute_attn._errors import UnsupportedError
 from cute_attn._patch.patching import install, patch
+from cute_attn._sparse.mask import SparseMask
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "SparseMask",
     "UnsupportedError",
     "explain",
     "flash_attn",

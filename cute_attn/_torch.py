@@ -10,7 +10,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.jit._builtins import _register_builtin as register_script_builtin
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_map_only
 
 __all__ = [
     "aot_config",
@@ -79,6 +79,19 @@ def wrap_handle(op: Any, wrap: Callable[[Any], Any]) -> Any:
 
 def destroy(library: torch.library.Library) -> None:
     library._destroy()
+
+
+def register_container(kind: type, tensors: tuple[str, ...], constant: str) -> None:
+    """Shows torch's tools the tensors of a class that is made of them and one constant."""
+    register_pytree_node(
+        kind,
+        lambda x: ([getattr(x, name) for name in tensors], getattr(x, constant)),
+        lambda values, context: kind(*values, context),
+        flatten_with_keys_fn=lambda x: (
+            [(GetAttrKey(name), getattr(x, name)) for name in tensors],
+            getattr(x, constant),
+        ),
+    )
 
 
 def load_dynamo_rules() -> None:

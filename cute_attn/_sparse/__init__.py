@@ -1,0 +1,1 @@
+"""`SparseMask`, and the ways to make one."""
