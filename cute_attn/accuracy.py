@@ -26,6 +26,7 @@ def _scores(
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     if softcap:
@@ -34,6 +35,8 @@ def _scores(
     i = i[:, None] + (len(j) - len(i) if causal_align == "bottom_right" else 0)
     if alibi_slopes is not None:
         scores = scores - (alibi_slopes.double()[..., None, None] * (i - j).abs()).to(scores.dtype)
+    if bias is not None:
+        scores = scores + bias
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         scores = scores.where(attn_mask, -math.inf)
     elif attn_mask is not None:

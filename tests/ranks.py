@@ -52,6 +52,14 @@ def sharded(mesh, device):
             accuracy.results(attention, inputs, grad_out, **options), inputs, grad_out, **options
         )
 
+        dense = torch.rand(2, 12, 70, 90, device=device) < 0.7
+        options |= {
+            "bias": options["attn_mask"],
+            "attn_mask": cute_attn.SparseMask.from_dense(dense),
+        }
+        found = accuracy.results(attention, inputs, grad_out, **options)
+        assert_within_rule(found, inputs, grad_out, **options | {"attn_mask": dense})
+
     with cute_attn.patch(), warnings.catch_warnings():
         warnings.simplefilter("error")
         shard = distribute_tensor(inputs[0], mesh, [Shard(1)])

@@ -127,9 +127,13 @@ def judged(
     dropout_p=0.0,
     deterministic=False,
     batch_invariant=False,
+    sparse=None,
     **options,
 ):
-    """Our output and gradients, the exact ones, and the baseline's."""
+    """Our output and gradients, the exact ones, and the baseline's.
+
+    We take the `sparse` mask in place of the others' `attn_mask`.
+    """
     shaped = accuracy.unfused(*inputs, **options).detach()
     grad_out = torch.randn_like(shaped) if grad_out is None else grad_out
     # With a mean of 0, its sum over a broadcast mask's rows would cancel to noise.
@@ -145,7 +149,7 @@ def judged(
         deterministic,
         dropout_p=dropout_p,
         batch_invariant=batch_invariant,
-        **options,
+        **(options if sparse is None else options | {"attn_mask": sparse}),
     )
     exact, baseline = references(inputs, grad_out, dropout_gains=gains, **options)
     assert all(found[name].dtype == baseline[name].dtype for name in found.keys() - {"lse"})

@@ -31,35 +31,28 @@ def autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if eligible else tensor
 
 
-def checked_operands(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """The four after autocast. Raises unless their devices and dtypes go together."""
+def autocast_dtype(query: Tensor) -> torch.dtype | None:
+    device_type = "cuda" if query.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+
+
+def checked_operands(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The three after autocast. Raises unless their devices and dtypes go together."""
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         require_tensor(name, tensor, query)
     if not (query.is_cuda or query.is_cpu or query.is_meta):
         raise UnsupportedValueError(
             f"cute_attn: query is on {query.device}; CUDA and CPU are accepted"
         )
-    if mask is not None:
-        require_tensor("attn_mask", mask, query)
-
-    device_type = "cuda" if query.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device_type):
-        dtype = torch.get_autocast_dtype(device_type)
+    if (dtype := autocast_dtype(query)) is not None:
         query, key, value = (autocast(tensor, dtype) for tensor in (query, key, value))
-        mask = None if mask is None else autocast(mask, dtype)
     dtype = query.dtype
     if dtype not in DTYPES or key.dtype != dtype or value.dtype != dtype:
         raise TypeError(
             "cute_attn: the dtypes must be the same floating type, but are: "
             f"query {dtype}, key {key.dtype}, value {value.dtype}"
         )
-    if mask is not None and mask.dtype not in (torch.bool, torch.float32, dtype):
-        raise TypeError(
-            f"cute_attn: attn_mask is {mask.dtype}; bool, float32 and query's {dtype} are accepted"
-        )
-    return query, key, value, mask
+    return query, key, value
 
 
 def indices(name: str, tensor: Tensor, query: Tensor, shape: Sequence[int | None]) -> Tensor:

@@ -7,13 +7,14 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from cute_attn import _torch
-from cute_attn._api import arguments, shapes
+from cute_attn._api import arguments, masks, shapes
 from cute_attn._api.keywords import SdpaKeywords
 from cute_attn._api.options import Options, causal_bias, checked_call, checked_scale
 from cute_attn._api.packed import jagged_sdpa
 from cute_attn._call import Call
 from cute_attn._ops import attention as ops
 from cute_attn._ops import plain
+from cute_attn._sparse.mask import SparseMask
 
 
 @overload
@@ -21,7 +22,7 @@ def sdpa(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: Tensor | SparseMask | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -33,7 +34,7 @@ def sdpa(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: Tensor | SparseMask | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -45,7 +46,7 @@ def sdpa(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: Tensor | SparseMask | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -56,7 +57,7 @@ def sdpa(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: Tensor | SparseMask | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -71,6 +72,7 @@ def sdpa(
     deterministic: bool | None = None,
     kernel: str = "auto",
     batch_invariant: bool = False,
+    bias: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """softmax(scale * query @ key^T + attn_mask) @ value, with the arguments of torch's function.
 
@@ -78,7 +80,8 @@ def sdpa(
         query: (..., heads, queries, dim). All three may be jagged nested tensors, or DTensors.
         key: (..., heads, keys, dim). Leading dims broadcast as in `matmul`.
         value: (..., heads, keys, dim_v).
-        attn_mask: bool (True attends), additive, or a `CausalBias`. Broadcasts to the scores.
+        attn_mask: bool (True attends), additive, a `SparseMask` or a `CausalBias`. Broadcasts to
+            the scores.
         dropout_p: the fraction of weights to drop, whenever it is above 0.
         is_causal: a query sees no key past its diagonal.
         scale: defaults to 1 / sqrt(dim).
@@ -92,6 +95,7 @@ def sdpa(
         deterministic: a bit-reproducible backward. None follows torch's setting.
         kernel: "sm80" (mma.sync) or "sm90" (wgmma) forces a family of kernels.
         batch_invariant: a query's result has the same bits, whatever else is in the call.
+        bias: added to the scores, beside any mask. Broadcasts to them by itself; differentiable.
 
     Returns:
         (..., heads, queries, dim_v), laid out in memory like `query`; or that and the LSE.
@@ -99,7 +103,7 @@ def sdpa(
     CUDA tensors run this project's kernels. CPU tensors run a reference version in PyTorch.
     """
     if (
-        attn_mask is alibi_slopes is sinks is window is softcap is deterministic is None  # type: ignore[comparison-overlap]
+        attn_mask is bias is alibi_slopes is sinks is window is softcap is deterministic is None  # type: ignore[comparison-overlap]
         and (dropout_p, causal_align, return_lse, kernel) == (0, "top_left", False, "auto")
         and not batch_invariant
         and (out := plain_sdpa(query, key, value, is_causal, scale, enable_gqa)) is not None
@@ -109,7 +113,7 @@ def sdpa(
         dropout_p, is_causal, scale, enable_gqa, causal_align, window, softcap, alibi_slopes, sinks,
         return_lse, deterministic, kernel, batch_invariant,
     )  # fmt: skip
-    return _attend(query, key, value, attn_mask, options)
+    return _attend(query, key, value, attn_mask, bias, options)
 
 
 def plain_sdpa(
@@ -132,21 +136,21 @@ def plain_sdpa(
             return out
         return None if _torch.is_below_autograd() else plain.recorded_forward(*call)[0]
     except RuntimeError:
-        arguments.checked_operands(query, key, value, None)  # It explains a mistake better.
+        arguments.checked_operands(query, key, value)  # It explains a mistake better.
         raise
 
 
 def _attend(
-    query: Any, key: Any, value: Any, mask: Any, options: Options
+    query: Any, key: Any, value: Any, mask: Any, bias: Any, options: Options
 ) -> Tensor | tuple[Tensor, Tensor]:
     if type(query) is not Tensor:
         if getattr(query, "is_nested", False):
-            return jagged_sdpa(query, key, value, mask, options)
+            return jagged_sdpa(query, key, value, mask, bias, options)
         if hasattr(query, "device_mesh"):
             from cute_attn._api.sharded import on_shards  # DTensor takes long to import.
 
-            return on_shards(_attend, query, key, value, mask, options)
-    call, folding = bind(query, key, value, mask, options)
+            return on_shards(_attend, query, key, value, mask, bias, options)
+    call, folding = bind(query, key, value, mask, options, bias)
     if not options.return_lse:
         out = ops.output(call)
         return folding.unfold(out) if folding else out
@@ -155,11 +159,16 @@ def _attend(
 
 
 def bind(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Options, bias: Any = None
 ) -> tuple[Call, shapes.Folding | None]:
     """Checks `sdpa`'s arguments, and turns them into the ops'."""
     if mask is not None and (align := causal_bias(mask, options.is_causal, options.causal_align)):
         mask, options = None, options._replace(is_causal=True, causal_align=align)
-    query, key, value, mask = arguments.checked_operands(query, key, value, mask)
+    query, key, value = arguments.checked_operands(query, key, value)
+    if bias is not None or isinstance(mask, SparseMask):
+        scores = shapes.of_scores(query.shape, key.shape, value.shape, options.enable_gqa)
+        mask = masks.joined(mask, bias, query, scores)
+    elif mask is not None:
+        mask = masks.checked("attn_mask", mask, query)
     query, key, value, mask, folding = shapes.fold(query, key, value, mask, options.enable_gqa)
     return checked_call(query, key, value, mask, folding, options), folding

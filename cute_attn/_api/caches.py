@@ -26,8 +26,8 @@ def checked_tensors(
         arguments.require_tensor(name, tensor, query)
     is_fp8 = key_cache.dtype == torch.float8_e4m3fn
     dtype = query.dtype if is_fp8 else key_cache.dtype
-    if torch.is_autocast_enabled(device_type := "cuda" if query.is_cuda else "cpu"):
-        dtype = torch.get_autocast_dtype(device_type) if is_fp8 else dtype
+    if (lowered := arguments.autocast_dtype(query)) is not None:
+        dtype = lowered if is_fp8 else dtype
         others = {name: arguments.autocast(x, dtype) for name, x in others.items()}
     if (
         dtype not in arguments.DTYPES

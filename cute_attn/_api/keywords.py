@@ -15,13 +15,17 @@ class ScoreKeywords(TypedDict, total=False):
     batch_invariant: bool
 
 
-class SdpaKeywords(ScoreKeywords, total=False):
+class TrainingKeywords(ScoreKeywords, total=False):
     enable_gqa: bool
     causal_align: str
     deterministic: bool | None
 
 
-class VarlenKeywords(SdpaKeywords, total=False):
+class SdpaKeywords(TrainingKeywords, total=False):
+    bias: Tensor | None
+
+
+class VarlenKeywords(TrainingKeywords, total=False):
     dropout_p: float
     is_causal: bool
 

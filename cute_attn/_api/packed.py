@@ -92,7 +92,7 @@ def varlen_sdpa(
         (tokens, heads, dim_v); or that and the LSE, (heads, tokens). A token that is in no sequence
         gets zeros, and an LSE of -inf.
     """
-    query, key, value, _ = arguments.checked_operands(query, key, value, None)
+    query, key, value = arguments.checked_operands(query, key, value)
     shapes.check_packed(query.shape, key.shape, value.shape, enable_gqa)
     offsets = arguments.offsets("cu_seqlens_q", cu_seqlens_q, query)
     # A loose bound costs the fused kernels nothing.
@@ -117,11 +117,11 @@ def varlen_sdpa(
 
 
 def jagged_sdpa(
-    query: Any, key: Any, value: Any, attn_mask: Any, options: Options
+    query: Any, key: Any, value: Any, attn_mask: Any, bias: Any, options: Options
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`sdpa` on nested tensors of (batch, heads, jagged, dim) or (batch, jagged, dim)."""
-    if attn_mask is not None:
-        raise UnsupportedError("cute_attn: nested tensors take no attn_mask")
+    if attn_mask is not None or bias is not None:
+        raise UnsupportedError("cute_attn: nested tensors take no attn_mask and no bias")
     (q, q_offsets, q_longest), (k, k_offsets, k_longest), (v, *_) = (
         _unpacked(name, x) for name, x in (("query", query), ("key", key), ("value", value))
     )

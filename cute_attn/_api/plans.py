@@ -8,8 +8,11 @@ from typing import Any
 import torch
 
 from cute_attn._api.attention import bind, sdpa
-from cute_attn._api.options import Options
+from cute_attn._api.options import Options, is_causal_bias
 from cute_attn._ops import attention as ops
+from cute_attn._sparse.mask import SparseMask
+
+_TENSORS = ("query", "key", "value", "attn_mask", "bias")
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,12 @@ def _launch(found: dict[str, Any]) -> Launch:
     return Launch(found["name"], (found["queries"], found["keys"]), *sizes)
 
 
+def _is_copy(used: torch.Tensor | None, given: Any) -> bool:
+    if used is None or given is None or is_causal_bias(given):
+        return False
+    return isinstance(given, SparseMask) or used.data_ptr() != given.data_ptr()
+
+
 def explain(*arguments: Any, **keywords: Any) -> Plan:
     """Prints and returns the plan for `sdpa` with these arguments, without running its kernels."""
     bound = inspect.signature(sdpa).bind(*arguments, **keywords)
@@ -66,13 +75,14 @@ def explain(*arguments: Any, **keywords: Any) -> Plan:
     options = Options(*(given[name] for name in Options._fields))
     on_gpu = isinstance(given["query"], torch.Tensor) and given["query"].is_cuda
     with torch.random.fork_rng([given["query"].device] if on_gpu else []):  # Dropout draws a seed.
-        call, _ = bind(given["query"], given["key"], given["value"], given["attn_mask"], options)
+        query, key, value, mask, bias = (given[name] for name in _TENSORS)
+        call, _ = bind(query, key, value, mask, options, bias)
     call = ops.with_determinism(call)
 
     copies = [
         name
-        for name, used in zip(("query", "key", "value", "attn_mask"), call, strict=False)
-        if isinstance(used, torch.Tensor) and used.data_ptr() != given[name].data_ptr()
+        for name, used in zip(_TENSORS, (*call[:4], call.mask), strict=True)
+        if _is_copy(used, given[name])
     ]
     found: dict[str, Any] = {"passes": [], "copies": []}
     if on_gpu:
@@ -81,7 +91,7 @@ def explain(*arguments: Any, **keywords: Any) -> Plan:
         told = torch.ops.cute_attn.explain(
             mask_needs_grad, *call[:-1], infers, call.batch_invariant
         )
-        found = json.loads(told)
+        found = json.loads(told if mask is not None else told.replace("attn_mask", "bias"))
     plan = Plan(tuple(dict.fromkeys(copies + found["copies"])), *map(_launch, found["passes"]))
     print(plan)
     return plan

@@ -1,6 +1,7 @@
 """`sdpa` on DTensors: each device attends within its own batch entries and heads."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from cute_attn._api.options import Options
+from cute_attn._sparse.mask import SparseMask
 
 _BATCH, _HEADS = 0, 1
 
@@ -33,6 +35,8 @@ def _local(tensor: Any, rank: int, mesh: DeviceMesh, kept: Sequence[Placement]) 
     """This device's shard of a tensor that broadcasts to `rank` dims, the first batch and heads."""
     if tensor is None or (type(tensor) is not Tensor and hasattr(tensor, "variant")):
         return tensor  # A CausalBias is the same for all.
+    if isinstance(tensor, SparseMask):
+        return replace(tensor, blocks=_local(tensor.blocks, rank, mesh, kept))
     if not isinstance(tensor, DTensor):
         tensor = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
     placements: list[Placement] = []
@@ -47,7 +51,13 @@ def _local(tensor: Any, rank: int, mesh: DeviceMesh, kept: Sequence[Placement]) 
 
 
 def on_shards(
-    attend: Callable[..., Any], query: DTensor, key: Any, value: Any, mask: Any, options: Options
+    attend: Callable[..., Any],
+    query: DTensor,
+    key: Any,
+    value: Any,
+    mask: Any,
+    bias: Any,
+    options: Options,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Ordinary tensors among the arguments count as replicated."""
     if not query.dim() == key.dim() == value.dim() == 4:
@@ -55,7 +65,7 @@ def on_shards(
     mesh, kept = query.device_mesh, _kept_placements(query, key, value)
     slopes, sinks = (_local(x, 2, mesh, kept) for x in (options.alibi_slopes, options.sinks))
     found = attend(
-        *(_local(x, 4, mesh, kept) for x in (query, key, value, mask)),
+        *(_local(x, 4, mesh, kept) for x in (query, key, value, mask, bias)),
         options._replace(alibi_slopes=slopes, sinks=sinks),
     )
     if options.return_lse:
