@@ -10,7 +10,7 @@ import torch
 from support import run_python
 
 import cute_attn
-from cute_attn.cli import contestants, info, main, profile, report, steps, sweep, workloads
+from cute_attn.cli import contestants, info, main, masks, profile, report, steps, sweep, workloads
 from cute_attn.cli.console import CommandError
 from cute_attn.cli.measure import measure
 
@@ -84,7 +84,7 @@ def test_a_step_of_an_engine_is_checked():
 
 def test_listed_workloads():
     rows = {row.name: row for row in workloads.listed()}
-    assert len(rows) == 84
+    assert len(rows) == 90
     assert rows["d128-s4k"].flop("forward") == 4 * 4 * 16 * 4096**2 * 128
     assert rows["d128-s4k-causal"].flop("backward") == 1.25 * rows["d128-s4k"].flop("forward")
 
@@ -136,12 +136,27 @@ def test_only_right_results_are_timed(capsys, tmp_path):
 
 @pytest.mark.parametrize(
     "mask",
-    ["padding", "causal_padding", "documents", "window", "bias", "padding:min", "window:-10000"],
+    [
+        *("padding", "causal_padding", "documents", "window"),
+        *("bias", "scattered+bias", "padding:min", "window:-10000"),
+    ],
 )
 def test_masked_workloads_are_checked(mask):
     workload = workloads.Workload("masked", "mine", 3, 2, 2, 160, 160, 16, 16, mask=mask)
     outcome = measure(workload, contestants.lineup([]), "cpu")["cute_attn"]
-    assert len(outcome.errors) == 4 + (mask == "bias") and "backward" in outcome.microseconds
+    assert len(outcome.errors) == 4 + ("bias" in mask) and "backward" in outcome.microseconds
+
+
+@pytest.mark.parametrize("mask", ["blocks", "small_blocks", "neighbours", "prefix", "padding"])
+def test_all_contestants_get_the_same_sparse_mask(mask):
+    workload = workloads.Workload("", "", 2, 2, 2, 1024, 1024, 16, 16, mask=mask, layout="sparse")
+    outcomes = measure(workload, contestants.lineup(["sdpa"]), "cpu")
+    assert all(x.errors and "backward" in x.microseconds for x in outcomes.values())
+    dense = masks.dense(mask, workload.mask_sizes, "cpu")
+    of_flex = cute_attn.SparseMask.from_flex(masks.for_flex(mask, workload.mask_sizes, "cpu"))
+    assert (of_flex.to_dense() == dense).all()
+    whole = 4 * 2 * 2 * 1024**2 * 16
+    assert workload.flop("forward") == pytest.approx(whole * dense.float().mean().item())
 
 
 @pytest.mark.parametrize("layout", ["equal", "paged"])

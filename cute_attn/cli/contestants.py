@@ -22,29 +22,30 @@ OURS = "cute_attn"
 _MOST_SCORES = 1 << 31
 
 
+def _with_dense_mask(attention: Attention) -> Entry:
+    def entry(workload: Workload) -> Attention:
+        if masks.rule_name(workload.mask) in masks.BLOCK_SIZES or workload.mask.endswith("+bias"):
+            raise NotImplementedError("would need a float mask of all scores")
+        return attention
+
+    return entry
+
+
 def _forced(backend: SDPBackend) -> Entry:
     def attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         with sdpa_kernel(backend):
             return F.scaled_dot_product_attention(query, key, value, **options)
 
-    return lambda workload: attention
+    return _with_dense_mask(attention)
 
 
 def _flex(workload: Workload) -> Attention:
     """Compiled, and given the mask as a rule."""
-    if masks.rule_name(workload.mask) not in masks.RULES:
+    if masks.rule_name(workload.mask) not in masks.NAMES or workload.has_bias:
         raise NotImplementedError("runs on the masks that are rules only")
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+    from torch.nn.attention.flex_attention import flex_attention
 
-    rule = masks.RULES[masks.rule_name(workload.mask)](workload.batch, workload.seq_k, "cuda")
-    blocks = create_block_mask(
-        lambda b, h, i, j: rule(b, i, j),
-        workload.batch,
-        None,
-        workload.seq_q,
-        workload.seq_k,
-        "cuda",
-    )
+    blocks = masks.for_flex(workload.mask, workload.mask_sizes, "cuda")
     aot_config.donated_buffer = False  # The backward is timed on a kept graph.
     compiled = torch.compile(flex_attention, dynamic=False)
     return lambda query, key, value, **options: compiled(query, key, value, block_mask=blocks)
@@ -77,6 +78,8 @@ def _ours(workload: Workload, **options: Any) -> Attention:
         return layouts.packed(workload, partial(cute_attn.varlen_sdpa, **options))
     if workload.layout == "paged":
         return layouts.paged(partial(cute_attn.kvcache_sdpa, **options))
+    if workload.layout == "sparse":
+        return layouts.sparse(workload, partial(cute_attn.sdpa, **options))
     return partial(cute_attn.sdpa, **options)
 
 
@@ -100,14 +103,14 @@ def _varlen(workload: Workload) -> Attention:
 
 
 def _sdpa(workload: Workload) -> Attention:
-    """Our own, for what packing and paging cost."""
+    """Our own, for what packing and paging cost, and what a sparse mask saves."""
     if not workload.layout:
-        raise NotImplementedError("runs beside packed and paged workloads only")
+        raise NotImplementedError("runs beside packed, paged and sparse workloads only")
     return cute_attn.sdpa
 
 
 _ON_BATCHES: dict[str, Entry] = {
-    "default": lambda workload: F.scaled_dot_product_attention,
+    "default": _with_dense_mask(F.scaled_dot_product_attention),
     "cudnn": _forced(SDPBackend.CUDNN_ATTENTION),
     "fa2": _forced(SDPBackend.FLASH_ATTENTION),
     "efficient": _forced(SDPBackend.EFFICIENT_ATTENTION),

@@ -1,13 +1,14 @@
-"""Adapts functions that take packed, batched or paged tensors to a workload's inputs."""
+"""Adapts a workload's inputs to functions that take them packed, batched, paged or sparse."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from cute_attn.cli import masks
 from cute_attn.cli.workloads import PAGE_SIZE, Workload
 
 Attention = Callable[..., Tensor]
@@ -40,6 +41,16 @@ def batched(entry: Callable[[Workload], Attention], workload: Workload) -> Atten
         return on_batches(*batches, **options).transpose(0, 1).flatten(1, 2)[None]
 
     return attention if workload.packed_lengths else on_batches
+
+
+def sparse(workload: Workload, sdpa: Attention) -> Attention:
+    """The first call makes the mask, and later ones use it."""
+    prepared = cache(partial(masks.sparse, workload.mask, workload.mask_sizes))
+
+    def attention(*tensors: Tensor, attn_mask: Tensor, **options: Any) -> Tensor:
+        return sdpa(*tensors, prepared(attn_mask.device.type), **options)
+
+    return attention
 
 
 def paged(kvcache: Attention) -> Attention:

@@ -27,7 +27,7 @@ class Sample:
         wanted = math.ceil(_LEAST_ELEMENTS / (rows * workload.dim))
         self._kv_heads = min(wanted, workload.kv_heads)
         entries = wanted // self._kv_heads
-        self._entries = slice(None if workload.mask == "bias" else -entries, None)
+        self._entries = slice(None if workload.has_bias else -entries, None)
         self._exact = self._unfused(torch.float64)
         baseline = self._unfused(inputs.query.dtype)
         self._baseline = {name: x.to(inputs.query.dtype) for name, x in baseline.items()}
@@ -50,14 +50,15 @@ class Sample:
             mask = keys <= rows[:, None] if workload.causal else None
             if workload.packed_lengths:
                 mask = (sequence == sequence[rows, None]) & (True if mask is None else mask)
-            if workload.mask:
-                mask = inputs.options["attn_mask"][heads].expand(-1, -1, len(queries), -1)[
-                    :, :, rows
-                ]
+            options = {"attn_mask": mask} | {
+                name: inputs.options[name][heads].expand(-1, -1, len(queries), -1)[:, :, rows]
+                for name in ("attn_mask", "bias")
+                if name in inputs.options
+            }
             seed = grad_out[:, :, rows] if workload.backward else None
             tensors = [query[:, :, rows], key, value]
             return accuracy.results(
-                accuracy.unfused, tensors, seed, dtype, attn_mask=mask, enable_gqa=True
+                accuracy.unfused, tensors, seed, dtype, enable_gqa=True, **options
             )
 
         per_query = query.shape[0] * query.shape[1] * len(keys)

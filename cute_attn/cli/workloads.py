@@ -25,7 +25,7 @@ class Inputs:
     key: Tensor
     value: Tensor
     grad_out: Tensor
-    options: dict[str, Any]  # The keywords of torch's function.
+    options: dict[str, Any]  # The keywords of torch's function, and `bias`.
 
     @property
     def leaves(self) -> list[Tensor]:
@@ -49,10 +49,20 @@ class Workload:
     dropout: float = 0.0
     deterministic: bool = False
     backward: bool = True
-    # It is "paged"; packed sequences, of "equal" or "mixed" lengths; or an engine's "step",
-    # followed by terms such as 8x1:500..4000 for 8 sequences of 1 query, with keys in that range.
+    # It is "paged"; "sparse", for a SparseMask that is made in advance; packed sequences, of
+    # "equal" or "mixed" lengths; or an engine's "step", followed by terms such as 8x1:500..4000 for
+    # 8 sequences of 1 query, with keys in that range.
     layout: str = ""
     rows_first: bool = False  # The tensors are views of (batch, rows, heads, dim), as in a model.
+
+    @property
+    def has_bias(self) -> bool:
+        """A bias by itself is passed as the mask, which torch takes too."""
+        return self.mask.endswith("bias")
+
+    @property
+    def mask_sizes(self) -> masks.Sizes:
+        return masks.Sizes(self.batch, self.heads, self.seq_k)
 
     @property
     def packed_lengths(self) -> list[int]:
@@ -104,14 +114,12 @@ class Workload:
         options: dict[str, Any] = {"is_causal": self.causal}
         if self.heads != self.kv_heads:
             options["enable_gqa"] = True
-        if self.mask == "bias":
-            options["attn_mask"] = normal(
-                self.heads, self.seq_q, self.seq_k, is_bias=True
-            ).requires_grad_()
-        elif self.mask:
-            options["attn_mask"] = masks.dense(
-                self.mask, self.batch, self.seq_k, device, DTYPES[self.dtype]
-            )
+        if masks.rule_name(self.mask) in masks.NAMES:
+            dtype = DTYPES[self.dtype]
+            options["attn_mask"] = masks.dense(self.mask, self.mask_sizes, device, dtype)
+        if self.has_bias:
+            bias = normal(self.heads, self.seq_q, self.seq_k, is_bias=True).requires_grad_()
+            options["bias" if "attn_mask" in options else "attn_mask"] = bias
         if self.dropout:
             options["dropout_p"] = self.dropout
         return Inputs(
@@ -128,8 +136,8 @@ class Workload:
         if self.causal:
             side = min(self.seq_q, self.seq_k)
             scores = side * side / 2 + (self.seq_q - side) * self.seq_k
-        if masks.rule_name(self.mask) in masks.RULES:
-            scores *= masks.visible_share(self.mask, self.batch, self.seq_k)
+        if masks.rule_name(self.mask) in masks.NAMES:
+            scores *= masks.visible_share(self.mask, self.mask_sizes)
         if self.packed_lengths:
             scores *= sum(n * n for n in self.packed_lengths) / (self.batch * self.seq_q**2)
         if self.step_lengths:
