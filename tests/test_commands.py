@@ -69,6 +69,16 @@ def test_serving_example():
     assert "The tokens match" in done.stdout and "tokens/s" in done.stdout, done.stderr
 
 
+def test_sliding_tile_example():
+    done = run_python("-m", "examples.sliding_tile")
+    assert "The outputs agree" in done.stdout and "density=" in done.stdout, done.stderr
+
+
+def test_triangle_example():
+    done = run_python("-m", "examples.triangle")
+    assert "The outputs and gradients agree" in done.stdout, done.stderr
+
+
 def test_a_step_of_an_engine_is_checked():
     layout = "step 1x40:70 3x1:5..90"
     for dtype, dim_v in (("bf16", 32), ("fp8", 32), ("bf16", 16)):
