@@ -80,7 +80,9 @@ def same_document(documents: Tensor) -> Tensor:
 
 
 def both(first: Tensor | None, second: Tensor) -> Tensor:
-    """One mask that does what two do. The first may be additive, and the second is bool."""
+    """One mask that does what two do, each bool or additive."""
     if first is None:
         return second
-    return first & second if first.dtype == torch.bool else first.where(second, -math.inf)
+    if first.dtype == torch.bool:
+        return first & second if second.dtype == torch.bool else second.where(first, -math.inf)
+    return first.where(second, -math.inf) if second.dtype == torch.bool else first + second
