@@ -12,9 +12,7 @@ from cute_attn._sparse import layout
 def _listed(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
     """Which blocks the rows list. What follows a row's count is arbitrary."""
     counted = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
-    indices = indices.long().where(counted & (indices >= 0) & (indices < columns), columns)
-    nothing = counted.new_zeros(*indices.shape[:-1], columns + 1)
-    return nothing.scatter(-1, indices, True)[..., :columns]
+    return layout.marked(indices.where(counted, -1), columns)
 
 
 def _block_size(block_mask: Any) -> layout.Pair:

@@ -26,6 +26,13 @@ def block_count(length: int, size: int) -> int:
     return (length + size - 1) // size
 
 
+def marked(indices: Tensor, columns: int) -> Tensor:
+    """Bool (..., columns): those that each row lists. An index that is no column's marks none."""
+    indices = indices.long().where((indices >= 0) & (indices < columns), columns)
+    nothing = indices.new_zeros(*indices.shape[:-1], columns + 1, dtype=torch.bool)
+    return nothing.scatter(-1, indices, True)[..., :columns]
+
+
 def block_size_of(patterns: Tensor) -> Pair:
     return patterns.shape[2], patterns.shape[1] * WORD
 

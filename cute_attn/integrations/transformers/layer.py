@@ -7,6 +7,7 @@ from torch import Tensor
 
 import cute_attn
 from cute_attn._api.attention import plain_sdpa
+from cute_attn._sparse.layout import marked
 from cute_attn._torch import is_jit_tracing
 from cute_attn.integrations.transformers import keywords, lazy_mask
 from cute_attn.integrations.transformers.lazy_mask import LazyMask
@@ -157,12 +158,9 @@ def _longest(given: Any, offsets: Tensor, tokens: int) -> Any:
 
 
 def _selected(indices: Tensor, batch: int, queries: int, keys: int) -> Tensor:
-    """An index that is no key's selects nothing."""
     if indices.is_floating_point() or indices.shape[:-1] != (batch, queries):
         raise keywords.refuse(f"indices of {indices.dtype} and shape {tuple(indices.shape)}")
-    columns = indices.long().where((indices >= 0) & (indices < keys), keys)
-    nothing = torch.zeros(batch, queries, keys + 1, dtype=torch.bool, device=indices.device)
-    return nothing.scatter(-1, columns, True)[:, None, :, :keys]
+    return marked(indices, keys)[:, None]
 
 
 def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
