@@ -24,7 +24,7 @@ _MOST_SCORES = 1 << 31
 
 def _with_dense_mask(attention: Attention) -> Entry:
     def entry(workload: Workload) -> Attention:
-        if masks.rule_name(workload.mask) in masks.BLOCK_SIZES or workload.mask.endswith("+bias"):
+        if workload.mask in masks.BLOCK_SIZES or (workload.hides_scores and workload.has_bias):
             raise NotImplementedError("would need a float mask of all scores")
         return attention
 
@@ -41,7 +41,7 @@ def _forced(backend: SDPBackend) -> Entry:
 
 def _flex(workload: Workload) -> Attention:
     """Compiled, and given the mask as a rule."""
-    if masks.rule_name(workload.mask) not in masks.NAMES or workload.has_bias:
+    if not workload.hides_scores or workload.has_bias:
         raise NotImplementedError("runs on the masks that are rules only")
     from torch.nn.attention.flex_attention import flex_attention
 

@@ -82,7 +82,6 @@ RULES = {
     "neighbours": _neighbours,
     "prefix": _prefix,
 }
-NAMES = RULES.keys() | BLOCK_SIZES.keys()
 
 
 def rule_name(name: str) -> str:

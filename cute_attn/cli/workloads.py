@@ -56,8 +56,11 @@ class Workload:
     rows_first: bool = False  # The tensors are views of (batch, rows, heads, dim), as in a model.
 
     @property
+    def hides_scores(self) -> bool:
+        return self.mask not in ("", "bias")
+
+    @property
     def has_bias(self) -> bool:
-        """A bias by itself is passed as the mask, which torch takes too."""
         return self.mask.endswith("bias")
 
     @property
@@ -114,12 +117,12 @@ class Workload:
         options: dict[str, Any] = {"is_causal": self.causal}
         if self.heads != self.kv_heads:
             options["enable_gqa"] = True
-        if masks.rule_name(self.mask) in masks.NAMES:
+        if self.hides_scores:
             dtype = DTYPES[self.dtype]
             options["attn_mask"] = masks.dense(self.mask, self.mask_sizes, device, dtype)
-        if self.has_bias:
+        if self.has_bias:  # By itself it is passed as the mask, which torch takes too.
             bias = normal(self.heads, self.seq_q, self.seq_k, is_bias=True).requires_grad_()
-            options["bias" if "attn_mask" in options else "attn_mask"] = bias
+            options["bias" if self.hides_scores else "attn_mask"] = bias
         if self.dropout:
             options["dropout_p"] = self.dropout
         return Inputs(
@@ -136,7 +139,7 @@ class Workload:
         if self.causal:
             side = min(self.seq_q, self.seq_k)
             scores = side * side / 2 + (self.seq_q - side) * self.seq_k
-        if masks.rule_name(self.mask) in masks.NAMES:
+        if self.hides_scores:
             scores *= masks.visible_share(self.mask, self.mask_sizes)
         if self.packed_lengths:
             scores *= sum(n * n for n in self.packed_lengths) / (self.batch * self.seq_q**2)
