@@ -91,7 +91,9 @@ def explain(*arguments: Any, **keywords: Any) -> Plan:
         told = torch.ops.cute_attn.explain(
             mask_needs_grad, *call[:-1], infers, call.batch_invariant
         )
-        found = json.loads(told if mask is not None else told.replace("attn_mask", "bias"))
-    plan = Plan(tuple(dict.fromkeys(copies + found["copies"])), *map(_launch, found["passes"]))
+        found = json.loads(told)
+    # The op's mask is the bias, if the caller gave nothing else.
+    copies += ["bias" if x == "attn_mask" and mask is None else x for x in found["copies"]]
+    plan = Plan(tuple(dict.fromkeys(copies)), *map(_launch, found["passes"]))
     print(plan)
     return plan
