@@ -41,6 +41,19 @@ inline Mask mask_of(Mask::Type type, MaskShape shape, const Problem& problem) {
   return mask;
 }
 
+// Each head has blocks of its own.
+inline SparseMask sparse_mask_of(const Problem& problem) {
+  return {.blocks = address<int>(27),
+          .patterns = address<uint16_t>(28),
+          .batches = 1,
+          .heads = problem.heads,
+          .row_blocks = ceil_div(problem.queries, 64),
+          .key_blocks = ceil_div(problem.keys, 64),
+          .pattern_count = SparseMask::kFirstPartialPattern,
+          .block_rows = 64,
+          .block_keys = 64};
+}
+
 // Calls visit(case) for each set of options on these sizes.
 template <class Visitor>
 void for_each_option(const std::string& sizes, const Problem& bare, Visitor visit) {
@@ -73,6 +86,9 @@ void for_each_option(const std::string& sizes, const Problem& bare, Visitor visi
   });
   with_float_mask("bias", {1, bare.heads, bare.queries, bare.keys});
   with_float_mask("capped-bias", {bare.batch, 1, 1, bare.keys}, Softcap::make(30, bare.scale));
+  if (kSparseKernels) {
+    with("sparse", [](Problem& problem) { problem.mask.sparse = sparse_mask_of(problem); });
+  }
   with("packed", pack);
   with("packed-causal", [&](Problem& problem) {
     pack(problem), problem.window = {.right = 0, .bottom_right = true};

@@ -180,6 +180,21 @@ struct OpsOver {
                       grad_out, grad_lse, out, lse, mask_needs_grad));
   }
 
+  static OutputAndLse sparse_forward(Tensor blocks, Tensor patterns, Arguments... arguments,
+                                     bool invariant) {
+    return attend_with_lse(
+        {std::move(arguments)..., invariant, {}, {}, Sparsity{blocks, patterns}});
+  }
+
+  static AllGradients sparse_backward(Tensor blocks, Tensor patterns, Tensor grad_out,
+                                      Optional grad_lse, Tensor out, Tensor lse,
+                                      bool mask_needs_grad, Arguments... arguments,
+                                      bool invariant) {
+    return as_results(
+        differentiate({std::move(arguments)..., invariant, {}, {}, Sparsity{blocks, patterns}},
+                      grad_out, grad_lse, out, lse, mask_needs_grad));
+  }
+
   // Appends `new_key` and `new_value` to the caches, which are the call's key and value, first.
   static OutputAndLse cached(Tensor counts, Optional pages, Optional new_key, Optional new_value,
                              Arguments... arguments, bool invariant, Optional key_descale,
@@ -256,6 +271,9 @@ STABLE_TORCH_LIBRARY(cute_attn, library) {
   library.def(("backward(" + backward).c_str());
   library.def(("varlen_forward(" + packing + forward).c_str());
   library.def(("varlen_backward(" + packing + backward).c_str());
+  const std::string sparsity = std::string(Sparsity::kSchema) + ", ";
+  library.def(("sparse_forward(" + sparsity + forward).c_str());
+  library.def(("sparse_backward(" + sparsity + backward).c_str());
   const std::string cached =
       "Tensor cache_seqlens, Tensor? block_table, Tensor? new_key, Tensor? new_value, "
       "Tensor query, Tensor(a!) key, Tensor(b!) value, " +
@@ -279,6 +297,8 @@ STABLE_TORCH_LIBRARY_IMPL(cute_attn, CUDA, library) {
   library.impl("backward", TORCH_BOX(&Ops::backward));
   library.impl("varlen_forward", TORCH_BOX(&Ops::varlen_forward));
   library.impl("varlen_backward", TORCH_BOX(&Ops::varlen_backward));
+  library.impl("sparse_forward", TORCH_BOX(&Ops::sparse_forward));
+  library.impl("sparse_backward", TORCH_BOX(&Ops::sparse_backward));
   library.impl("cached", TORCH_BOX(&Ops::cached));
   library.impl("paged", TORCH_BOX(&Ops::paged));
 }

@@ -141,6 +141,7 @@ Problem Call::problem() const {
           "key's shape does not match the others'");
   if (cache) cache->pose(result, key);
   if (mask) result.mask = checked_mask(*mask, query, result);
+  if (sparsity) sparsity->pose(result, query);
   if (slopes) {
     result.alibi = {
         checked_vector<float>("slopes", *slopes, query, ScalarType::Float, {result.batch, heads}),
@@ -177,6 +178,7 @@ void Call::make_mask_readable(Problem& posed) {
   }
   mask = as_contiguous(*mask);
   posed.mask = checked_mask(*mask, query, posed);
+  if (sparsity) sparsity->pose(posed, query);
 }
 
 bool has_no_scores(const Problem& problem) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "api/cache.h"
+#include "api/sparse.h"
 #include "plan/planner.h"
 
 namespace cute_attn::api {
@@ -41,6 +42,7 @@ struct Call {
   // Some ops have one of these too.
   std::optional<Packing> packing = {};
   std::optional<Cache> cache = {};
+  std::optional<Sparsity> sparsity = {};
 
   // Throws if the kernels cannot serve the call.
   Problem problem() const;

@@ -65,6 +65,7 @@ std::string build_info() {
       .add("cutlass", std::quoted(CUTE_ATTN_CUTLASS_VERSION))
       .add("ptx", kTargets.ptx)
       .add("sass", sass.list())
+      .add("sparse_kernels", kSparseKernels)
       .add("cost_model", constants.object())
       .add("variants", variants.list())
       .object();
@@ -109,8 +110,12 @@ std::string explained(const Call& call, bool mask_needs_grad, bool infers) {
 template <class... Arguments>
 struct ExplainOver {
   static std::string explain(bool mask_needs_grad, Arguments... arguments, bool infers,
-                             bool invariant) {
-    return explained({std::move(arguments)..., invariant}, mask_needs_grad, infers);
+                             bool invariant, std::optional<Tensor> blocks,
+                             std::optional<Tensor> patterns) {
+    Call call{std::move(arguments)..., invariant};
+    require(blocks.has_value() == patterns.has_value(), "blocks and patterns go together");
+    if (blocks) call.sparsity = Sparsity{*blocks, *patterns};
+    return explained(call, mask_needs_grad, infers);
   }
 };
 
@@ -137,7 +142,8 @@ void restrict_variants(std::string pattern, int64_t shared_bytes, int64_t scratc
 STABLE_TORCH_LIBRARY_FRAGMENT(cute_attn, library) {
   library.def("build_info() -> str");
   library.def(("explain(bool mask_needs_grad, " + std::string(Call::kSchema) +
-               ", bool infers=False, " + Call::kLaterSchema + ") -> str")
+               ", bool infers=False, " + Call::kLaterSchema +
+               ", Tensor? blocks=None, Tensor? patterns=None) -> str")
                   .c_str());
   library.def("describe_card(int device) -> str");
   library.def("set_cost(str name, float value) -> ()");

@@ -76,6 +76,14 @@ Tensor empty_floats(const Tensor& like, std::initializer_list<int64_t> sizes) {
   return allocate_contiguous(like, aoti_torch_dtype_float32(), sizes);
 }
 
+Tensor empty_ints(const Tensor& like, std::initializer_list<int64_t> sizes) {
+  return allocate_contiguous(like, aoti_torch_dtype_int32(), sizes);
+}
+
+Tensor empty_shorts(const Tensor& like, std::initializer_list<int64_t> sizes) {
+  return allocate_contiguous(like, aoti_torch_dtype_int16(), sizes);
+}
+
 Tensor empty_of_dtype(const Tensor& like, std::initializer_list<int64_t> sizes) {
   return allocate_contiguous(like, dtype_code(like), sizes);
 }

@@ -71,6 +71,8 @@ class DeviceScope {
 
 // Contiguous tensors on `like`'s device.
 Tensor empty_floats(const Tensor& like, std::initializer_list<int64_t> sizes);
+Tensor empty_ints(const Tensor& like, std::initializer_list<int64_t> sizes);
+Tensor empty_shorts(const Tensor& like, std::initializer_list<int64_t> sizes);
 Tensor empty_of_dtype(const Tensor& like, std::initializer_list<int64_t> sizes);
 
 // Throws if the kernels have no such dtype.

@@ -3,21 +3,23 @@
 // The summarize pass packs the mask into bits, and notes what each cell of 32 queries x 16 keys
 // contains. From the cells, a second pass builds a SkipList for a kernel's own tile size. Bits,
 // cells and lists all broadcast as the mask does.
+//
+// A SparseMask takes the summary's place. A dense mask beside it is a bias, which is not
+// summarised.
 #pragma once
 
-#include "tile/integer.h"
+#include "attention/sparse_mask.h"
 
 namespace cute_attn {
 
 // What a kernel must do about the mask in one tile: nothing, hide scores by the summary's bits, add
-// the mask's values, or apply a key mask.
+// the mask's values, or apply a key mask. A SparseMask applies to every tile that is not open.
 enum class TileKind { open, bits, values, keys };
 
 struct Mask {
   enum class Type { none, boolean, element, fp32 };  // `element` is the dtype of Q.
 
   static constexpr int kCellQueries = 32, kCellKeys = 16;
-  static constexpr uint8_t kVisible = 1, kHidden = 2, kValued = 4;  // The flags of a cell.
 
   Type type = Type::none;
   const void* data;
@@ -29,14 +31,30 @@ struct Mask {
 
   int cell_rows, cell_columns;  // These count the cells of one (batch, head) plane.
   uint16_t* bits;               // (plane, cell column, query); set where a key is visible.
-  uint8_t* cells;               // (plane, cell row, cell column)
+  uint8_t* cells;               // (plane, cell row, cell column); MaskFlags.
+
+  SparseMask sparse = {};
+
+  CUTE_ATTN_HOST_DEVICE constexpr bool is_sparse() const { return kSparseKernels && sparse.blocks; }
+  constexpr bool exists() const { return type != Type::none || is_sparse(); }
 
   constexpr void size_summary(int queries, int keys) {
     cell_rows = query_stride ? ceil_div(queries, kCellQueries) : 1;
     cell_columns = key_stride ? ceil_div(keys, kCellKeys) : 1;
   }
 
-  CUTE_ATTN_HOST_DEVICE constexpr int64_t planes() const { return int64_t{batches} * heads; }
+  // Each plane has a summary and a skip list of its own.
+  CUTE_ATTN_HOST_DEVICE constexpr int plane_heads() const {
+    return is_sparse() ? sparse.heads : heads;
+  }
+  CUTE_ATTN_HOST_DEVICE constexpr int64_t planes() const {
+    return int64_t{is_sparse() ? sparse.batches : batches} * plane_heads();
+  }
+  constexpr bool skips_by_query() const {
+    return is_sparse() ? sparse.row_blocks > 1 : query_stride;
+  }
+  constexpr bool skips_by_key() const { return is_sparse() ? sparse.key_blocks > 1 : key_stride; }
+
   CUTE_ATTN_HOST_DEVICE constexpr int padded_queries() const { return cell_rows * kCellQueries; }
   CUTE_ATTN_HOST_DEVICE constexpr int64_t cell_count() const {
     return planes() * cell_rows * cell_columns;
@@ -48,6 +66,7 @@ struct Mask {
   }
 
   CUTE_ATTN_HOST_DEVICE constexpr int64_t plane(int batch, int head) const {
+    if (is_sparse()) return sparse.plane(batch, head);
     return int64_t{batches > 1 ? repeat.quotient(batch) : 0} * heads + (heads > 1 ? head : 0);
   }
 
@@ -56,8 +75,11 @@ struct Mask {
            key * key_stride;
   }
 
-  // Returns whether the summary shows these keys to be hidden from the whole cell of a query.
+  CUTE_ATTN_HOST_DEVICE constexpr bool is_summarized() const { return cells || is_sparse(); }
+
+  // Returns whether the summary shows these keys to be hidden from a query's whole cell or block.
   CUTE_ATTN_HOST_DEVICE constexpr bool hides(int64_t plane, int query, Range keys) const {
+    if (is_sparse()) return !(sparse.flags(plane, {query, query + 1}, keys) & kVisible);
     const uint8_t* row =
         cells +
         (plane * cell_rows + min(tile_of(query, kCellQueries), cell_rows - 1)) * cell_columns;
@@ -81,10 +103,19 @@ struct Mask {
 
   // Returns the kind to assume for a tile that no skip list has classified.
   CUTE_ATTN_HOST_DEVICE constexpr TileKind any_tile() const {
-    return type == Type::none      ? TileKind::open
+    return type == Type::none      ? (is_sparse() ? TileKind::bits : TileKind::open)
            : is_key_mask()         ? TileKind::keys
            : type == Type::boolean ? TileKind::bits
                                    : TileKind::values;
+  }
+
+  // Returns the kind of a tile whose cells or blocks have these flags.
+  CUTE_ATTN_HOST_DEVICE constexpr TileKind kind_of(uint32_t flags) const {
+    if (is_sparse() && is_additive()) return any_tile();
+    return !(flags & (kValued | kHidden)) ? TileKind::open
+           : is_key_mask()                ? TileKind::keys
+           : flags & kValued              ? TileKind::values
+                                          : TileKind::bits;
   }
 
   bool operator==(const Mask&) const = default;

@@ -135,13 +135,14 @@ struct Problem {
 
   // Returns whether an option treats the scores of two heads differently.
   constexpr bool tells_heads_apart() const {
-    return mask.heads > 1 || alibi.is_on() || dropout.seed;
+    return mask.heads > 1 || mask.plane_heads() > 1 || alibi.is_on() || dropout.seed;
   }
 
   // Returns whether only a general variant can compute these scores. A few plain ones take a key
-  // mask.
-  constexpr bool has_score_options(bool apart_from_key_mask) const {
+  // mask or a sparse one.
+  constexpr bool has_score_options(bool apart_from_key_mask, bool apart_from_sparse) const {
     return scales_early() || dropout.seed || cache.drafts.data ||
+           (mask.is_sparse() && !apart_from_sparse) ||
            (mask.type != Mask::Type::none && !(apart_from_key_mask && mask.is_key_mask()));
   }
 
@@ -165,7 +166,9 @@ struct Problem {
     blank(bare.mask.data, bare.dropout.seed, bare.alibi.slopes, bare.sinks,
           bare.query_lengths.starts, bare.key_lengths.starts, bare.key_lengths.counts,
           bare.key_lengths.pages, bare.cache.left_padding, bare.cache.key_descale.data,
-          bare.cache.value_descale.data, bare.cache.drafts.data);
+          bare.cache.value_descale.data, bare.cache.drafts.data, bare.mask.sparse.blocks,
+          bare.mask.sparse.patterns);
+    bare.mask.sparse.pattern_count = 0;  // It changes from mask to mask, and no plan reads it.
     return bare;
   }
 

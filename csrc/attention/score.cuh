@@ -3,6 +3,7 @@
 
 #include "attention/key_mask.cuh"
 #include "attention/masking.cuh"
+#include "attention/pattern_bits.cuh"
 #include "attention/score_transforms.cuh"
 
 namespace cute_attn {
@@ -100,7 +101,11 @@ class ScoreRule {
         apply_alibi(problem.alibi, scores, coord,
                     problem.window.diagonal(band_.rows, band_.columns));
       }
-      if (coord.kind == TileKind::bits) mask_bits(scores, problem.mask, coord);
+      if (problem.mask.is_sparse()) {
+        fetch_pattern_bits<kSparseKernels>(scores, problem.mask, coord).hide(scores);
+      } else if (coord.kind == TileKind::bits) {
+        mask_bits(scores, problem.mask, coord);
+      }
     }
     return scale;
   }

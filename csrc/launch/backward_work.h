@@ -27,7 +27,7 @@ struct BackwardWork {
       launch.heads = std::ceil(launch.heads * launch.batch * fraction), launch.batch = 1;
       const double total = all_work_tiles(job, launch, mean) / fraction + time_of_sums(job, splits);
       // Uneven tiles do not even out fully where there are few of them.
-      const double stragglers = candidate.may_differ(problem, problem.mask.type != Mask::Type::none)
+      const double stragglers = candidate.may_differ(problem, problem.mask.exists())
                                     ? model.straggling * mean * candidate.unevenness / fraction
                                     : 0;
       if (total + stragglers < least) least = total + stragglers, work = candidate, time = total;

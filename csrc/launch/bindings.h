@@ -52,6 +52,7 @@ class Bindings {
       schedule.tile_counter = executor.tile_counter(schedule.tile_counter);
     }
     schedule.packed_tiles = (*this)(planned.packed_tiles);
+    schedule.sorted_tiles = (*this)(planned.sorted_tiles);
     return schedule;
   }
 

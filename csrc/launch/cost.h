@@ -78,6 +78,7 @@ inline double time_of_options(const Job& job) {
                          job.variant.family == Family::sm80;
     time += model.time_to_mask * (is_slow ? model.transposed_mask_slowdown : 1);
   }
+  if (mask.is_sparse()) time += model.time_to_mask;
   if (job.variant.family == Family::sm90) time *= model.wgmma_options_slowdown;
   return 1e-6 * time / job.card.tensor_speed;
 }

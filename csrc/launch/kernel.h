@@ -40,6 +40,7 @@ struct KernelSpec {
   // the time of an estimate.
   int hopeless_width = 2;
   bool key_mask = false;   // It takes a key mask even as a plain variant.
+  bool sparse = false;     // It takes a sparse mask even as a plain variant.
   bool decodes = false;    // Its work tiles are DecodeWork: it has GQA packing and split-KV.
   bool invariant = false;  // It can be batch-invariant.
 };

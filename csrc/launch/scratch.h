@@ -39,6 +39,7 @@ struct PlannedSchedule {
   Schedule layout = {};
   Scratch<int> tile_counter = {};
   Scratch<PackedTile> packed_tiles = {};
+  Scratch<int> sorted_tiles = {};
   bool is_cleared_by_a_pass = false;  // Otherwise the executor provides the tile counter.
 };
 

@@ -5,6 +5,7 @@
 #include "launch/backward_work.h"
 #include "passes/image.h"
 #include "passes/pack.h"
+#include "passes/sort_work.h"
 
 namespace cute_attn::passes {
 namespace {
@@ -68,6 +69,7 @@ void BackwardSetup::preprocess(const Job& job, Plan& plan, bool draws_tiles) {
   if (draws_tiles) schedule->tile_counter = counters_, schedule->is_cleared_by_a_pass = true;
   if (pre_post.distance > 0) finished_ = counters_.from(draws_tiles);
   tile_ends_ = plan_pack(job, plan, schedule ? &*schedule : nullptr);
+  if (schedule) plan_sort_work(job, plan, *schedule, skip_lists.queries, splits);
   const bool in_parts = job.variant.arithmetic == Arithmetic::bf16x3;
   plan_pass(in_parts                                  ? "preprocess_bf16x3"
             : takes_wide_pass(problem, problem.dim_v) ? "preprocess_wide"

@@ -11,11 +11,11 @@ DecodeSetup::DecodeSetup(const Job& job, Plan& plan, const WorkEstimate& work,
     : gqa_(work.gqa), splits_(work.key_splits) {
   const Problem& problem = job.problem;
   // GQA-packed heads walk together, so they can skip tiles only where they have one mask.
-  skip_list_ =
-      plan_mask(job, plan,
-                {.keys = traits.reads_skip_list && (gqa_.heads == 1 || problem.mask.heads <= 1),
-                 .cells = !traits.reads_skip_list})
-          .keys;
+  skip_list_ = plan_mask(job, plan,
+                         {.keys = traits.reads_skip_list &&
+                                  (gqa_.heads == 1 || problem.mask.plane_heads() <= 1),
+                          .cells = !traits.reads_skip_list})
+                   .keys;
   int64_t partial_rows = splits_ > 1 ? splits_ * problem.query_count() : 0;
   if (work.is_listed) {
     list_ = plan_list_work(job, plan, traits.steps_to_start);

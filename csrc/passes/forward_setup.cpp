@@ -3,6 +3,7 @@
 #include "attention/segment.h"
 #include "launch/cost.h"
 #include "passes/pack.h"
+#include "passes/sort_work.h"
 #include "passes/summarize.h"
 
 namespace cute_attn::passes {
@@ -38,6 +39,7 @@ ForwardSetup::ForwardSetup(const Job& job, Plan& plan, bool is_persistent)
     : skip_list_(plan_mask(job, plan, {.keys = true}).keys),
       grid_(plan_grid(job, plan, cost::forward_work(job), bool(skip_list_.data), is_persistent)) {
   plan_pack(job, plan, &grid_.schedule);
+  plan_sort_work(job, plan, grid_.schedule, skip_list_);
 }
 
 QueryTileParams ForwardSetup::params(const Bindings& bind) const {

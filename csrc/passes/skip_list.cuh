@@ -1,4 +1,4 @@
-// Builds a SkipList from the mask's cells, or from a key mask itself.
+// Builds a SkipList from the mask's cells, from a sparse mask's blocks, or from a key mask itself.
 #pragma once
 
 #include "attention/key_mask.cuh"
@@ -29,7 +29,7 @@ CUTE_DEVICE uint32_t tile_flags(const SkipListParams& params, uint32_t deepest, 
 #pragma unroll 8
     for (int column = columns.begin; column < columns.end; ++column) {
       const bool is_filled = has_fills && params.fills.depths[first + column] > deepest;
-      flags |= mask.cells[first + column] & ~(is_filled ? Mask::kVisible : 0);
+      flags |= mask.cells[first + column] & ~(is_filled ? kVisible : 0);
     }
   }
   return flags;
@@ -50,13 +50,12 @@ CUTE_DEVICE uint32_t key_tile_flags(const SkipListParams& params, int64_t plane,
     row.load(terms, [&](int i) { return first + i; });
     CUTE_UNROLL
     for (float term : terms)
-      flags |=
-          term == -kInfinity ? Mask::kHidden : Mask::kVisible | (term != 0 ? Mask::kValued : 0);
+      flags |= term == -kInfinity ? kHidden : kVisible | (term != 0 ? kValued : 0);
   }
   return flags;
 }
 
-// A block takes a row of tiles, 32 at a time. Its warps divide the rows of cells.
+// A block takes a row of tiles, 32 at a time. Its warps divide the rows of cells or blocks.
 template <class Element>
 CUTE_DEVICE void build_skip_list(const SkipListParams& params) {
   constexpr int kWarps = kMaskThreads / 32;
@@ -72,6 +71,10 @@ CUTE_DEVICE void build_skip_list(const SkipListParams& params) {
               key_tile = skip_list.rows_are_keys ? row : tile;
     warp_flags[warp_index()][lane_index()] =
         tile >= skip_list.columns ? 0
+        : params.mask.is_sparse()
+            ? params.mask.sparse.flags(plane, tile_range(query_tile, skip_list.tile_queries),
+                                       tile_range(key_tile, skip_list.tile_keys), warp_index(),
+                                       kWarps)
         : params.mask.cells
             ? tile_flags(params, deepest, plane, query_tile, key_tile, warp_index(), kWarps)
             : key_tile_flags<Element>(params, plane, key_tile, warp_index(), kWarps);
@@ -80,12 +83,9 @@ CUTE_DEVICE void build_skip_list(const SkipListParams& params) {
     for (const auto& of_warp : warp_flags) flags |= of_warp[lane_index()];
     __syncthreads();
 
-    const TileKind kind = !(flags & (Mask::kValued | Mask::kHidden)) ? TileKind::open
-                          : params.mask.is_key_mask()                ? TileKind::keys
-                          : flags & Mask::kValued                    ? TileKind::values
-                                                                     : TileKind::bits;
+    const TileKind kind = params.mask.kind_of(flags);
     const uint32_t visible =
-        __ballot_sync(kWholeWarp, flags & Mask::kVisible) & low_bits(lane_index() + 1);
+        __ballot_sync(kWholeWarp, flags & kVisible) & low_bits(lane_index() + 1);
     const int nearest = __shfl_sync(kWholeWarp, Visit{tile, kind}.encoded(), 31 - __clz(visible));
     const int entry = visible ? nearest : carried;
     if (warp_index() == 0 && tile < skip_list.columns) skip_list.row(plane, row)[tile] = entry;

@@ -58,6 +58,22 @@ void plan_summary(const Problem& problem, Plan& plan, const PlannedFills& fills)
               [fills](const Bindings& bind) { return BoundParams{bind.call, fills.bound(bind)}; });
 }
 
+// Plans what these walks need of a dense mask's summary.
+PlannedFills plan_dense_mask(const Job& job, Plan& plan, Walks walks) {
+  const Problem& problem = job.problem;
+  const Mask& mask = problem.mask;
+  const bool skips = walks.queries || walks.keys;
+  const PlannedFills fills = skips ? plan_fills(job, plan) : PlannedFills{};
+  // A skip list is built from a key mask itself, unless that is long. Any other bool mask is read
+  // only as the summary's bits.
+  constexpr int kLongestUnsummarized = 4096;
+  if (mask.is_key_mask() ? fills.norms || (skips && problem.keys > kLongestUnsummarized)
+                         : skips || walks.cells || !mask.is_additive()) {
+    plan_summary(problem, plan, fills);
+  }
+  return fills;
+}
+
 PlannedSkipList plan_skip_list(const Job& job, Plan& plan, const PlannedFills& fills,
                                bool rows_are_keys) {
   const Problem& problem = job.problem;
@@ -78,8 +94,8 @@ PlannedSkipList plan_skip_list(const Job& job, Plan& plan, const PlannedFills& f
 
 SkipLists plan_mask(const Job& job, Plan& plan, Walks walks) {
   const Problem& problem = job.problem;
-  if (problem.mask.type == Mask::Type::none) return {};
   const Mask& mask = problem.mask;
+  if (!mask.exists()) return {};
   // A small call would take longer to find the hidden tiles than to visit them. An additive mask
   // then saves its summary too.
   constexpr int kFewKeys = 512, kFewKeysOfAKeyMask = 2048;
@@ -89,15 +105,7 @@ SkipLists plan_mask(const Job& job, Plan& plan, Walks walks) {
   if (problem.keys <= job.variant.keys ||
       (is_small && (mask.is_additive() || problem.keys <= kFewKeys / 2)))
     walks = {};
-  const bool skips = walks.queries || walks.keys;
-  const PlannedFills fills = skips ? plan_fills(job, plan) : PlannedFills{};
-  // A skip list is built from a key mask itself, unless that is long. Any other bool mask is read
-  // only as the summary's bits.
-  constexpr int kLongestUnsummarized = 4096;
-  if (mask.is_key_mask() ? fills.norms || (skips && problem.keys > kLongestUnsummarized)
-                         : skips || walks.cells || !mask.is_additive()) {
-    plan_summary(problem, plan, fills);
-  }
+  const PlannedFills fills = mask.is_sparse() ? PlannedFills{} : plan_dense_mask(job, plan, walks);
   SkipLists lists;
   if (walks.queries) lists.queries = plan_skip_list(job, plan, fills, /*rows_are_keys=*/true);
   if (walks.keys) lists.keys = plan_skip_list(job, plan, fills, /*rows_are_keys=*/false);

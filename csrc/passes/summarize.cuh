@@ -116,9 +116,9 @@ CUTE_DEVICE void summarize_cells(const SummaryParams& params) {
   CUTE_UNROLL
   for (int i = 0; i < kQueries; ++i) {
     bits.words[i] = words[i].visible;
-    if (words[i].visible) flags |= Mask::kVisible;
-    if (words[i].valued) flags |= Mask::kValued;
-    if (i < queries && words[i].visible != low_bits(keys)) flags |= Mask::kHidden;
+    if (words[i].visible) flags |= kVisible;
+    if (words[i].valued) flags |= kValued;
+    if (i < queries && words[i].visible != low_bits(keys)) flags |= kHidden;
   }
   CUTE_UNROLL
   for (int lanes = kCellsPerWarp; lanes < 32; lanes *= 2)

@@ -12,9 +12,15 @@ struct KeyTile {
   // Only such a kernel has dQ semaphores.
   static constexpr bool kOrdered = kGeneral || kConfig.ordered;
   static constexpr bool kRagged = kGeneral || kConfig.packed;
+  static constexpr bool kSparse = kConfig.spec().sparse;
+  static constexpr bool kSkips = kGeneral || kSparse;
+  static constexpr bool kListed = kRagged || kSkips;
   static constexpr bool kKeyMask = kConfig.spec().key_mask;
   static constexpr bool kSplits = !kConfig.whole_heads;
-  using Walk = QueryWalk<kGeneral, kOrdered ? QueryOrder::heads_inside : kConfig.query_order>;
+  static constexpr QueryOrder kOrder = kOrdered ? QueryOrder::heads_inside
+                                       : kSkips ? QueryOrder::descending
+                                                : kConfig.query_order;
+  using Walk = QueryWalk<kSkips, kOrder, kSparse>;
   using Step = typename Walk::Step;
 
   Work work;

@@ -1,7 +1,7 @@
 // The tile scheduler: the order in which blocks take work tiles.
 #pragma once
 
-#include "tile/integer.h"
+#include "attention/sparse_mask.h"
 
 namespace cute_attn {
 
@@ -34,6 +34,9 @@ struct Schedule {
   // Packed sequences count as one batch entry. The pack pass lists their tiles twice: sequence by
   // sequence, and longest first for the tail. Tiles past the last sequence's end fill up the lists.
   PackedTile* packed_tiles = nullptr;
+  // Under a sparse mask only the device knows the longest tiles. The sort_work pass then lists each
+  // head's tiles in the order to take them.
+  int* sorted_tiles = nullptr;
 
   static constexpr Schedule make(int batch, int heads, int tiles, bool uneven, bool last_tile_first,
                                  int resident_blocks) {
@@ -59,8 +62,9 @@ struct Schedule {
 
   CUTE_ATTN_HOST_DEVICE constexpr int size() const { return (taken.end - taken.begin) * tiles; }
 
-  // Only a kernel with kStaggers can run a staggered schedule.
-  template <bool kRagged = false, bool kStaggers = false>
+  // Only a kernel with kListed reads the lists, and only one with kStaggers can run a staggered
+  // schedule.
+  template <bool kListed = false, bool kStaggers = false>
   CUTE_ATTN_HOST_DEVICE constexpr Work at(int index) const {
     const int leading_heads = taken.end - tail_heads;
     index += taken.begin * tiles;
@@ -69,11 +73,21 @@ struct Schedule {
     const int head = in_tail < 0 ? tiles.quotient(index) * (kStaggers ? int{bundle} : 1) + member
                                  : leading_heads + tail_heads.remainder(in_tail);
     const int rank = in_tail < 0 ? tiles.remainder(index) : tail_heads.quotient(in_tail);
-    if (kRagged && packed_tiles) {
+    if (kListed && packed_tiles) {
       const PackedTile listed = packed_tiles[in_tail < 0 ? rank : tiles + rank];
       return {listed.batch, head, listed.tile};
     }
-    const int tile = last_tile_first ? tiles - 1 - rank : rank;
+    if (kSparseKernels && kListed && sorted_tiles)
+      return in_head(head, sorted_tiles[head * tiles + rank]);
+    return in_head(head, unsorted_tile(rank));
+  }
+
+  CUTE_ATTN_HOST_DEVICE constexpr int unsorted_tile(int rank) const {
+    return last_tile_first ? tiles - 1 - rank : rank;
+  }
+
+  // `head` counts through the batch, in the order in which heads run.
+  CUTE_ATTN_HOST_DEVICE constexpr Work in_head(int head, int tile) const {
     if (batch_inside) return {batch.remainder(head), batch.quotient(head), tile};
     return {heads.quotient(head), heads.remainder(head), tile};
   }

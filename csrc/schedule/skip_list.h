@@ -27,16 +27,18 @@ struct SkipList {
   static constexpr SkipList make(const Mask& mask, bool rows_are_keys, int queries, int keys,
                                  int tile_queries, int tile_keys) {
     const int query_tiles = ceil_div(queries, tile_queries), key_tiles = ceil_div(keys, tile_keys);
-    const int rows =
-        rows_are_keys ? (mask.key_stride ? key_tiles : 1) : (mask.query_stride ? query_tiles : 1);
+    const int rows = rows_are_keys ? (mask.skips_by_key() ? key_tiles : 1)
+                                   : (mask.skips_by_query() ? query_tiles : 1);
     return {nullptr,   rows_are_keys, tile_queries,
             tile_keys, rows,          rows_are_keys ? query_tiles : key_tiles};
   }
 
   constexpr int64_t size(const Mask& mask) const { return mask.planes() * rows * columns; }
 
-  CUTE_ATTN_HOST_DEVICE constexpr int* row(int64_t plane, int index) const {
-    return data ? data + (plane * rows + (rows > 1 ? index : 0)) * columns : nullptr;
+  // A sparse mask numbers its planes in 32 bits, which saves registers.
+  template <class Plane>
+  CUTE_ATTN_HOST_DEVICE constexpr int* row(Plane plane, int index) const {
+    return data ? data + int64_t{plane * rows + (rows > 1 ? index : 0)} * columns : nullptr;
   }
 };
 

@@ -14,11 +14,13 @@ class TileWalk {
   CUTE_ATTN_HOST_DEVICE constexpr TileWalk(Range tiles, const int* skip_list, TileKind unlisted)
       : tiles_(tiles), skip_list_(skip_list), unlisted_(unlisted) {}
 
-  template <bool kGeneral>
+  // With kSparse, the mask is a sparse one alone.
+  template <bool kSkips, bool kSparse = false>
   CUTE_ATTN_HOST_DEVICE static constexpr TileWalk along(Range tiles, const Mask& mask,
                                                         const SkipList& skip_list, int batch,
                                                         int head, int row) {
-    if (!kGeneral) return {tiles, nullptr, TileKind::open};
+    if (!kSkips) return {tiles, nullptr, TileKind::open};
+    if (kSparse) return {tiles, skip_list.row(mask.sparse.plane(batch, head), row), TileKind::bits};
     return {tiles, skip_list.row(mask.plane(batch, head), row), mask.any_tile()};
   }
 
@@ -77,10 +79,10 @@ enum class QueryOrder {
 };
 
 // The backward's walk for one tile of keys: the tiles of queries in each of `group` heads.
-template <bool kGeneral, QueryOrder kOrder>
+template <bool kSkips, QueryOrder kOrder, bool kSparse = false>
 class QueryWalk {
   static constexpr bool kAscending = kOrder == QueryOrder::ascending;
-  static_assert(!(kGeneral && kAscending), "a skip list points backwards");
+  static_assert(!(kSkips && kAscending), "a skip list points backwards");
 
  public:
   struct Step {
@@ -101,7 +103,7 @@ class QueryWalk {
 
   CUTE_ATTN_HOST_DEVICE constexpr Step after(Step step) const {
     const TileWalk walk = in_head(step.head);
-    if (kOrder == QueryOrder::heads_inside && (!kGeneral || mask_.heads <= 1)) {
+    if (kOrder == QueryOrder::heads_inside && (!kSkips || mask_.plane_heads() <= 1)) {
       if (step.head + 1 < heads_.end) return {step.head + 1, step.visit};
       const Visit next = walk.before(step.visit.tile);
       return {walk.has(next) ? heads_.begin : heads_.end, next};
@@ -114,11 +116,12 @@ class QueryWalk {
 
  private:
   CUTE_ATTN_HOST_DEVICE constexpr TileWalk in_head(int head) const {
-    return TileWalk::along<kGeneral>(tiles_, mask_, skip_list_, keys_.batch, head, keys_.tile);
+    return TileWalk::along<kSkips, kSparse>(tiles_, mask_, skip_list_, keys_.batch, head,
+                                            keys_.tile);
   }
 
   CUTE_ATTN_HOST_DEVICE constexpr Step first_from(int head) const {
-    for (; kGeneral && head < heads_.end; ++head) {
+    for (; kSkips && head < heads_.end; ++head) {
       const TileWalk walk = in_head(head);
       if (const Visit visit = walk.first(); walk.has(visit)) return {head, visit};
     }

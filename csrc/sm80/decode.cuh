@@ -108,7 +108,8 @@ CUTE_DEVICE void decode_tile(const DecodeParams& params, const DecodeWork& work,
   auto is_hidden = [&](Visit visit) {
     const Range keys = tile_range(visit.tile, kKeys);
     if (visit.kind != TileKind::keys)
-      return mask.cells && mask.hides(mask.plane(work.batch, tile.head), tile.first_query, keys);
+      return mask.is_summarized() &&
+             mask.hides(mask.plane(work.batch, tile.head), tile.first_query, keys);
     term = key_mask.term_of_fetched(fetched);
     fetched = fetch(visit.tile - kConfig.warps);
     if (any_lane(term != -kInfinity)) return false;

@@ -141,8 +141,11 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
       start_multiply(tSrdS, v, operand(sdO.view()));
       const TileCoord coord = tile.coord(step);
       step = tile.walk.after(step);
+      auto scores = [&] { return rule.by_query(matrix(tSrP, warp)); };
+      const auto pattern = fetch_pattern_bits<kConfig.sparse>(scores(), problem.mask, coord);
 
       if constexpr (!kGeneral) finish<1>(tSrP);
+      pattern.hide(scores());
       auto await_grads = [&] {
         if constexpr (kConfig.awaits_grads_late) pin(tSrP), ds_ring.acquire(count);
         if constexpr (kGeneral) {
@@ -159,7 +162,7 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
       start_multiply_add(tKrdK, ds, operand(sQ.transposed()));
 
       Barrier& written = kConfig.awaits_grads_late ? ds_ring.full(count) : ds_ring.acquire(count);
-      constexpr bool kIsShortOfRegisters = kConfig.packed || kConfig.whole_heads;
+      constexpr bool kIsShortOfRegisters = kConfig.packed || kConfig.whole_heads || kConfig.sparse;
       store_rows(ds, grad_scores[ds_ring.stage(count)].view(),
                  (kIsShortOfRegisters ? not_hoisted(warp) : warp) * kWarpRows);
       written.arrive_as_warp();

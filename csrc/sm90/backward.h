@@ -31,12 +31,13 @@ struct BackwardConfig {
   bool ordered = false;  // It is deterministic on request as a plain variant.
   bool whole_heads = false;  // A block takes all of a head's tiles of keys, and stores dQ itself.
   bool key_mask = false;     // With whole heads of one tile of keys, it takes a key mask.
+  bool sparse = false;       // It takes a sparse mask as a plain variant.
   // It waits for dS's buffer before dP, and so keeps ptxas from moving the wait for dP up among the
   // exponentials.
   bool awaits_grads_late = false;
 
   constexpr int grad_out_stages() const { return stages; }
-  constexpr bool can_fuse_pre_post() const { return !whole_heads; }
+  constexpr bool can_fuse_pre_post() const { return !whole_heads && !sparse; }
 
   constexpr KernelSpec spec() const {
     const int elements = (kv_stages * keys + stages * queries) * (dim + dim_v) +
@@ -51,18 +52,17 @@ struct BackwardConfig {
             .threads = 3 * kWarpgroupThreads + 32 * dq_warps,
             .shared_bytes =
                 elements * kHalfBytes + floats * int{sizeof(float)} + kBarrierBytes + kReleaseBytes,
-            .key_mask = key_mask};
+            .key_mask = key_mask,
+            .sparse = sparse};
   }
 
   bool serves(const Job& job) const;
   double cost(const Job& job) const;
   Summary launches(const Job& job, Plan& plan) const;
   Features features() const {
-    return {{"packed", packed},
-            {"ordered", ordered},
-            {"key_mask", key_mask},
-            {"whole_heads", whole_heads},
-            {"fuses_pre_post", can_fuse_pre_post()}};
+    return {{"packed", packed},           {"ordered", ordered},
+            {"key_mask", key_mask},       {"sparse", sparse},
+            {"whole_heads", whole_heads}, {"fuses_pre_post", can_fuse_pre_post()}};
   }
 };
 

@@ -81,7 +81,7 @@ CUTE_DEVICE void produce_queries(const BackwardLoadParams& params,
   const Schedule& schedule = params.schedule;
   const int run = kConfig.whole_heads ? ceil_div(params.problem.keys, kConfig.keys) : 1;
   for (int item = 0, rank = 0, index = WorkQueue::first(schedule);; ++item) {
-    Work work = WorkQueue::work_at<Tile::kRagged, Tile::kOrdered>(schedule, index);
+    Work work = WorkQueue::work_at<Tile::kListed, Tile::kOrdered>(schedule, index);
     work.tile += rank;
     if (fuses_pre_post<kConfig>(params) && !WorkQueue::is_end(work)) {
       FusedPrePost<Element, kConfig>(params, work).await_earlier_head();
@@ -99,9 +99,9 @@ CUTE_DEVICE void produce_queries(const BackwardLoadParams& params,
       const Mask& mask = params.problem.mask;
       const TileCoord coord = tile.coord(step);
       const Origin origin = origin_in(tile.sequence.queries, coord.head, coord.first_query);
-      // The sequence is looked up again, because keeping it would spill in packed variants.
+      // The sequence is looked up again, because keeping it would spill in some variants.
       const Sequence again = params.problem.sequence<Tile::kRagged>(
-          kConfig.packed ? not_hoisted(work.batch) : work.batch);
+          kConfig.packed || Tile::kSparse ? not_hoisted(work.batch) : work.batch);
       // With two stages the consumers wait for these loads, so no arithmetic follows the wait.
       const float* tile_stats = params.workspace.tile_stats(
           params.workspace.first_tile(again, step.head) + step.visit.tile);

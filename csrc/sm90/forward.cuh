@@ -159,10 +159,12 @@ class ForwardConsumer {
     }
     const TileCoord coord = tile_.coord(visit_);
     visit_ = tile_.step_after(visit_);
+    const auto pattern = fetch_pattern_bits<kConfig.sparse>(scores(), problem.mask, coord);
 
     finish<kStartsOutput ? 1 : 0>(tSrS_);
     if constexpr (!kConfig.mask_in_shared) k_ring.release(step_);
     if (!tile_.walk.has(visit_)) q_ring.release(item_);
+    pattern.hide(scores());
     const float scale =
         rule.apply(scores(), coord,
                    shared_.mask.template adder<false>(k_ring.stage(step_), problem.mask, warp_));

@@ -30,13 +30,16 @@ struct ForwardConfig {
   bool stores_contiguously = false;  // It can write adjacent rows of the output as one piece.
   bool packed = false;               // It takes packed sequences even as a plain variant.
   bool key_mask = false;             // It takes a key mask even as a plain variant.
+  bool sparse = false;               // It takes a sparse mask even as a plain variant.
   bool sinks =
       false;  // It takes sinks even as a plain variant, which costs each work tile a little.
   bool invariant = false;               // It serves batch-invariant calls, and only those.
   bool segment_sums_in_shared = false;  // Otherwise they are in global memory.
 
   constexpr int consumers() const { return queries / kWarpgroupRows; }
-  constexpr int producer_registers() const { return consumers() >= 3 || key_mask ? 32 : 24; }
+  constexpr int producer_registers() const {
+    return consumers() >= 3 || key_mask || sparse ? 32 : 24;
+  }
 
   constexpr KernelSpec spec() const {
     const int elements = queries * (q_stages * dim + (overlaps_tiles ? dim_v : 0)) +
@@ -51,6 +54,7 @@ struct ForwardConfig {
             .threads = (consumers() + 1) * kWarpgroupThreads,
             .shared_bytes = elements * kHalfBytes + kBarrierBytes,
             .key_mask = key_mask,
+            .sparse = sparse,
             .invariant = invariant};
   }
 
@@ -61,6 +65,7 @@ struct ForwardConfig {
     return {{"packed", packed},
             {"sinks", sinks},
             {"key_mask", key_mask},
+            {"sparse", sparse},
             {"only_invariant", invariant}};
   }
 };

@@ -51,7 +51,7 @@ CUTE_DEVICE void produce_q_and_k(const ForwardParams& params, Shared& shared) {
   unsigned step = 0;
   for (int item = 0, index = WorkQueue::first(params.schedule);; ++item) {
     const Work work = shared.queue.push(
-        item, WorkQueue::work_at<QueryTile<kConfig, kGeneral>::kRagged>(params.schedule, index));
+        item, WorkQueue::work_at<QueryTile<kConfig, kGeneral>::kListed>(params.schedule, index));
     if (WorkQueue::is_end(work)) return;
     const QueryTile<kConfig, kGeneral> tile(params, work);
     auto load_q = [&] {

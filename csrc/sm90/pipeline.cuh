@@ -136,9 +136,9 @@ class WorkQueue {
 
   CUTE_DEVICE void init(int reader_warps) { ring_.init(1, 32 * reader_warps); }
 
-  template <bool kRagged, bool kStaggers = false>
+  template <bool kListed, bool kStaggers = false>
   CUTE_DEVICE static Work work_at(const Schedule& schedule, int index) {
-    return index < schedule.size() ? schedule.at<kRagged, kStaggers>(index) : kEnd;
+    return index < schedule.size() ? schedule.at<kListed, kStaggers>(index) : kEnd;
   }
 
   CUTE_DEVICE Work push(unsigned item, Work work) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "expect.h"
+#include "launch/kernel.h"
 #include "launch/work_estimate.h"
 #include "schedule/key_tile.h"
 #include "schedule/pre_post.h"
@@ -105,6 +106,7 @@ struct TinyConfig {
   static constexpr int dim = 8, queries = 2, keys = 3;
   static constexpr bool packed = false, ordered = true, whole_heads = false, all_keys = false;
   static constexpr QueryOrder query_order = QueryOrder::ascending;
+  static constexpr KernelSpec spec() { return {}; }
 };
 
 // Split walks meet each tile of scores once. A tile of dQ meets its tiles of keys in ascending

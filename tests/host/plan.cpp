@@ -46,6 +46,7 @@ void check_fit(const Variant& variant, const Problem& problem, const Card& card)
   EXPECT(variant.dim >= problem.dim && variant.dim_v >= problem.dim_v);
   EXPECT(variant.general || problem.mask.type == Mask::Type::none ||
          (variant.key_mask && problem.mask.is_key_mask()));
+  EXPECT(variant.general || variant.sparse == problem.mask.is_sparse());
   EXPECT(variant.keys % Mask::kCellKeys == 0);
   EXPECT(!has(variant, "all_keys") || problem.keys <= variant.keys);
   EXPECT(!problem.is_cached() || has(variant, "decodes") || has(variant, "unfused"));
@@ -201,6 +202,51 @@ void check_rarer_calls(const Card& card, std::set<const Variant*>& picked) {
   }
 }
 
+bool launches(const Plan& plan, std::string_view name) {
+  return std::ranges::any_of(plan.launches,
+                             [&](const Launch& launch) { return launch.kernel.name == name; });
+}
+
+// A sparse mask goes with every option, and neither it nor a bias beside it is summarised.
+void check_sparse_masks(const Card& card, std::set<const Variant*>& picked) {
+  const Planner planner{card, all_variants()};
+  for (int dim : {32, 64, 128, 192, 256, 512}) {
+    for (const auto& [queries, keys] : kLengths) {
+      for (int options = 0; options < 16; ++options) {
+        Problem problem{
+            options & 1 ? Dtype::fp32 : Dtype::bf16, 2, 16, 4, queries, keys, dim, dim, 1};
+        if (options & 2)
+          problem.mask = sweep::mask_of(Mask::Type::fp32, {1, 16, queries, keys}, problem);
+        problem.mask.sparse = sweep::sparse_mask_of(problem);
+        problem.deterministic = options & 4, problem.batch_invariant = options & 8;
+        check_choices(problem, card, picked);
+        for (Pass pass : {Pass::forward, Pass::backward}) {
+          const Choice choice = planner.choose(problem, {pass});
+          const Plan plan = planner.plan(problem, {pass}, choice);
+          EXPECT(!launches(plan, "summarize"));
+          EXPECT(keys < 20000 || choice.main->decodes || launches(plan, "build_skip_list"));
+          EXPECT(!(pass == Pass::backward && problem.deterministic && launches(plan, "sort")));
+        }
+      }
+    }
+  }
+}
+
+// A video's work tiles are sorted, and its scratch is within the bound of docs/api.md.
+void check_video() {
+  Problem problem{Dtype::bf16, 1, 24, 1, 115200, 115200, 128, 128, 1};
+  problem.mask.sparse = sweep::sparse_mask_of(problem);
+  const Planner planner{kH100, all_variants()};
+  for (Pass pass : {Pass::forward, Pass::backward}) {
+    const Choice choice = planner.choose(problem, {pass});
+    const Plan plan = planner.plan(problem, {pass}, choice);
+    const int64_t floats = pass == Pass::backward ? problem.query_count() * (problem.dim + 4) : 0;
+    const int64_t blocks = int64_t{problem.heads} * 1800 * 1800;
+    EXPECT(choice.main->sparse && launches(plan, "sort"));
+    EXPECT(plan.scratch.bytes() < 4 * (floats + blocks));
+  }
+}
+
 Problem paged(Problem problem, int tokens) {
   problem.query_lengths = {kOnDevice, tokens};
   problem.key_lengths = {.counts = kOnDevice, .pages = kOnDevice, .page_size = 16};
@@ -251,6 +297,7 @@ void check_every_variant_is_picked() {
   std::set<const Variant*> picked;
   for (const Card& card : cards::kAll) {
     check_rarer_calls(card, picked);
+    check_sparse_masks(card, picked);
     check_serving(card, picked);
     check_invariant_tiles(card, picked);
     for (int dim = 8; dim <= 1024; dim += dim < 256 ? 8 : 192) {
@@ -338,6 +385,7 @@ int main() {
       }
     }
   }
+  check_video();
   check_occupancy();
   check_refusals();
   check_targets();
