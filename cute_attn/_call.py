@@ -37,6 +37,13 @@ class Packing(NamedTuple):
     longest_key: int
 
 
+class Sparsity(NamedTuple):
+    """Leads the arguments of the ops on a sparse mask, whose Call may have a float mask too."""
+
+    blocks: Tensor  # (batch, heads, row blocks, key blocks); each dim is whole or 1.
+    patterns: Tensor  # _sparse/layout.py describes the two.
+
+
 class Cache(NamedTuple):
     """Leads a Call whose key and value are caches."""
 

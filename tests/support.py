@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import cute_attn
-from cute_attn import accuracy, library
+from cute_attn import SparseMask, accuracy, library
 
 ROOT = Path(__file__).parent.parent
 HALVES = [torch.float16, torch.bfloat16]
@@ -185,6 +185,13 @@ def patchy_mask(shape, device):
         ..., : shape[-2], : shape[-1]
     ]
     return torch.rand(shape, device=device) < kinds / 2
+
+
+def random_blocks(device, leading, queries, keys, size):
+    """The mask, and the dense one that it stands for."""
+    keep = torch.rand(*leading, -(-queries // size[0]), -(-keys // size[1]), device=device) < 0.4
+    dense = keep.repeat_interleave(size[0], -2).repeat_interleave(size[1], -1)
+    return SparseMask.from_blocks(keep, size), dense[..., :queries, :keys]
 
 
 def additive(mask, dtype):

@@ -8,6 +8,8 @@ from torch.nn.attention.bias import causal_lower_right
 import cute_attn
 from cute_attn import accuracy
 
+pytestmark = pytest.mark.usefixtures("by_blocks")
+
 SCORES = (2, 3, 150, 290)
 
 
@@ -87,6 +89,22 @@ def test_beside_a_causal_bias(device):
     assert_same(found, expected)
 
 
+def test_vmap_over_the_mask_alone(device):
+    inputs, bias = operands(device, 2, 3, 70, 32), torch.randn(3, 70, 70, device=device)
+    mask = torch.rand(2, 1, 4, 1, 70, device=device) < 0.7
+    found = torch.vmap(lambda x: cute_attn.sdpa(*inputs, x, bias=bias), 2)(mask)
+    assert_same(list(found), [cute_attn.sdpa(*inputs, x, bias=bias) for x in mask.unbind(2)])
+
+
+@pytest.mark.parametrize("sizes", [(0, 5, 6), (2, 0, 6), (2, 5, 0)], ids=str)
+def test_nothing_to_compute(device, sizes):
+    batch, queries, keys = sizes
+    inputs = operands(device, batch, 3, queries, 8, keys)
+    mask = torch.ones(batch, 1, queries, keys, dtype=torch.bool, device=device)
+    found = ours(inputs, inputs[0], attn_mask=mask, bias=learned((3, queries, keys), device))
+    assert not any(x.any() for x in found)
+
+
 def test_gradcheck():
     def attention(query, key, value, mask, bias):
         return cute_attn.sdpa(query, key, value, mask, softcap=2.0, return_lse=True, bias=bias)
@@ -113,10 +131,12 @@ def test_compiled_under_autocast(device):
     assert_same(found, accuracy.results(attention, inputs, inputs[0], **options))
 
 
-def test_explain_tells_when_it_is_copied():
+def test_explain_tells_when_it_is_copied(by_blocks):
     inputs, bias = operands("cpu", 2, 2, 8, 8), torch.randn(2, 8, 8)
     assert cute_attn.explain(*inputs, bias=bias).copies == ()
-    assert cute_attn.explain(*inputs, bias[0] > 0, bias=bias).copies == ("attn_mask", "bias")
+    both = ("attn_mask", "bias")
+    assert cute_attn.explain(*inputs, bias[0] > 0, bias=bias).copies == (() if by_blocks else both)
+    assert cute_attn.explain(*inputs, bias[0], bias=bias).copies == both
 
 
 @pytest.mark.parametrize(

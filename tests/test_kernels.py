@@ -1,7 +1,5 @@
 """Output and gradients of the CUDA kernels, over head dims, dtypes and lengths."""
 
-import json
-
 import pytest
 import torch
 from support import (
@@ -9,7 +7,6 @@ from support import (
     additive,
     assert_accurate,
     assert_within_rule,
-    has_fast_fp64,
     judged,
     new_memory_is_nan,
     only,
@@ -21,48 +18,15 @@ from support import (
     required_options,
     sink_like,
 )
+from variants import OF_SDPA, inputs_for, takes_key_mask
 
 import cute_attn
 from cute_attn import accuracy, library
 from cute_attn._api.attention import bind
 from cute_attn._api.options import Options
+from cute_attn._ops import attention as ops
 
-
-def with_test_dims(variant):
-    """Those that loop over the head dim get one that takes a few steps."""
-    if variant["pass"] == "mask_gradient" and variant["arithmetic"] != "bf16x3":
-        return variant | {"dim": 72, "dim_v": 40}
-    if variant["decodes"] and not variant["fp32"]:
-        return variant
-    return variant | {"dim": 328, "dim_v": 280} if variant["dim"] > 256 else variant
-
-
-VARIANTS = [
-    pytest.param(with_test_dims(x), id=x["name"])
-    for x in library.build_info()["variants"]
-    if x["kernel"] not in ("sm80_short_backward", "sm90_latent_decode")
-    and "only_fp8" not in x["features"]
-]
-
-
-def takes_key_mask(variant):
-    """Such a plain variant serves no call without one."""
-    return "key_mask" in variant["features"]
-
-
-def inputs_for(variant, heads, queries, keys, dtype=torch.bfloat16, narrower=0):
-    if variant["all_keys"] or (variant["whole_heads"] and takes_key_mask(variant)):
-        keys = min(keys, variant["keys"])
-    queries = min(queries, 150) if variant["whole_heads"] and keys > variant["keys"] else queries
-    # Where no backward in fp64 is an option, plans take such a forward only if they must.
-    is_forced = variant["arithmetic"] == "fp64" and (variant["dim"] > 256 or not has_fast_fp64())
-    if is_forced and min(queries, keys) > 16:
-        queries, keys = (11, keys) if queries < keys else (queries, 13)
-    if variant["arithmetic"] == "bf16x3":  # It leaves shorter calls to fp64.
-        queries, keys = max(queries, 17), max(keys, 17)
-    dtype = torch.float32 if variant["fp32"] else dtype
-    dim, dim_v = variant["dim"] - narrower, variant["dim_v"] - 2 * narrower
-    return operands("cuda", 2, heads, queries, dim, keys, dim_v, heads // 2, dtype)
+VARIANTS = [x for x in OF_SDPA if "sparse" not in x.values[0]["features"]]
 
 
 def option_sets(variant, inputs):
@@ -281,10 +245,8 @@ FUSING_PRE_POST = [x for x in VARIANTS if x.values[0]["features"] == ["fuses_pre
 
 
 def fuses_pre_post(inputs, **options):
-    call, _ = bind(*inputs, None, Options(**options))
-    return (
-        json.loads(torch.ops.cute_attn.explain(False, *call))["passes"][1]["pre_post_distance"] > 0
-    )
+    call, sparsity, _ = bind(*inputs, None, Options(**options))
+    return ops.explain(call, sparsity)["passes"][1]["pre_post_distance"] > 0
 
 
 @pytest.mark.gpu

@@ -2,19 +2,14 @@
 
 import pytest
 import torch
-from support import assert_accurate, assert_same, operands, ours, patchy_mask
+from support import assert_accurate, assert_same, operands, ours, patchy_mask, random_blocks
 from torch.nn.attention import flex_attention as flex
 from torch.utils.checkpoint import checkpoint
 
 import cute_attn
 from cute_attn import SparseMask, accuracy
 
-
-def random_blocks(device, leading, queries, keys, size):
-    """The mask, and the dense one that it stands for."""
-    keep = torch.rand(*leading, -(-queries // size[0]), -(-keys // size[1]), device=device) < 0.4
-    dense = keep.repeat_interleave(size[0], -2).repeat_interleave(size[1], -1)
-    return SparseMask.from_blocks(keep, size), dense[..., :queries, :keys]
+pytestmark = pytest.mark.usefixtures("by_blocks")
 
 
 @pytest.mark.parametrize("size", [(128, 128), (64, 64), (16, 16), (48, 80), (256, 32)], ids=str)
@@ -163,6 +158,29 @@ def test_vmap(device):
     )
 
 
+@pytest.mark.parametrize("mask_dims", [(0, None), (1, None), (None, None), (0, 0)], ids=str)
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("of_bias", [(1, 2, 40, 90), (2, 1, 1, 90)], ids=str)
+def test_gradients_for_each_sample(device, mask_dims, batch, of_bias):
+    def loss(query, key, value, bias, blocks, patterns):
+        mask = SparseMask(blocks, patterns, (40, 90))
+        return cute_attn.sdpa(query, key, value, mask, bias=bias, deterministic=True).square().sum()
+
+    inputs = [torch.randn(3, 2, 2, n, 16, device=device).bfloat16() for n in (40, 90, 90)]
+    bias = torch.randn(of_bias, device=device)
+    whole = SparseMask.from_dense(torch.rand(3, batch, 2, 40, 90, device=device) < 0.5)
+    blocks, patterns = whole.blocks, torch.stack([whole.patterns, ~whole.patterns, whole.patterns])
+    stored = [
+        x[0] if dim is None else x.movedim(0, dim).contiguous()
+        for x, dim in zip((blocks, patterns), mask_dims, strict=True)
+    ]
+    gradients = torch.func.grad(loss, argnums=(0, 1, 2, 3))
+    found = torch.vmap(gradients, (0, 0, 0, None, *mask_dims))(*inputs, bias, *stored)
+    for i in range(3):
+        own = [x if d is None else x.select(d, i) for x, d in zip(stored, mask_dims, strict=True)]
+        assert_same([x[i] for x in found], gradients(*(x[i] for x in inputs), bias, *own))
+
+
 def test_blocks_chosen_inside_a_cuda_graph(gpu):
     inputs = operands(gpu, 2, 3, 256, 64)
     choosing_layer(*inputs)
@@ -196,6 +214,6 @@ def test_a_mask_that_does_not_fit(mask, message):
         cute_attn.sdpa(*operands("cpu", 2, 3, 100, 8, 150), mask)
 
 
-def test_explain_tells_of_the_copy():
-    mask = SparseMask.from_blocks(ones(2, 2), 16)
-    assert cute_attn.explain(*operands("cpu", 1, 1, 32, 8), mask).copies == ("attn_mask",)
+def test_explain_tells_of_a_copy(by_blocks):
+    plan = cute_attn.explain(*operands("cpu", 1, 1, 32, 8), SparseMask.from_blocks(ones(2, 2), 16))
+    assert plan.copies == (() if by_blocks else ("attn_mask",))

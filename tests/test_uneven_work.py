@@ -18,7 +18,7 @@ KERNELS = (
 SPLITTING = [
     pytest.param(x, id=x["name"])
     for x in VARIANTS
-    if x["kernel"] in KERNELS and not x["whole_heads"]
+    if x["kernel"] in KERNELS and not x["whole_heads"] and "sparse" not in x["features"]
 ]
 ADDING_IN_ORDER = [
     x

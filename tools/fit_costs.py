@@ -5,7 +5,6 @@ the choices closest, and the rates of variants.def that its long calls show.
 """
 
 import argparse
-import json
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -17,7 +16,8 @@ import cute_attn
 from cute_attn import library
 from cute_attn._api.attention import bind
 from cute_attn._api.options import Options
-from cute_attn._call import Call
+from cute_attn._call import Call, Sparsity
+from cute_attn._ops import attention as ops
 from cute_attn.cli import measure, sweep
 from cute_attn.cli.workloads import Workload
 
@@ -32,11 +32,12 @@ class Case:
     name: str
     direction: str
     call: Call
+    sparsity: Sparsity | None
     times: dict[str, float] = field(default_factory=dict)
     estimates: dict[str, float] = field(default_factory=dict)
 
     def planned(self) -> dict[str, Any]:
-        passes = json.loads(torch.ops.cute_attn.explain(False, *self.call))["passes"]
+        passes = ops.explain(self.call, self.sparsity)["passes"]
         return dict(passes[_DIRECTIONS.index(self.direction)])
 
     def regret(self) -> float:
@@ -49,14 +50,14 @@ def timed(workload: Workload) -> list[Case]:
     inputs = workload.inputs("cuda")
     options = {name: x for name, x in inputs.options.items() if name != "attn_mask"}
     mask = inputs.options.get("attn_mask")
-    call, _ = bind(inputs.query, inputs.key, inputs.value, mask, Options(**options))
+    call, sparsity, _ = bind(inputs.query, inputs.key, inputs.value, mask, Options(**options))
     # Plans read only the sizes of Q, K and V, so these need keep no memory.
     query, key, value = (x.new_empty(()).expand(x.shape) for x in call[:3])
     call = call._replace(query=query, key=key, value=value, deterministic=workload.deterministic)
 
     variants, cases = library.build_info()["variants"], []
     for direction, run in measure.calls_of(cute_attn.sdpa, inputs).items():
-        case = Case(str(workload), direction, call)
+        case = Case(str(workload), direction, call, sparsity)
         others = [x["name"] for x in variants if x["pass"] != direction]
         for name in (x["name"] for x in variants if x["pass"] == direction):
             with library.restricted("|".join(f"^{x}$" for x in [name, *others])):

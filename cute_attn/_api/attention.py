@@ -11,7 +11,7 @@ from cute_attn._api import arguments, masks, shapes
 from cute_attn._api.keywords import SdpaKeywords
 from cute_attn._api.options import Options, causal_bias, checked_call, checked_scale
 from cute_attn._api.packed import jagged_sdpa
-from cute_attn._call import Call
+from cute_attn._call import Call, Sparsity
 from cute_attn._ops import attention as ops
 from cute_attn._ops import plain
 from cute_attn._sparse.mask import SparseMask
@@ -150,25 +150,25 @@ def _attend(
             from cute_attn._api.sharded import on_shards  # DTensor takes long to import.
 
             return on_shards(_attend, query, key, value, mask, bias, options)
-    call, folding = bind(query, key, value, mask, options, bias)
+    call, sparsity, folding = bind(query, key, value, mask, options, bias)
     if not options.return_lse:
-        out = ops.output(call)
+        out = ops.output(call, sparsity)
         return folding.unfold(out) if folding else out
-    out, lse = ops.output_and_lse(call)
+    out, lse = ops.output_and_lse(call, sparsity)
     return (folding.unfold(out), folding.unfold(lse)) if folding else (out, lse)
 
 
 def bind(
     query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Options, bias: Any = None
-) -> tuple[Call, shapes.Folding | None]:
+) -> tuple[Call, Sparsity | None, shapes.Folding | None]:
     """Checks `sdpa`'s arguments, and turns them into the ops'."""
     if mask is not None and (align := causal_bias(mask, options.is_causal, options.causal_align)):
         mask, options = None, options._replace(is_causal=True, causal_align=align)
     query, key, value = arguments.checked_operands(query, key, value)
-    if bias is not None or isinstance(mask, SparseMask):
-        scores = shapes.of_scores(query.shape, key.shape, value.shape, options.enable_gqa)
-        mask = masks.joined(mask, bias, query, scores)
-    elif mask is not None:
-        mask = masks.checked("attn_mask", mask, query)
+    sparsity = None
+    if mask is not None or bias is not None:
+        mask, sparsity = masks.for_ops(mask, bias, (query, key, value), options.enable_gqa)
     query, key, value, mask, folding = shapes.fold(query, key, value, mask, options.enable_gqa)
-    return checked_call(query, key, value, mask, folding, options), folding
+    if sparsity:
+        sparsity = Sparsity(shapes.fold_blocks(sparsity.blocks, folding), sparsity.patterns)
+    return checked_call(query, key, value, mask, folding, options), sparsity, folding

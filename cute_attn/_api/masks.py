@@ -1,4 +1,4 @@
-"""Checks `attn_mask` and `bias`, and makes of them the one dense mask that the ops take."""
+"""Checks `attn_mask` and `bias`, and makes of them the dense and the sparse mask of an op."""
 
 import math
 from collections.abc import Sequence
@@ -7,13 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cute_attn import library
 from cute_attn._api import arguments, shapes
 from cute_attn._api.options import is_causal_bias
+from cute_attn._call import Sparsity
+from cute_attn._ops.to_sparse import to_sparse
 from cute_attn._sparse import layout
 from cute_attn._sparse.mask import SparseMask
 
+BY_BLOCKS: bool = library.build_info()["sparse_kernels"]  # Otherwise every mask becomes dense.
 
-def checked(name: str, tensor: Tensor, query: Tensor, may_be_bool: bool = True) -> Tensor:
+
+def _checked(name: str, tensor: Tensor, query: Tensor, may_be_bool: bool = True) -> Tensor:
     """The tensor after autocast. Raises unless its device and dtype go with query's."""
     arguments.require_tensor(name, tensor, query)
     if (lowered := arguments.autocast_dtype(query)) is not None:
@@ -25,20 +30,17 @@ def checked(name: str, tensor: Tensor, query: Tensor, may_be_bool: bool = True) 
     return tensor
 
 
-def _expanded(mask: SparseMask, query: Tensor, scores: Sequence[int]) -> Tensor:
+def _check_fit(mask: SparseMask, query: Tensor, scores: Sequence[int]) -> None:
     arguments.require_tensor("attn_mask", mask.blocks, query)
     if mask.lengths is not None:
         shapes.check_broadcast("attn_mask", mask.shape, scores)
-        return mask.to_dense()
-    lengths = scores[-2], scores[-1]
-    counts = [layout.block_count(*pair) for pair in zip(lengths, mask.block_size, strict=True)]
-    shape = mask.blocks.shape
-    if list(shape[-2:]) != counts or not shapes.broadcasts_to(shape[:-2], scores[:-2]):
+        return
+    shape, counts = mask.blocks.shape, layout.block_counts(scores[-2:], mask.block_size)
+    if tuple(shape[-2:]) != counts or not shapes.broadcasts_to(shape[:-2], scores[:-2]):
         raise ValueError(
             f"cute_attn: attn_mask has {tuple(shape)} blocks of {mask.block_size}, "
             f"but the scores' {tuple(scores)} take {(*scores[:-2], *counts)}"
         )
-    return layout.to_dense(mask.blocks, mask.patterns, lengths)
 
 
 def _broadcastable(name: str, tensor: Tensor, scores: Sequence[int]) -> Tensor:
@@ -46,17 +48,42 @@ def _broadcastable(name: str, tensor: Tensor, scores: Sequence[int]) -> Tensor:
     return shapes.unexpanded(tensor)
 
 
-def joined(mask: Any, bias: Any, query: Tensor, scores: Sequence[int]) -> Tensor | None:
+def _is_summarized_twice(mask: Tensor, operands: Sequence[Tensor]) -> bool:
+    """Whether a backward would repeat the forward's pass over it. A key mask needs no such pass."""
+    if mask.dtype != torch.bool or mask.dim() < 2 or mask.shape[-2] == 1 or mask.stride(-2) == 0:
+        return False
+    return torch.is_grad_enabled() and any(x.requires_grad for x in operands)
+
+
+def _joined(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
     """One mask that does what both do, in the shape that they broadcast to together."""
+    if mask is None or bias is None:
+        return bias if mask is None else mask
+    return torch.where(mask, bias, -math.inf) if mask.dtype == torch.bool else mask + bias
+
+
+def for_ops(
+    mask: Any, bias: Any, operands: Sequence[Tensor], enable_gqa: bool
+) -> tuple[Tensor | None, Sparsity | None]:
+    """Both still have the leading dims of the scores."""
+    query, key, value = operands
+    if mask is not None and not isinstance(mask, SparseMask):
+        mask = _checked("attn_mask", mask, query)
+        if bias is None and not (BY_BLOCKS and _is_summarized_twice(mask, operands)):
+            return mask, None
+
+    scores = shapes.of_scores(query.shape, key.shape, value.shape, enable_gqa)
     if is_causal_bias(bias):  # It is a float tensor, but its values mean nothing.
         raise TypeError("cute_attn: bias is a CausalBias; pass that as attn_mask")
     if bias is not None:
-        bias = _broadcastable("bias", checked("bias", bias, query, may_be_bool=False), scores)
-    dense: Tensor | None = None
+        bias = _broadcastable("bias", _checked("bias", bias, query, may_be_bool=False), scores)
     if isinstance(mask, SparseMask):
-        dense = _expanded(mask, query, scores)
+        _check_fit(mask, query, scores)
+        if BY_BLOCKS:
+            return bias, Sparsity(mask.blocks, mask.patterns)
+        mask = layout.to_dense(mask.blocks, mask.patterns, mask.lengths or (scores[-2], scores[-1]))
     elif mask is not None:
-        dense = _broadcastable("attn_mask", checked("attn_mask", mask, query), scores)
-    if dense is None or bias is None:
-        return bias if dense is None else dense
-    return torch.where(dense, bias, -math.inf) if dense.dtype == torch.bool else dense + bias
+        mask = _broadcastable("attn_mask", mask, scores)
+        if BY_BLOCKS and mask.dtype == torch.bool:
+            return bias, Sparsity(*to_sparse(mask))
+    return _joined(mask, bias), None

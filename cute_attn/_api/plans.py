@@ -1,7 +1,6 @@
 """`explain`, which tells how `sdpa` would run a call."""
 
 import inspect
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,24 +75,18 @@ def explain(*arguments: Any, **keywords: Any) -> Plan:
     on_gpu = isinstance(given["query"], torch.Tensor) and given["query"].is_cuda
     with torch.random.fork_rng([given["query"].device] if on_gpu else []):  # Dropout draws a seed.
         query, key, value, mask, bias = (given[name] for name in _TENSORS)
-        call, _ = bind(query, key, value, mask, options, bias)
+        call, sparsity, _ = bind(query, key, value, mask, options, bias)
     call = ops.with_determinism(call)
 
-    copies = [
-        name
-        for name, used in zip(_TENSORS, (*call[:4], call.mask), strict=True)
-        if _is_copy(used, given[name])
-    ]
+    used = (*call[:3], None if sparsity else call.mask, call.mask)
+    copies = [name for name, x in zip(_TENSORS, used, strict=True) if _is_copy(x, given[name])]
     found: dict[str, Any] = {"passes": [], "copies": []}
     if on_gpu:
         mask_needs_grad = call.mask is not None and call.mask.requires_grad
-        infers = ops.infers(call) and not options.return_lse
-        told = torch.ops.cute_attn.explain(
-            mask_needs_grad, *call[:-1], infers, call.batch_invariant
-        )
-        found = json.loads(told)
-    # The op's mask is the bias, if the caller gave nothing else.
-    copies += ["bias" if x == "attn_mask" and mask is None else x for x in found["copies"]]
+        infers = ops.infers(call) and not (options.return_lse or sparsity)
+        found = ops.explain(call, sparsity, mask_needs_grad, infers)
+    is_bias_alone = mask is None or sparsity is not None  # The op then has it as its mask.
+    copies += ["bias" if x == "attn_mask" and is_bias_alone else x for x in found["copies"]]
     plan = Plan(tuple(dict.fromkeys(copies)), *map(_launch, found["passes"]))
     print(plan)
     return plan

@@ -168,6 +168,13 @@ def of_scores(
     return (*q[:3], k[2]) if are_folded(q, k, v, enable_gqa) else _broadcast(q, k, v, enable_gqa)[0]
 
 
+def fold_blocks(blocks: Tensor, folding: Folding | None) -> Tensor:
+    """The ops take one entry of a sparse mask's blocks for the whole batch, or one for each."""
+    if folding is None:
+        return blocks.reshape(_with_rank(blocks.shape, 4)).contiguous()
+    return folding.fold(blocks, broadcast=math.prod(blocks.shape[:-3]) != 1).contiguous()
+
+
 def fold(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Folding | None]:

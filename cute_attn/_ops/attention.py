@@ -4,6 +4,8 @@ Their `lse` is (batch, heads, queries, 2): two parts whose sum is the log-sum-ex
 lose the logarithm of the sum beside a huge maximum.
 """
 
+import json
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,15 +14,17 @@ from torch import Tensor
 
 import cute_attn._ops.flops  # noqa: F401  (registers the formulas)
 from cute_attn import _torch
-from cute_attn._call import BACKWARD_LEAD, TENSOR_COUNT, Call, Packing
+from cute_attn._call import BACKWARD_LEAD, TENSOR_COUNT, Call, Packing, Sparsity
 from cute_attn._ops import batching, fakes, seeds
-from cute_attn._ops.registration import complete, complete_for_inference, needs_graph
-from cute_attn._reference import caches, dense, ragged
+from cute_attn._ops.registration import Kernel, complete, complete_for_inference, needs_graph
+from cute_attn._reference import caches, dense, ragged, sparse
 
 FORWARD = torch.ops.cute_attn.forward.default
 BACKWARD = torch.ops.cute_attn.backward.default
 PACKED_FORWARD = torch.ops.cute_attn.varlen_forward.default
 PACKED_BACKWARD = torch.ops.cute_attn.varlen_backward.default
+SPARSE_FORWARD = torch.ops.cute_attn.sparse_forward.default
+SPARSE_BACKWARD = torch.ops.cute_attn.sparse_backward.default
 CACHED = torch.ops.cute_attn.cached.default
 PAGED = torch.ops.cute_attn.paged.default
 _SEED = Call._fields.index("seed")  # It is the last of the tensors.
@@ -36,16 +40,26 @@ def infers(call: Call) -> bool:
     return call.query.is_cuda and not _is_recorded(*call[:TENSOR_COUNT])
 
 
-def output(call: Call) -> Tensor:
+def output(call: Call, sparsity: Sparsity | None) -> Tensor:
+    if sparsity:
+        return sparse_forward(*sparsity, *call)[0]
     if not infers(call):
         return forward(*call)[0]
     out: Tensor = _infer(*call)
     return out
 
 
-def output_and_lse(call: Call) -> tuple[Tensor, Tensor]:
-    out, lse = forward(*call)
+def output_and_lse(call: Call, sparsity: Sparsity | None = None) -> tuple[Tensor, Tensor]:
+    out, lse = sparse_forward(*sparsity, *call) if sparsity else forward(*call)
     return out, whole_lse(call, lse)
+
+
+def explain(
+    call: Call, sparsity: Sparsity | None, mask_needs_grad: bool = False, infers: bool = False
+) -> dict[str, Any]:
+    """The plans and the copies of a call on CUDA."""
+    arguments = mask_needs_grad, *call[:-1], infers, call.batch_invariant, *(sparsity or ())
+    return dict(json.loads(torch.ops.cute_attn.explain(*arguments)))
 
 
 def whole_lse(call: Call, lse: Tensor) -> Tensor:
@@ -68,46 +82,55 @@ def with_determinism(call: Call) -> Call:
 
 
 def _save(lead: int, ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    packing, call = inputs[:lead], inputs[lead:]
-    ctx.save_for_backward(*output, *call[:_SEED], *packing[:2])
+    """A Packing or a Sparsity may lead the Call. Each starts with its two tensors."""
+    leading, call = inputs[:lead], inputs[lead:]
+    ctx.save_for_backward(*output, *call[:_SEED], *leading[:2])
     # The seed is kept apart from the saved tensors, which checkpointing replaces by recomputed
     # ones. A seed that was drawn again would not go with an output that was kept.
-    ctx.options, ctx.longest = call[_SEED:], packing[2:]
+    ctx.options, ctx.longest = call[_SEED:], leading[2:]
     ctx.set_materialize_grads(False)
     if call[_SEED] is not None:
-        seeds.forbid_redrawing(len(packing) + _SEED)
+        seeds.forbid_redrawing(lead + _SEED)
 
 
-def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
+def _differentiate(
+    backward: Kernel, ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None
+) -> tuple[Any, ...]:
     out, lse, *tensors = ctx.saved_tensors
     call = with_determinism(Call(*tensors[:_SEED], *ctx.options))
-    packing = (*tensors[_SEED:], *ctx.longest)
-    needs_grad = Call(*ctx.needs_input_grad[len(packing) :])
-    *grads, grad_mask, sink_terms = (packed_backward if packing else backward)(
-        *packing,
+    leading = (*tensors[_SEED:], *ctx.longest)
+    needs_grad = Call(*ctx.needs_input_grad[len(leading) :])
+    *grads, grad_mask, sink_terms = backward(
+        *leading,
         torch.zeros_like(out) if grad_out is None else grad_out,
         None if grad_lse is None else grad_lse[..., 1],  # The other part counts as a constant.
         *(out, lse, needs_grad.mask, *call),
     )
     grad_sinks = sink_terms.sum((0, 2)) if needs_grad.sinks else None
     of_tensors = (*grads, grad_mask if needs_grad.mask else None, None, grad_sinks)
-    return (None,) * len(packing) + of_tensors + (None,) * len(ctx.options)
+    return (None,) * len(leading) + of_tensors + (None,) * len(ctx.options)
 
 
-forward = complete(FORWARD, fakes.forward, dense.forward, partial(_save, 0), _differentiate)
-backward = complete(BACKWARD, fakes.backward, dense.backward)
+def _complete_both(lead: int, ops: Sequence[Any], references: Sequence[Kernel]) -> list[Kernel]:
+    """For a forward op and its backward op, in which `lead` more arguments come first."""
+    backward = complete(ops[1], fakes.after(lead, fakes.backward), references[1])
+    gradient = partial(_save, lead), partial(_differentiate, backward)
+    return [complete(ops[0], fakes.after(lead, fakes.forward), references[0], *gradient), backward]
+
+
+forward, backward = _complete_both(0, (FORWARD, BACKWARD), (dense.forward, dense.backward))
 batching.register(FORWARD, 0)
 batching.register(BACKWARD, BACKWARD_LEAD)
-packed_forward = complete(
-    PACKED_FORWARD,
-    fakes.after_packing(fakes.forward),
-    ragged.packed_forward,
-    partial(_save, len(Packing._fields)),
-    _differentiate,
+packed_forward, packed_backward = _complete_both(
+    len(Packing._fields),
+    (PACKED_FORWARD, PACKED_BACKWARD),
+    (ragged.packed_forward, ragged.packed_backward),
 )
-packed_backward = complete(
-    PACKED_BACKWARD, fakes.after_packing(fakes.backward), ragged.packed_backward
+sparse_forward, _ = _complete_both(
+    len(Sparsity._fields), (SPARSE_FORWARD, SPARSE_BACKWARD), (sparse.forward, sparse.backward)
 )
+batching.register_sparse(SPARSE_FORWARD, 0)
+batching.register_sparse(SPARSE_BACKWARD, BACKWARD_LEAD)
 _infer = complete_for_inference(
     torch.ops.cute_attn.infer.default, lambda *arguments: fakes.forward(*arguments)[0]
 )

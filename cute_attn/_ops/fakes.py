@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_attn._call import Call, Packing, split_cached, split_paged, working_dtype
+from cute_attn._call import Call, split_cached, split_paged, working_dtype
 
 
 def _empty_in_order_of(like: Tensor, dim: int) -> Tensor:
@@ -48,5 +48,5 @@ def backward(
     )
 
 
-def after_packing(fake: Any) -> Any:
-    return lambda *arguments: fake(*arguments[len(Packing._fields) :])
+def after(lead: int, fake: Any) -> Any:
+    return lambda *arguments: fake(*arguments[lead:])

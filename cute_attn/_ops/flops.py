@@ -51,6 +51,18 @@ def _(*arguments: Any, **unused: Any) -> int:
     return _backward(call.query, call.value, _dense_scores(call.query, call.key))
 
 
+@register_flop_formula(_OPS.sparse_forward, get_raw=True)
+def _(blocks: Tensor, patterns: Tensor, *arguments: Any, **unused: Any) -> int:
+    call = Call(*arguments)
+    return _forward(call.query, call.value, _dense_scores(call.query, call.key))
+
+
+@register_flop_formula(_OPS.sparse_backward, get_raw=True)
+def _(blocks: Tensor, patterns: Tensor, *arguments: Any, **unused: Any) -> int:
+    call = Call(*arguments[BACKWARD_LEAD:])
+    return _backward(call.query, call.value, _dense_scores(call.query, call.key))
+
+
 @register_flop_formula(_OPS.varlen_forward, get_raw=True)
 def _(*arguments: Any, **unused: Any) -> int:
     call = Call(*arguments[4:])

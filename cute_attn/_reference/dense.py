@@ -30,7 +30,7 @@ def _product(left: Tensor, right: Tensor, in_order: bool = False) -> Tensor:
     return total.to(dtype)
 
 
-def _scores(call: Call) -> tuple[Tensor, Tensor | float]:
+def _scores(call: Call, visible: Tensor | None) -> tuple[Tensor, Tensor | float]:
     """The scores, and the softcap's derivative."""
     scores = _product(call.query, call.key.mT, call.batch_invariant) * call.scale
     derivative: Tensor | float = 1.0
@@ -45,6 +45,8 @@ def _scores(call: Call) -> tuple[Tensor, Tensor | float]:
     if call.mask is not None:
         mask = call.mask.repeat_interleave(batch // max(len(call.mask), 1), dim=0)
         scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    if visible is not None:
+        scores = scores.where(visible, -math.inf)
     if call.left != OPEN:
         scores = scores.where(-lead <= call.left, -math.inf)
     if call.right != OPEN:
@@ -74,9 +76,9 @@ def _probabilities(logits: Tensor, lse: Tensor) -> Tensor:
     return torch.where(rest == -math.inf, 0, (logits - shift - rest).exp())
 
 
-def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+def forward(*arguments: Any, visible: Tensor | None = None) -> tuple[Tensor, Tensor]:
     call = _widened(Call(*arguments))
-    logits = scores = _scores(call)[0]
+    logits = scores = _scores(call, visible)[0]
     if call.sinks is not None:
         logits = torch.cat([scores, call.sinks[:, None, None].expand(*scores.shape[:3], 1)], dim=-1)
     lse = _split_lse(logits, call.batch_invariant)
@@ -91,12 +93,13 @@ def backward(
     lse: Tensor,
     mask_needs_grad: bool,
     *arguments: Any,
+    visible: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     call = Call(*arguments)
     groups = (call.key.shape[1], call.query.shape[1] // max(call.key.shape[1], 1))
     call = _widened(call)
     grad_out = grad_out.to(call.query.dtype)
-    scores, derivative = _scores(call)
+    scores, derivative = _scores(call, visible)
     probabilities, gains = _probabilities(scores, lse), _dropout_gains(call, scores)
     delta = _product(grad_out[..., None, :], out[..., None])[..., 0, 0]
     delta = delta - (0 if grad_lse is None else grad_lse)

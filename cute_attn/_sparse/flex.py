@@ -37,7 +37,7 @@ def read(block_mask: Any) -> tuple[Tensor, Tensor, layout.Pair]:
         kind = type(block_mask).__name__
         raise TypeError(f"cute_attn: block_mask must be a BlockMask, not {kind}")
     block_size, lengths = _block_size(block_mask), block_mask.seq_lengths
-    row_count, columns = map(layout.block_count, lengths, block_size)
+    row_count, columns = layout.block_counts(lengths, block_size)
     counts = block_mask.kv_num_blocks
     if counts.dim() > 3 or counts.shape[-1] != row_count:
         raise ValueError(

@@ -7,13 +7,14 @@ first two patterns are those of all hidden and of all open blocks, so every bloc
 Past the mask's edges a pattern repeats its last row and key, so they make no block partial.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 WORD = 16
 HIDDEN, OPEN, FIRST_PARTIAL = 0, 1, 2
+BLOCK_OF_A_DENSE_MASK = (64, 64)  # It is kSparseBlock in csrc/passes/to_sparse.h.
 _SCORES_PER_CHUNK = 1 << 22  # A rule may hold several int64 for each score.
 
 Pair = tuple[int, int]  # (rows, keys)
@@ -24,6 +25,10 @@ Rule = Callable[[list[Tensor], Tensor, Tensor], Tensor]
 
 def block_count(length: int, size: int) -> int:
     return (length + size - 1) // size
+
+
+def block_counts(lengths: Sequence[int], block_size: Pair) -> Pair:
+    return block_count(lengths[0], block_size[0]), block_count(lengths[1], block_size[1])
 
 
 def marked(indices: Tensor, columns: int) -> Tensor:
@@ -84,7 +89,9 @@ def _by_blocks(reduce: Callable[..., Tensor], mask: Tensor, block_size: Pair) ->
     return mask
 
 
-def of_dense(mask: Tensor, block_size: Pair) -> tuple[Tensor, Tensor]:
+def of_dense(mask: Tensor) -> tuple[Tensor, Tensor]:
+    block_size = BLOCK_OF_A_DENSE_MASK
+
     def rule(leading: list[Tensor], queries: Tensor, keys: Tensor) -> Tensor:
         return mask[(*(x[:, None, None] for x in leading), queries[:, :, None], keys[:, None])]
 
@@ -93,6 +100,8 @@ def of_dense(mask: Tensor, block_size: Pair) -> tuple[Tensor, Tensor]:
 
 
 def to_dense(blocks: Tensor, patterns: Tensor, lengths: Pair) -> Tensor:
+    """A single row or column of blocks repeats, if the lengths take more."""
+    blocks = blocks.expand(*blocks.shape[:-2], *block_counts(lengths, block_size_of(patterns)))
     visible = (patterns.mT[..., None] & _bit_of_each_key(blocks.device)).flatten(2) != 0
     queries, rows = torch.arange(lengths[0], device=blocks.device), patterns.shape[2]
     row_of_pattern = (blocks.long() * rows)[..., queries // rows, :] + queries[:, None] % rows

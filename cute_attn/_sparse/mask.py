@@ -12,8 +12,6 @@ from cute_attn._api.arguments import integer
 from cute_attn._api.shapes import unexpanded
 from cute_attn._sparse import flex, layout
 
-_BLOCK_OF_A_DENSE_MASK = (64, 64)
-
 
 def _checked_bool(name: str, tensor: Any) -> Tensor:
     if not isinstance(tensor, Tensor) or tensor.dtype != torch.bool:
@@ -67,7 +65,7 @@ class SparseMask:
         """From a bool mask, as `attn_mask` takes it. It waits for the GPU."""
         mask = unexpanded(torch.atleast_2d(_checked_bool("mask", mask)))
         lengths = mask.shape[-2], mask.shape[-1]
-        return SparseMask(*layout.of_dense(mask, _BLOCK_OF_A_DENSE_MASK), lengths)
+        return SparseMask(*layout.of_dense(mask), lengths)
 
     @staticmethod
     def from_flex(block_mask: Any) -> "SparseMask":

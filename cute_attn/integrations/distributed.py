@@ -39,7 +39,7 @@ def ring_sdpa(
         is_causal=is_causal, scale=scale, enable_gqa=enable_gqa, softcap=softcap,
         deterministic=deterministic,
     )  # fmt: skip
-    call, folding = attention.bind(query, key, value, None, options)
+    call, _, folding = attention.bind(query, key, value, None, options)
     out: Tensor = _Ring.apply(*call[:3], call[3:], mesh.get_group(), is_causal)
     return folding.unfold(out) if folding else out
 
