@@ -42,16 +42,16 @@ inline Mask mask_of(Mask::Type type, MaskShape shape, const Problem& problem) {
 }
 
 // Each head has blocks of its own.
-inline SparseMask sparse_mask_of(const Problem& problem) {
+inline SparseMask sparse_mask_of(const Problem& problem, int block = 128) {
   return {.blocks = address<int>(27),
           .patterns = address<uint16_t>(28),
           .batches = 1,
           .heads = problem.heads,
-          .row_blocks = ceil_div(problem.queries, 64),
-          .key_blocks = ceil_div(problem.keys, 64),
+          .row_blocks = ceil_div(problem.queries, block),
+          .key_blocks = ceil_div(problem.keys, block),
           .pattern_count = SparseMask::kFirstPartialPattern,
-          .block_rows = 64,
-          .block_keys = 64};
+          .block_rows = block,
+          .block_keys = block};
 }
 
 // Calls visit(case) for each set of options on these sizes.

@@ -168,7 +168,9 @@ struct Problem {
           bare.key_lengths.pages, bare.cache.left_padding, bare.cache.key_descale.data,
           bare.cache.value_descale.data, bare.cache.drafts.data, bare.mask.sparse.blocks,
           bare.mask.sparse.patterns);
-    bare.mask.sparse.pattern_count = 0;  // It changes from mask to mask, and no plan reads it.
+    // The count changes from mask to mask, and a plan asks only whether there are partial blocks.
+    bare.mask.sparse.pattern_count =
+        min(mask.sparse.pattern_count, SparseMask::kFirstPartialPattern + 1);
     return bare;
   }
 

@@ -27,6 +27,8 @@ struct SparseMask {
   int pattern_count;
   FastDivmod block_rows, block_keys;  // Both are multiples of 16.
 
+  constexpr bool has_partial_blocks() const { return pattern_count > kFirstPartialPattern; }
+
   CUTE_ATTN_HOST_DEVICE constexpr int plane(int batch, int head) const {
     return min(batch, batches - 1) * heads + min(head, heads - 1);
   }

@@ -98,12 +98,26 @@ inline double backward_overhead(int key_tiles = 1) {
   return model.least_overhead + model.steps_to_store_keys * key_tiles;
 }
 
+// Returns the share of the tiles that a sparse mask is expected to leave. The host cannot read it,
+// so whole blocks count as chosen one by one, and the tile that holds fewer of them is skipped more
+// often. Partial blocks are the edges of larger shapes, which suit any tile.
+inline double share_of_tiles(const Job& job) {
+  const Problem& problem = job.problem;
+  const SparseMask& mask = problem.mask.sparse;
+  if (!problem.mask.is_sparse() || mask.has_partial_blocks()) return 1;
+  constexpr double kShareOfBlocks = 1.0 / 8;
+  const int blocks = ceil_div(min(job.variant.queries, problem.queries), mask.block_rows) *
+                     ceil_div(min(job.variant.keys, problem.keys), mask.block_keys);
+  return 1 - std::pow(1 - kShareOfBlocks, blocks);
+}
+
 // Returns the time of a mean work tile. `dims` is the sum of the two head dims, as padded.
 inline double work_tile(const Job& job, const WorkEstimate& work, double overhead, int products,
                         int dims) {
   const double scores = double(job.variant.queries) * job.variant.keys;
-  return time_of_flop(job, (work.steps + overhead) * products * scores * dims) +
-         work.steps * scores * time_of_options(job);
+  const double steps = work.steps * share_of_tiles(job);
+  return time_of_flop(job, (steps + overhead) * products * scores * dims) +
+         steps * scores * time_of_options(job);
 }
 
 // Returns the time of all work tiles, if memory were free.

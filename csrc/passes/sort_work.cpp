@@ -1,13 +1,13 @@
 #include "passes/sort_work.h"
 
-#include "launch/variant.h"
+#include "launch/cost.h"
 #include "passes/image.h"
 
 namespace cute_attn::passes {
 
 void plan_sort_work(const Job& job, Plan& plan, PlannedSchedule& schedule,
                     const PlannedSkipList& skip_list, WalkSplits splits) {
-  // The estimate counts hidden tiles too, so a shorter call could not repay another launch.
+  // A call that would be shorter without hidden tiles could not repay another launch.
   constexpr double kLeastTimeToSort = 400;
   const Problem& problem = job.problem;
   const Schedule& layout = schedule.layout;
@@ -15,7 +15,7 @@ void plan_sort_work(const Job& job, Plan& plan, PlannedSchedule& schedule,
   const bool is_ordered = skip_list.layout.rows_are_keys && problem.deterministic;
   if (!problem.mask.is_sparse() || skip_list.layout.rows <= 1 || is_ordered ||
       layout.size() <= job.resident_blocks() || layout.tiles > kMostSortedTiles ||
-      job.variant.cost(job) < kLeastTimeToSort) {
+      job.variant.cost(job) < kLeastTimeToSort * cost::share_of_tiles(job)) {
     return;
   }
   schedule.sorted_tiles = plan.scratch.allocate<int>(layout.size());

@@ -53,6 +53,7 @@ struct ForwardConfig {
             .keys = keys,
             .threads = (consumers() + 1) * kWarpgroupThreads,
             .shared_bytes = elements * kHalfBytes + kBarrierBytes,
+            .blocks_per_sm = blocks_per_sm_with(consumers()),
             .key_mask = key_mask,
             .sparse = sparse,
             .invariant = invariant};

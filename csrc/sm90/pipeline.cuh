@@ -104,10 +104,12 @@ class PingPong {
   CUTE_DEVICE explicit PingPong(unsigned warpgroup) : own_(warpgroup) {
     if (own_ == kConsumers - 1) pass();
   }
-  CUTE_DEVICE void take() const { named_sync(1 + own_, 2 * kWarpgroupThreads); }
+  CUTE_DEVICE void take() const {
+    if constexpr (kConsumers > 1) named_sync(1 + own_, 2 * kWarpgroupThreads);
+  }
   CUTE_DEVICE void pass() const {
     const unsigned next = own_ == kConsumers - 1 ? 0 : own_ + 1;
-    named_arrive(1 + next, 2 * kWarpgroupThreads);
+    if constexpr (kConsumers > 1) named_arrive(1 + next, 2 * kWarpgroupThreads);
   }
 
  private:
@@ -166,11 +168,11 @@ class WorkQueue {
 template <int kConsumers, int kProducerRegisters = 24, int kHelperRegisters = 0, class Init,
           class Produce, class Consume, class Help = int>
 CUTE_DEVICE void specialize(Init init_barriers, Produce produce, Consume consume, Help help = {}) {
-  static_assert(2 <= kConsumers && kConsumers <= 4, "the register split is set for these");
+  static_assert(1 <= kConsumers && kConsumers <= 4, "the register split is set for these");
   // The block was launched with this many registers a lane, in steps of 8 a thread. A setmaxnreg
   // that asks for more waits for ever.
   constexpr int kWarpgroups = 1 + kConsumers + (kHelperRegisters > 0);
-  constexpr int kPool = 512 / kWarpgroups / 8 * 8 * kWarpgroups;
+  constexpr int kPool = 512 / blocks_per_sm_with(kConsumers) / kWarpgroups / 8 * 8 * kWarpgroups;
   if (threadIdx.x == 0) {
     init_barriers();
     cutlass::arch::fence_barrier_init();

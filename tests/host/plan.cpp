@@ -212,12 +212,12 @@ void check_sparse_masks(const Card& card, std::set<const Variant*>& picked) {
   const Planner planner{card, all_variants()};
   for (int dim : {32, 64, 128, 192, 256, 512}) {
     for (const auto& [queries, keys] : kLengths) {
-      for (int options = 0; options < 16; ++options) {
+      for (int options = 0; options < 32; ++options) {
         Problem problem{
             options & 1 ? Dtype::fp32 : Dtype::bf16, 2, 16, 4, queries, keys, dim, dim, 1};
         if (options & 2)
           problem.mask = sweep::mask_of(Mask::Type::fp32, {1, 16, queries, keys}, problem);
-        problem.mask.sparse = sweep::sparse_mask_of(problem);
+        problem.mask.sparse = sweep::sparse_mask_of(problem, options & 16 ? 64 : 128);
         problem.deterministic = options & 4, problem.batch_invariant = options & 8;
         check_choices(problem, card, picked);
         for (Pass pass : {Pass::forward, Pass::backward}) {
@@ -233,18 +233,23 @@ void check_sparse_masks(const Card& card, std::set<const Variant*>& picked) {
 }
 
 // A video's work tiles are sorted, and its scratch is within the bound of docs/api.md.
-void check_video() {
+void check_video(int block) {
   Problem problem{Dtype::bf16, 1, 24, 1, 115200, 115200, 128, 128, 1};
-  problem.mask.sparse = sweep::sparse_mask_of(problem);
+  problem.mask.sparse = sweep::sparse_mask_of(problem, block);
   const Planner planner{kH100, all_variants()};
   for (Pass pass : {Pass::forward, Pass::backward}) {
     const Choice choice = planner.choose(problem, {pass});
     const Plan plan = planner.plan(problem, {pass}, choice);
     const int64_t floats = pass == Pass::backward ? problem.query_count() * (problem.dim + 4) : 0;
-    const int64_t blocks = int64_t{problem.heads} * 1800 * 1800;
+    const int64_t tiles = int64_t{problem.heads} * ceil_div(problem.queries, choice.main->queries) *
+                          ceil_div(problem.keys, choice.main->keys);
     EXPECT(choice.main->sparse && launches(plan, "sort"));
-    EXPECT(plan.scratch.bytes() < 4 * (floats + blocks));
+    EXPECT(plan.scratch.bytes() < 4 * (floats + tiles) + (1 << 20));
   }
+  // Only whole blocks call for a tile as small as they are.
+  EXPECT(planner.choose(problem, {Pass::forward}).main->queries == block);
+  problem.mask.sparse.pattern_count += 5;
+  EXPECT(planner.choose(problem.without_addresses(), {Pass::forward}).main->queries == 128);
 }
 
 Problem paged(Problem problem, int tokens) {
@@ -385,7 +390,7 @@ int main() {
       }
     }
   }
-  check_video();
+  for (int block : {64, 128}) check_video(block);
   check_occupancy();
   check_refusals();
   check_targets();
