@@ -94,7 +94,18 @@ def test_training(device, name, padding):
     inputs = batch(name, device, padding)
     with calls_to_us() as calls:
         found = loss_and_gradients(ours, **inputs)
-    assert calls.count("forward") == calls.count("backward") == (6 if name == "t5" else 2)
+    passes = [call.removeprefix("sparse_") for call in calls]
+    assert passes.count("forward") == passes.count("backward") == (6 if name == "t5" else 2)
+    assert_agree(found, loss_and_gradients(eager, **inputs))
+
+
+def test_a_position_bias_goes_beside_the_padding(device, by_blocks):
+    eager, ours = pair("t5", device)
+    inputs = batch("t5", device, "right")
+    with calls_to_us() as calls:
+        found = loss_and_gradients(ours, **inputs)
+    # The decoder's own keys have no padding.
+    assert calls.count("sparse_forward") == (4 if by_blocks else 0)
     assert_agree(found, loss_and_gradients(eager, **inputs))
 
 

@@ -89,8 +89,6 @@ def attention(
                 attention_mask.by_positions = (offsets,)
     if indices is not None:
         mask = both(mask, _selected(indices, batch, queries, keys))
-    if position_bias is not None:
-        mask = both(mask, position_bias)
 
     options: dict[str, Any] = {
         "dropout_p": dropout,
@@ -103,21 +101,28 @@ def attention(
         "sinks": s_aux,
         "deterministic": deterministic or None,
     }
-    if offsets is not None and mask is None and sinks is None:
+    if offsets is not None and mask is None and position_bias is None and sinks is None:
         tokens = [x.transpose(1, 2).flatten(0, 1) for x in (query, key, value)]
         options["causal_align"] = "bottom_right"
         out = cute_attn.varlen_sdpa(tokens[0], tokens[1], tokens[2], *offsets, **options)
         return out.unflatten(0, (batch, queries)), None
     if offsets is not None:
         mask = both(mask, offsets.as_mask(batch, queries, keys))
-    if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype):
-        mask = mask.float()  # Eager attention adds a mask of any type.
+    if mask is not None and mask.dtype != torch.bool:
+        mask = _addable(mask, query)
+    if position_bias is not None:
+        options["bias"] = _addable(position_bias, query)
     if sinks is None:
         out = cute_attn.sdpa(query, key, value, mask, **options)
     else:
         out, lse = cute_attn.sdpa(query, key, value, mask, return_lse=True, **options)
         out = _with_sinks(out, lse, sinks)
     return out.transpose(1, 2).contiguous(), None
+
+
+def _addable(term: Tensor, query: Tensor) -> Tensor:
+    """Eager attention adds a mask or a bias of any type."""
+    return term if term.dtype in (torch.float32, query.dtype) else term.float()
 
 
 def _without_a_mask(

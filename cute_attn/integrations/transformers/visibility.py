@@ -80,9 +80,7 @@ def same_document(documents: Tensor) -> Tensor:
 
 
 def both(first: Tensor | None, second: Tensor) -> Tensor:
-    """One mask that does what two do, each bool or additive."""
+    """One mask that does what two do. The first may be additive, and the second is bool."""
     if first is None:
         return second
-    if first.dtype == torch.bool:
-        return first & second if second.dtype == torch.bool else second.where(first, -math.inf)
-    return first.where(second, -math.inf) if second.dtype == torch.bool else first + second
+    return first & second if first.dtype == torch.bool else first.where(second, -math.inf)
