@@ -11,7 +11,7 @@ constexpr int kBackwardConsumerWarps = 8;
 constexpr int kVectorRun = 4;  // Lanes add so many floats at a time to a workspace.
 
 struct BackwardLoadParams : KeyTileParams {
-  PrePost pre_post;
+  alignas(16) PrePost pre_post;  // Its sizes are then loaded as one vector.
   TensorMap q_map, k_map, v_map, out_map, grad_out_map, mask_map;
 };
 
