@@ -23,6 +23,7 @@ bool spec_allows(const Variant& variant, const Problem& problem, const Card& car
          variant.shared_bytes <= card.shared_bytes &&
          (variant.family == Family::sm80 || card.capability == 90) &&
          (variant.general || !problem.has_score_options(variant.key_mask, variant.sparse)) &&
+         (!variant.sparse || problem.mask.is_sparse()) &&
          (variant.invariant || !problem.batch_invariant || variant.pass != Pass::forward) &&
          takes_lengths(variant, problem);
 }

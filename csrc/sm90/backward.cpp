@@ -43,7 +43,6 @@ bool BackwardConfig::serves(const Job& job) const {
   const Problem& problem = job.problem;
   // A block that carries dQ cannot skip a hidden tile of keys.
   if (key_mask && !(problem.mask.is_key_mask() && problem.keys <= keys)) return false;
-  if (sparse && !problem.mask.is_sparse()) return false;
   if (whole_heads) return problem.is_dense() && suits_whole_heads(problem);
   return job.variant.general ||
          (problem.deterministic == ordered && (packed || !problem.is_packed()));
