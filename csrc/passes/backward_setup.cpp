@@ -37,10 +37,11 @@ BackwardSetup::BackwardSetup(const Job& job, Plan& plan, BackwardNeeds needs)
       plan_mask(job, plan, {.queries = true, .keys = needs.walks_keys || problem.deterministic});
 }
 
-void BackwardSetup::schedule_key_tiles(const Job& job, const WorkEstimate& work,
+void BackwardSetup::schedule_key_tiles(const Job& job, Plan& plan, const WorkEstimate& work,
                                        double steps_behind) {
   // Interleaved heads push each other's Q, dO and dQ out of L2, so this tail is a short one.
   schedule = {work.schedule(job.problem, skip_lists.any(), max(job.resident_blocks() / 3, 1))};
+  plan_sort_work(job, plan, *schedule, skip_lists.queries, splits);
   if (!job.problem.deterministic || workspace.layout.dim == 0) return;
 
   // A tile of keys need not wait if it starts that many steps after the one before, which takes so
@@ -69,7 +70,6 @@ void BackwardSetup::preprocess(const Job& job, Plan& plan, bool draws_tiles) {
   if (draws_tiles) schedule->tile_counter = counters_, schedule->is_cleared_by_a_pass = true;
   if (pre_post.distance > 0) finished_ = counters_.from(draws_tiles);
   tile_ends_ = plan_pack(job, plan, schedule ? &*schedule : nullptr);
-  if (schedule) plan_sort_work(job, plan, *schedule, skip_lists.queries, splits);
   const bool in_parts = job.variant.arithmetic == Arithmetic::bf16x3;
   plan_pass(in_parts                                  ? "preprocess_bf16x3"
             : takes_wide_pass(problem, problem.dim_v) ? "preprocess_wide"
@@ -118,7 +118,7 @@ void BackwardSetup::plan_pass(std::string_view name, const Job& job, Plan& plan,
 Summary plan_block_per_key_tile(const Job& job, Plan& plan, bool adds_grad_q) {
   const WorkEstimate work = cost::BackwardWork(job).work;
   BackwardSetup setup(job, plan, {.run = 1, .adds_grad_q = adds_grad_q, .splits = work.splits});
-  setup.schedule_key_tiles(job, work);
+  setup.schedule_key_tiles(job, plan, work);
   if (Workspace& layout = setup.workspace.layout; Workspace::would_be_sparse(job.problem)) {
     layout.dense_tokens = job.problem.query_lengths.tokens, layout.dim = job.problem.dim,
     layout.copies = 1;

@@ -32,7 +32,8 @@ class BackwardSetup {
 
   // Sets the schedule of a kernel that computes dQ beside dK and dV. Under dQ semaphores, its tile
   // of keys follows the one before by `steps_behind`.
-  void schedule_key_tiles(const Job& job, const WorkEstimate& work, double steps_behind = 1.5);
+  void schedule_key_tiles(const Job& job, Plan& plan, const WorkEstimate& work,
+                          double steps_behind = 1.5);
 
   // If the blocks draw their work tiles, it gives the schedule a counter.
   void preprocess(const Job& job, Plan& plan, bool draws_tiles = false);

@@ -72,7 +72,7 @@ Summary BackwardConfig::launches(const Job& job, Plan& plan) const {
       job, plan, {.run = kVectorRun, .adds_grad_q = !whole_heads, .splits = work.splits});
   // A semaphore is released a step late, by a producer warp that needs about as long again. And a
   // third warpgroup runs up to two steps behind the others.
-  setup.schedule_key_tiles(job, work, /*steps_behind=*/dq_warps > 0 ? 6 : 3);
+  setup.schedule_key_tiles(job, plan, work, /*steps_behind=*/dq_warps > 0 ? 6 : 3);
   const bool may_fuse = can_fuse_pre_post() && packed == problem.is_packed();
   const int blocks = plan_persistent_backward(job, plan, setup, work, may_fuse);
   plan.launch(job.kernel(), blocks, [config = *this, setup, carried](const Bindings& bind) {

@@ -27,7 +27,7 @@ Summary WideBackwardConfig::launches(const Job& job, Plan& plan) const {
   const auto work = work_of(job).work;
   passes::BackwardSetup setup(job, plan,
                               {.run = kVectorRun, .adds_grad_q = true, .splits = work.splits});
-  setup.schedule_key_tiles(job, work);
+  setup.schedule_key_tiles(job, plan, work);
   const int blocks =
       plan_persistent_backward(job, plan, setup, work, /*may_fuse=*/!job.problem.is_packed());
   plan.launch(job.kernel(), blocks, [spec = spec(), setup](const Bindings& bind) {

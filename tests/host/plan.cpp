@@ -226,6 +226,7 @@ void check_sparse_masks(const Card& card, std::set<const Variant*>& picked) {
           EXPECT(!launches(plan, "summarize"));
           EXPECT(keys < 20000 || choice.main->decodes || launches(plan, "build_skip_list"));
           EXPECT(!(pass == Pass::backward && problem.deterministic && launches(plan, "sort")));
+          EXPECT(!(choice.main->arithmetic == Arithmetic::fp64 && launches(plan, "sort")));
         }
       }
     }
