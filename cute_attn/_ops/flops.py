@@ -4,6 +4,7 @@ They count as torch's own attention does: the products over all scores, masked o
 backward computes five and the forward two.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 import cute_attn.library  # noqa: F401  (defines the ops)
-from cute_attn._call import BACKWARD_LEAD, Cache, Call, Packing, split_cached, split_paged
+from cute_attn._call import BACKWARD_LEAD, Cache, Call, Packing, Sparsity, split_cached, split_paged
 from cute_attn._torch import is_fake
 
 _OPS = torch.ops.cute_attn
@@ -30,37 +31,25 @@ def _backward(query: Tensor, value: Tensor, scores: int) -> int:
     return 2 * query.shape[1] * scores * (3 * query.shape[3] + 2 * value.shape[3])
 
 
-def _dense_scores(query: Tensor, key: Tensor) -> int:
-    return query.shape[0] * query.shape[2] * key.shape[2]
-
-
 def _packed_scores(packing: Packing) -> int:
     if not _has_values(packing.query_offsets):
         return (len(packing.query_offsets) - 1) * packing.longest_query * packing.longest_key
     return int((packing.query_offsets.diff().long() * packing.key_offsets.diff()).sum())
 
 
-@register_flop_formula([_OPS.forward, _OPS.infer, _OPS.plain], get_raw=True)
-def _(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **unused: Any) -> int:
-    return _forward(query, value, _dense_scores(query, key))
+def _register_dense(ops: Any, count: Callable[[Tensor, Tensor, int], int], start: int) -> None:
+    """For ops whose arguments from `start` on are a query, a key and a value."""
+
+    @register_flop_formula(ops, get_raw=True)
+    def _(*arguments: Any, **unused: Any) -> int:
+        query, key, value = arguments[start : start + 3]
+        return count(query, value, query.shape[0] * query.shape[2] * key.shape[2])
 
 
-@register_flop_formula(_OPS.backward, get_raw=True)
-def _(*arguments: Any, **unused: Any) -> int:
-    call = Call(*arguments[BACKWARD_LEAD:])
-    return _backward(call.query, call.value, _dense_scores(call.query, call.key))
-
-
-@register_flop_formula(_OPS.sparse_forward, get_raw=True)
-def _(blocks: Tensor, patterns: Tensor, *arguments: Any, **unused: Any) -> int:
-    call = Call(*arguments)
-    return _forward(call.query, call.value, _dense_scores(call.query, call.key))
-
-
-@register_flop_formula(_OPS.sparse_backward, get_raw=True)
-def _(blocks: Tensor, patterns: Tensor, *arguments: Any, **unused: Any) -> int:
-    call = Call(*arguments[BACKWARD_LEAD:])
-    return _backward(call.query, call.value, _dense_scores(call.query, call.key))
+_register_dense([_OPS.forward, _OPS.infer, _OPS.plain], _forward, 0)
+_register_dense(_OPS.backward, _backward, BACKWARD_LEAD)
+_register_dense(_OPS.sparse_forward, _forward, len(Sparsity._fields))
+_register_dense(_OPS.sparse_backward, _backward, len(Sparsity._fields) + BACKWARD_LEAD)
 
 
 @register_flop_formula(_OPS.varlen_forward, get_raw=True)
