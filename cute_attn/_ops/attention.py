@@ -121,7 +121,7 @@ def _complete_both(lead: int, ops: Sequence[Any], references: Sequence[Kernel]) 
 forward, backward = _complete_both(0, (FORWARD, BACKWARD), (dense.forward, dense.backward))
 batching.register(FORWARD, 0)
 batching.register(BACKWARD, BACKWARD_LEAD)
-packed_forward, packed_backward = _complete_both(
+packed_forward, _ = _complete_both(
     len(Packing._fields),
     (PACKED_FORWARD, PACKED_BACKWARD),
     (ragged.packed_forward, ragged.packed_backward),
