@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import cute_attn
 from cute_attn import SparseMask, accuracy, library
@@ -218,6 +220,22 @@ def calls_to_us():
     ours = [event for event in profile.events() if event.name.startswith("cute_attn::")]
     calls += [event.name.removeprefix("cute_attn::") for event in ours if is_outermost(event)]
     calls[:] = [name.removeprefix("plain_") for name in calls if name != "describe_card"]
+
+
+class Largest(TorchDispatchMode):
+    """The sizes of the largest results of ops. It does not see inside our ops' CPU versions."""
+
+    numel = 0
+    allocated_bytes = 0  # Views do not count.
+    storage_bytes = 0  # A view counts as all that it keeps alive.
+
+    def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+        results = op(*arguments, **keywords or {})
+        for x in filter(torch.is_tensor, tree_leaves(results)):
+            self.numel = max(self.numel, x.numel())
+            self.allocated_bytes = max(self.allocated_bytes, 0 if op.is_view else x.nbytes)
+            self.storage_bytes = max(self.storage_bytes, x.untyped_storage().nbytes())
+        return results
 
 
 def peak_bytes(call):

@@ -6,9 +6,8 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from support import patchy_mask
+from support import Largest, patchy_mask
 from torch.nn.attention import flex_attention as flex
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from cute_attn import SparseMask, UnsupportedError
 from cute_attn._sparse import layout
@@ -20,18 +19,6 @@ on_each_device = pytest.mark.parametrize(
 
 def stored_bytes(mask):
     return sum(x.untyped_storage().nbytes() for x in (mask.blocks, mask.patterns))
-
-
-class LargestTensor(TorchDispatchMode):
-    """Notes the bytes of the largest tensor that an op allocates."""
-
-    bytes = 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor) and not op.is_view:
-            self.bytes = max(self.bytes, result.nbytes)
-        return result
 
 
 @on_each_device
@@ -93,9 +80,9 @@ def test_only_partial_blocks_have_bits():
 def test_a_video_sized_mask_is_never_dense():
     length, count = 115_200, 900
     offsets = torch.arange(count)[:, None] - torch.arange(count)
-    with LargestTensor() as largest:
+    with Largest() as largest:
         whole = SparseMask.from_blocks((offsets.abs() < 40).expand(2, 24, -1, -1), 128)
-    assert whole.shape[2:] == (length, length) and largest.bytes <= 8 * count**2
+    assert whole.shape[2:] == (length, length) and largest.allocated_bytes <= 8 * count**2
 
     def listed(keep):
         return keep.sum(-1).int(), keep.argsort(dim=-1, descending=True).int()
@@ -104,9 +91,9 @@ def test_a_video_sized_mask_is_never_dense():
     causal = flex.BlockMask.from_kv_blocks(
         *listed(offsets == 0), *listed(offsets > 0), mask_mod=lambda b, h, i, j: j <= i
     )
-    with LargestTensor() as largest:
+    with Largest() as largest:
         mask = SparseMask.from_flex(causal)
-    assert largest.bytes < length**2 // 64
+    assert largest.allocated_bytes < length**2 // 64
     assert stored_bytes(mask) == 4 * count**2 + (2 + count) * 128 * 128 // 8
 
 

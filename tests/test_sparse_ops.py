@@ -2,9 +2,7 @@
 
 import pytest
 import torch
-from support import calls_to_us, operands, patchy_mask
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from support import Largest, calls_to_us, operands, patchy_mask
 from torch.utils.flop_counter import FlopCounterMode
 
 import cute_attn
@@ -63,24 +61,12 @@ def test_a_key_mask_stays_dense(device):
     assert calls == ["forward", "backward"]
 
 
-class LargestTensor(TorchDispatchMode):
-    """It sees the arguments and results of our ops, but not what their CPU versions hold."""
-
-    numel = 0
-
-    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        results = function(*arguments, **keywords or {})
-        tensors = [x for x in tree_leaves(results) if isinstance(x, torch.Tensor)]
-        self.numel = max(self.numel, *(x.numel() for x in tensors), 0)
-        return results
-
-
 def test_triangle_attention_makes_nothing_larger_than_its_inputs():
     n = 1024
     inputs = [torch.empty(1, n, 4, n, 32, device="meta", requires_grad=True) for _ in range(3)]
     mask = torch.empty(1, n, 1, 1, n, dtype=torch.bool, device="meta")
     bias = torch.empty(1, 1, 4, n, n, device="meta", requires_grad=True)
-    with LargestTensor() as largest:
+    with Largest() as largest:
         cute_attn.sdpa(*inputs, mask, bias=bias).sum().backward()
     assert largest.numel == inputs[0].numel()
 
@@ -88,7 +74,7 @@ def test_triangle_attention_makes_nothing_larger_than_its_inputs():
 def test_a_video_makes_nothing_larger_than_its_inputs():
     inputs = [x.requires_grad_() for x in operands("meta", 1, 24, 115_200, 128)]
     keep = torch.empty(1, 24, 900, 900, dtype=torch.bool, device="meta")
-    with LargestTensor() as largest:
+    with Largest() as largest:
         cute_attn.sdpa(*inputs, SparseMask.from_blocks(keep, 128)).sum().backward()
     assert largest.numel == inputs[0].numel()
 

@@ -5,8 +5,7 @@ import copy
 import pytest
 import torch
 from serving import require_kernel
-from support import calls_to_us
-from torch.utils._python_dispatch import TorchDispatchMode
+from support import Largest, calls_to_us
 
 import cute_attn
 from cute_attn import accuracy
@@ -205,18 +204,6 @@ def test_packed_batch(device, name, with_offsets, use_cache):
     assert_agree([ours(tokens, **inputs).logits], [expected])
 
 
-class Largest(TorchDispatchMode):
-    """Finds the most bytes that any op's result holds."""
-
-    bytes = 0
-
-    def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        result = function(*arguments, **options or {})
-        if isinstance(result, torch.Tensor):
-            self.bytes = max(self.bytes, result.untyped_storage().nbytes())
-        return result
-
-
 def positions_of(lengths, device, first=0):
     return torch.cat([torch.arange(n, device=device) for n in lengths])[None] + first
 
@@ -245,7 +232,7 @@ def test_no_mask_of_all_pairs_is_built(device, name, batch):
         inputs = {"attention_mask": torch.arange(1000, device=device)[None] > 7}
     with torch.no_grad(), Largest() as largest:
         model(tokens, **inputs)
-    assert 0 < largest.bytes < 1000 * 1000
+    assert 0 < largest.storage_bytes < 1000 * 1000
 
 
 class Logits(torch.nn.Module):
