@@ -33,7 +33,14 @@ target_compile_features(plan_dump PRIVATE cxx_std_20)
 target_compile_options(plan_dump PRIVATE -Wall -O1 -ftrivial-auto-var-init=zero)
 target_include_directories(plan_dump PRIVATE csrc)
 
-add_library(cute_attn MODULE ${binding_sources} ${planning_sources} ${IMAGES_SOURCE})
+# ccache does not see the embedded files, and would answer with the kernels of an earlier build.
+add_library(images OBJECT ${IMAGES_SOURCE})
+target_compile_features(images PRIVATE cxx_std_20)
+target_include_directories(images PRIVATE csrc)
+set_target_properties(images PROPERTIES CXX_COMPILER_LAUNCHER "" CXX_VISIBILITY_PRESET hidden
+                                        POSITION_INDEPENDENT_CODE ON)
+
+add_library(cute_attn MODULE ${binding_sources} ${planning_sources} $<TARGET_OBJECTS:images>)
 target_compile_features(cute_attn PRIVATE cxx_std_20)
 target_compile_options(cute_attn PRIVATE -Wall)
 target_compile_definitions(cute_attn PRIVATE TORCH_TARGET_VERSION=0x020a000000000000
