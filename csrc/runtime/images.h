@@ -9,7 +9,7 @@
 
 namespace cute_attn {
 
-// An image is one fatbin: a variant, or a .cu file of passes.
+// Names the fatbin of a variant, which others may share, or that of a .cu file of passes.
 struct Image {
   std::string_view name;
   const void* fatbin;

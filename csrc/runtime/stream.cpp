@@ -16,11 +16,11 @@ namespace {
 std::mutex mutex;  // It guards the maps below.
 
 cudaLibrary_t loaded(std::string_view image) {
-  static std::map<std::string_view, cudaLibrary_t> libraries;
-  cudaLibrary_t& library = libraries[image];
+  static std::map<const void*, cudaLibrary_t> libraries;
+  const void* fatbin = find_image(image)->fatbin;
+  cudaLibrary_t& library = libraries[fatbin];
   if (!library) {
-    check_cuda(cudaLibraryLoadData(&library, find_image(image)->fatbin, nullptr, nullptr, 0,
-                                   nullptr, nullptr, 0),
+    check_cuda(cudaLibraryLoadData(&library, fatbin, nullptr, nullptr, 0, nullptr, nullptr, 0),
                "loading device code");
   }
   return library;
