@@ -46,13 +46,6 @@ file(STRINGS ${csrc}/plan/variants.def kernel_rows REGEX "^KERNEL")
 file(STRINGS ${csrc}/plan/variants.def variant_rows REGEX "^VARIANT")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${csrc}/plan/variants.def)
 
-if(CUTE_ATTN_SPARSE)
-  list(APPEND nvcc_flags -DCUTE_ATTN_SPARSE)
-  add_compile_definitions(CUTE_ATTN_SPARSE)
-else()
-  list(FILTER variant_rows EXCLUDE REGEX "sparse = true")
-endif()
-
 foreach(row IN LISTS kernel_rows)
   if(NOT row MATCHES "^KERNEL\\(${word},${word},${word},${word},${word}\\)$")
     message(FATAL_ERROR "variants.def: cannot read '${row}'; a row takes one line")

@@ -26,6 +26,7 @@ class Call(NamedTuple):
     deterministic: bool | None
     family: int  # 80, 90, or 0 for the faster.
     batch_invariant: bool = False  # The dispatcher drops last arguments that have their defaults.
+    summary: Tensor | None = None  # Of the mask; see _ops/summary.py.
 
 
 class Packing(NamedTuple):

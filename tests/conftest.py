@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from cute_attn import library
-from cute_attn._api import masks
 
 pytest.register_assert_rewrite("support", "serving")
 
@@ -37,15 +36,6 @@ def pytest_runtest_teardown():
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
-
-
-@pytest.fixture(params=[False, True], ids=["dense", "by-blocks"])
-def by_blocks(request, monkeypatch):
-    """Both ways in which masks reach the ops. On the CPU, any build has both."""
-    if request.param and request.node.get_closest_marker("gpu") and not masks.BY_BLOCKS:
-        pytest.skip("needs a build with CUTE_ATTN_SPARSE")
-    monkeypatch.setattr(masks, "BY_BLOCKS", request.param)
-    return request.param
 
 
 def _on_gpu(names):

@@ -8,8 +8,6 @@ from torch.nn.attention.bias import causal_lower_right
 import cute_attn
 from cute_attn import accuracy
 
-pytestmark = pytest.mark.usefixtures("by_blocks")
-
 SCORES = (2, 3, 150, 290)
 
 
@@ -57,6 +55,14 @@ def test_triangle_attention(device, dtype, batch):
     bias = learned((batch, n, n, 4), device, dtype).permute(0, 3, 1, 2)[:, None]
     out, *_ = assert_accurate([x.transpose(2, 3) for x in inputs], attn_mask=mask, bias=bias)
     assert not out[:, -3:].any()
+
+
+@pytest.mark.parametrize(("batch", "is_copied"), [(2, False), (20, True)])
+def test_odd_rows_are_padded_where_many_heads_share_them(gpu, batch, is_copied):
+    inputs, bias = operands(gpu, batch, 2, 301, 32), learned((2, 301, 301), gpu)
+    assert cute_attn.explain(*inputs, bias=bias).copies == ("bias",) * is_copied
+    assert_accurate(inputs, bias=bias)
+    assert_accurate(inputs, attn_mask=torch.rand(batch, 1, 1, 301, device=gpu) < 0.8, bias=bias)
 
 
 def test_it_follows_the_softcap_on_peaked_rows(device):
@@ -131,12 +137,11 @@ def test_compiled_under_autocast(device):
     assert_same(found, accuracy.results(attention, inputs, inputs[0], **options))
 
 
-def test_explain_tells_when_it_is_copied(by_blocks):
+def test_explain_tells_when_it_is_copied():
     inputs, bias = operands("cpu", 2, 2, 8, 8), torch.randn(2, 8, 8)
     assert cute_attn.explain(*inputs, bias=bias).copies == ()
-    both = ("attn_mask", "bias")
-    assert cute_attn.explain(*inputs, bias[0] > 0, bias=bias).copies == (() if by_blocks else both)
-    assert cute_attn.explain(*inputs, bias[0], bias=bias).copies == both
+    assert cute_attn.explain(*inputs, bias[0] > 0, bias=bias).copies == ()
+    assert cute_attn.explain(*inputs, bias[0], bias=bias).copies == ("attn_mask", "bias")
 
 
 @pytest.mark.parametrize(

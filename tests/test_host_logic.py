@@ -7,7 +7,6 @@ import pytest
 from support import ROOT
 
 FLAGS = ["-std=c++20", "-O1", "-Wall", "-Werror", "-fsanitize=undefined", "-fno-sanitize-recover"]
-FLAGS += ["-DCUTE_ATTN_SPARSE"]
 PLANNING = [x for x in ROOT.glob("csrc/*/*.cpp") if x.parent.name not in ("api", "runtime")]
 
 

@@ -18,7 +18,8 @@ from support import (
     required_options,
     sink_like,
 )
-from variants import OF_SDPA, inputs_for, takes_key_mask
+from variants import OF_SDPA as VARIANTS
+from variants import inputs_for, plain_mask, tileable_bias
 
 import cute_attn
 from cute_attn import accuracy, library
@@ -26,14 +27,12 @@ from cute_attn._api.attention import bind
 from cute_attn._api.options import Options
 from cute_attn._ops import attention as ops
 
-VARIANTS = [x for x in OF_SDPA if "sparse" not in x.values[0]["features"]]
-
 
 def option_sets(variant, inputs):
     """Between them, they reach every branch of the variant."""
     sets = [{}, {"is_causal": True}]
+    heads, queries, keys = *inputs[0].shape[1:3], inputs[1].shape[2]
     if variant["general"]:
-        heads, queries, keys = *inputs[0].shape[1:3], inputs[1].shape[2]
         bias = torch.randn(heads, queries, keys, device="cuda", dtype=inputs[0].dtype)
         slopes, sinks = torch.rand(2, heads, device="cuda")
         sets[0] = {"attn_mask": patchy_mask((2, 1, queries, keys), "cuda"), "deterministic": True}
@@ -41,10 +40,19 @@ def option_sets(variant, inputs):
         sets[1] |= {"sinks": sinks.requires_grad_(), "dropout_p": 0.25, "with_lse": True}
     elif "sinks" in variant["features"]:
         sets[1]["sinks"] = torch.randn(inputs[0].shape[1]).to(inputs[0])
-    if takes_key_mask(variant):
-        visible = torch.rand(2, 1, 1, inputs[1].shape[2], device="cuda") < 0.9
+    if plain_mask(variant) == "key_mask":
+        visible = torch.rand(2, 1, 1, keys, device="cuda") < 0.9
         sets[0]["attn_mask"] = visible
         sets[1]["attn_mask"] = torch.randn_like(visible, dtype=inputs[0].dtype)
+    if plain_mask(variant) == "bool_mask":
+        sets[0]["attn_mask"] = patchy_mask((2, 1, queries, keys), "cuda")
+        sets[1]["attn_mask"] = torch.rand(heads, queries, keys, device="cuda") < 0.9
+    if plain_mask(variant) == "bias":
+        # Only half of the keys have values, so that there are tiles of every kind.
+        sets[0]["attn_mask"], sets[1]["attn_mask"] = tileable_bias(inputs), tileable_bias(inputs)
+        values = sets[0]["attn_mask"].detach()
+        values[..., keys // 2 :] = 0
+        values.masked_fill_(~patchy_mask((queries, keys), "cuda"), -torch.inf)
     if "ordered" in variant["features"]:
         sets = [options | {"deterministic": True} for options in sets]
     return [options | required_options(variant) | {"enable_gqa": True} for options in sets]
@@ -86,6 +94,8 @@ def test_one_key_dominates(variant, dtype):
 def is_known_miss(error, variant):
     """These do not pass. But they must not grow, and no other result may join them."""
     names = ("dQ", "dK", "out") if variant["arithmetic"] in ("split", "fp64") else ("dQ", "dK")
+    if plain_mask(variant) == "bias":  # Its gradient is the dS that dQ and dK are made of.
+        names += ("dattn_mask",)
     return error.name in names and error.measured < 3 * error.allowed
 
 
@@ -98,7 +108,7 @@ def is_known_miss(error, variant):
         for x in VARIANTS
         if x.values[0]["pass"] == "forward"
         and x.values[0]["arithmetic"] != "bf16x3"
-        and not takes_key_mask(x.values[0])
+        and not plain_mask(x.values[0])
     ],
 )
 def test_a_single_key_gives_its_value(variant, dtype):
@@ -136,7 +146,8 @@ def test_more_tiles_than_the_card_runs_at_once(variant):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "variant", [x for x in VARIANTS if x.values[0]["general"] or takes_key_mask(x.values[0])]
+    "variant",
+    [x for x in VARIANTS if x.values[0]["general"] or plain_mask(x.values[0]) == "key_mask"],
 )
 def test_key_masks(variant):
     """Their tiles are open, mixed, hidden or filled, and start at odd addresses."""
@@ -176,6 +187,22 @@ def test_short_backward(sizes, mask, dtype):
         assert "short_backward" in cute_attn.explain(*inputs, bias).mask_gradient.kernel
         assert_accurate(inputs, attn_mask=bias)
         assert_accurate(inputs, attn_mask=bias, is_causal=True, dropout_p=0.2, with_lse=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("leading", [(1, 4), (1, 1), (70, 1), (70, 4)], ids=str)
+@pytest.mark.parametrize("dim", [24, 64])
+def test_a_bias_gradient_on_wgmma_sums_many_terms(leading, dim):
+    """The other family's tiles of statistics may be smaller than its own."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    inputs = operands("cuda", 70, 4, 150, dim, 200, kv_heads=2)
+    bias = torch.randn(*leading, 150, 200).to(inputs[0]).requires_grad_()
+    mask = torch.rand(70, 1, 1, 200, device="cuda") < 0.8
+    for name in ("sm90_backward_d.._bias", "sm80_backward_d256_small"):
+        with library.restricted(f"forward|{name}|sm90_mask_gradient"):
+            assert_accurate(inputs, attn_mask=mask, bias=bias, enable_gqa=True)
+            assert_accurate(inputs, bias=bias, window=(20, 3), enable_gqa=True, with_lse=True)
 
 
 @pytest.mark.gpu

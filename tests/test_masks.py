@@ -33,7 +33,7 @@ def inputs_of_scores(device):
 
 
 @pytest.mark.parametrize("shape", BROADCASTS, ids=str)
-def test_bool_in_any_shape(device, by_blocks, shape):
+def test_bool_in_any_shape(device, shape):
     mask = patchy_mask((1, 1, *shape), device).view(shape)
     assert_accurate(inputs_of_scores(device), attn_mask=mask)
 

@@ -67,7 +67,8 @@ def test_sm80_instructions(listings, kernel, variant):
 def test_sm90_instructions(listings, kernel, variant):
     (code,) = listings[kernel]
     store = "UBLKCP.G.S" if variant["defers"] else "UTMASTG"  # dS is contiguous: it has no map.
-    assert "UTMALDG" in code and (store in code or variant["decodes"])
+    stores_from_registers = variant["decodes"] or variant["pass"] == "mask_gradient"
+    assert "UTMALDG" in code and (store in code or stores_from_registers)
     roles = 2 + (variant["pass"] == "backward" and variant["threads"] == 512)
     assert code.count("USETMAXREG") == roles * (1 + variant["defers"]), "setmaxnreg was ignored"
     # The last wgmma of a batch signals gsb0. Serialised, every one is a batch.

@@ -9,8 +9,6 @@ from torch.utils.checkpoint import checkpoint
 import cute_attn
 from cute_attn import SparseMask, accuracy
 
-pytestmark = pytest.mark.usefixtures("by_blocks")
-
 
 @pytest.mark.parametrize("size", [(128, 128), (64, 64), (16, 16), (48, 80), (256, 32)], ids=str)
 @pytest.mark.parametrize("leading", [(1, 1), (2, 1), (1, 4), (2, 4)], ids=str)
@@ -39,18 +37,19 @@ def test_a_block_mask_of_flex(device):
     assert_accurate(inputs, attn_mask=flex.create_mask(neighbours, *sizes), sparse=mask)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "dim"),
-    [
-        *((torch.bfloat16, dim) for dim in (32, 96, 128, 256, 320)),
-        (torch.float16, 64),
-        (torch.float32, 64),
-    ],
-    ids=str,
-)
+DTYPES_AND_DIMS = [(torch.bfloat16, dim) for dim in (32, 96, 128, 256, 320)]
+DTYPES_AND_DIMS += [(torch.float16, 64), (torch.float32, 64)]
+
+
+@pytest.mark.parametrize(("dtype", "dim"), DTYPES_AND_DIMS, ids=str)
 @pytest.mark.parametrize("queries", [3, 200])
-@pytest.mark.parametrize("name", ["band", "scores", "learned", "dropout", "reproducible"])
-def test_with_every_option(device, dtype, dim, queries, name):
+@pytest.mark.parametrize(
+    "name", ["band", "scores", "learned", "dropout", "deterministic", "reproducible"]
+)
+def test_with_every_option(request, device, dtype, dim, queries, name):
+    is_sm90 = request.node.callspec.params["device"] == "sm90"
+    if name == "reproducible" and is_sm90 and (dtype == torch.float32 or dim > 256):
+        pytest.skip("only the sm80 family serves this")
     inputs = operands(device, 2, 4, queries, dim, 400, kv_heads=2, dtype=dtype)
     dense = patchy_mask((2, 4, queries, 400), device)
     options = {
@@ -62,10 +61,24 @@ def test_with_every_option(device, dtype, dim, queries, name):
             "with_lse": True,
         },
         "dropout": {"dropout_p": 0.25},
+        "deterministic": {"deterministic": True},
         "reproducible": {"deterministic": True, "batch_invariant": True},
     }[name]
     mask = SparseMask.from_dense(dense)
     assert_accurate(inputs, attn_mask=dense, sparse=mask, enable_gqa=True, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "dim"), DTYPES_AND_DIMS, ids=str)
+def test_batch_invariant(dtype, dim):
+    inputs = operands("cuda", 2, 4, 200, dim, 400, kv_heads=2, dtype=dtype)
+    dense = patchy_mask((2, 4, 200, 400), "cuda")
+    options = {"enable_gqa": True, "batch_invariant": True}
+    mask = SparseMask.from_dense(dense)
+    out, *_ = assert_accurate(inputs, attn_mask=dense, sparse=mask, **options)
+    few = inputs[0][1:, :, 70:73], inputs[1][1:], inputs[2][1:]
+    alone = cute_attn.sdpa(*few, SparseMask.from_dense(dense[1:, :, 70:73]), **options)
+    assert alone.equal(out[1:, :, 70:73])
 
 
 @pytest.mark.parametrize("leading", [(2, 1, 1), (1, 3, 2), (3, 1)], ids=str)
@@ -91,6 +104,11 @@ def layer(query, key, value, attn_mask):
     return cute_attn.sdpa(query, key, value, attn_mask, deterministic=True)
 
 
+def rounding_alike(mask):
+    """On the GPU a dense mask rounds differently in a tile that overhangs the queries."""
+    return mask if mask.device.type == "cuda" else mask.to_dense()
+
+
 def choosing_layer(query, key, value):
     """As video models do, it keeps the blocks whose mean query and key match best."""
     means = [x.detach().float().unflatten(2, (-1, 32)).mean(3) for x in (query, key)]
@@ -110,7 +128,9 @@ def test_compiled(device, dynamic):
         mask = SparseMask.from_dense(torch.rand(300, 592, device=device).triu(-90 * call) > 0.5)
         with torch._dynamo.config.patch(error_on_recompile=call > (0 if dynamic else 1)):
             found = accuracy.results(compiled, inputs, inputs[0], attn_mask=mask)
-        assert_same(found, accuracy.results(layer, inputs, inputs[0], attn_mask=mask.to_dense()))
+        assert_same(
+            found, accuracy.results(layer, inputs, inputs[0], attn_mask=rounding_alike(mask))
+        )
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -132,11 +152,12 @@ def test_checkpointed(device, how):
         torch.compiler.reset()
         checkpointed = torch.compile(checkpointed, fullgraph=True, backend="aot_eager")
     inputs = operands(device, 2, 3, 300, 32, 592)
-    dense = patchy_mask((3, 300, 592), device)
+    mask = SparseMask.from_dense(patchy_mask((3, 300, 592), device))
     leaves = [x.clone().requires_grad_() for x in inputs]
-    out = checkpointed(*leaves, SparseMask.from_dense(dense))
+    out = checkpointed(*leaves, mask)
     out.backward(inputs[0])
-    assert_same([out, *(x.grad for x in leaves)], ours(inputs, inputs[0], attn_mask=dense))
+    expected = ours(inputs, inputs[0], attn_mask=rounding_alike(mask))
+    assert_same([out, *(x.grad for x in leaves)], expected)
 
 
 def test_exported(device):
@@ -214,6 +235,6 @@ def test_a_mask_that_does_not_fit(mask, message):
         cute_attn.sdpa(*operands("cpu", 2, 3, 100, 8, 150), mask)
 
 
-def test_explain_tells_of_a_copy(by_blocks):
+def test_explain_tells_of_no_copy():
     plan = cute_attn.explain(*operands("cpu", 1, 1, 32, 8), SparseMask.from_blocks(ones(2, 2), 16))
-    assert plan.copies == (() if by_blocks else ("attn_mask",))
+    assert plan.copies == ()

@@ -13,21 +13,17 @@ from support import (
     random_blocks,
     required_options,
 )
-from variants import OF_SDPA, inputs_for
+from variants import OF_SDPA, inputs_for, plain_mask, tileable_bias
 
 import cute_attn
 from cute_attn import SparseMask, accuracy
-from cute_attn._api import masks
 from cute_attn._api.attention import bind
 from cute_attn._api.options import Options
 from cute_attn._ops import attention as ops
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not masks.BY_BLOCKS, reason="needs a build with CUTE_ATTN_SPARSE"),
-]
+pytestmark = pytest.mark.gpu
 
-PLAIN = [x for x in OF_SDPA if "sparse" in x.values[0]["features"]]
+PLAIN = [x for x in OF_SDPA if plain_mask(x.values[0]) in ("bool_mask", "bias")]
 GENERAL = [x for x in OF_SDPA if x.values[0]["general"]]
 
 
@@ -50,6 +46,8 @@ def test_lengths_around_tile_edges(variant):
                 if variant["general"] and is_second:
                     bias = torch.randn(sizes).to(inputs[0]).requires_grad_()
                     options |= {"bias": bias, "deterministic": True}
+                if plain_mask(variant) == "bias":
+                    options["bias"] = tileable_bias(inputs)
                 assert_accurate(inputs, attn_mask=dense, sparse=mask, enable_gqa=True, **options)
 
 
@@ -60,8 +58,9 @@ def test_wrong_numbers_reach_outside_no_tensor(variant):
     inputs = inputs_for(variant, 2, 300, 400)
     mask, dense = random_blocks("cuda", (2,), 300, 400, (64, 32))
     mask.blocks.mul_(torch.randint_like(mask.blocks, -(2**30), 2**30) | 1)
+    options = {"bias": tileable_bias(inputs)} if plain_mask(variant) == "bias" else {}
     with only(variant):
-        assert_accurate(inputs, attn_mask=dense, sparse=mask, enable_gqa=True)
+        assert_accurate(inputs, attn_mask=dense, sparse=mask, enable_gqa=True, **options)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
@@ -116,3 +115,15 @@ def test_the_op_checks_its_own_arguments():
             ops.SPARSE_FORWARD(*sparsity, *call)
     with pytest.raises(RuntimeError, match="only a float mask"):
         ops.SPARSE_FORWARD(blocks, patterns, *call._replace(mask=dense))
+
+
+@pytest.mark.parametrize("variant", [x for x in PLAIN if x.values[0]["pass"] == "backward"])
+def test_split_walks(variant):
+    inputs = operands("cuda", 1, 4, 5000, variant["dim"], 300, kv_heads=1)
+    mask, dense = random_blocks("cuda", (4,), 5000, 300, (64, 64))
+    options = {"enable_gqa": True}
+    if plain_mask(variant) == "bias":
+        options["bias"] = tileable_bias(inputs)
+    with only(variant):
+        assert cute_attn.explain(*inputs, mask, **options).backward.splits > 4
+        assert_accurate(inputs, attn_mask=dense, sparse=mask, **options)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import Largest, calls_to_us, operands, patchy_mask
+from support import Largest, operands, patchy_mask
 from torch.utils.flop_counter import FlopCounterMode
 
 import cute_attn
@@ -11,11 +11,6 @@ from cute_attn._api.attention import bind
 from cute_attn._api.options import Options
 from cute_attn._ops import attention as ops
 from cute_attn._ops.to_sparse import TO_SPARSE, to_sparse
-
-pytestmark = [
-    pytest.mark.usefixtures("by_blocks"),
-    pytest.mark.parametrize("by_blocks", [True], ids=["by-blocks"], indirect=True),
-]
 
 
 @pytest.mark.parametrize(
@@ -44,21 +39,6 @@ def test_opcheck(device):
     call = [x.detach() if isinstance(x, torch.Tensor) else x for x in call]
     out, lse = ops.SPARSE_FORWARD(*sparsity, *call)
     torch.library.opcheck(ops.SPARSE_BACKWARD, (*sparsity, out, None, out, lse, True, *call))
-
-
-def test_both_passes_share_one_pass_over_a_bool_mask(device):
-    inputs, mask = operands(device, 2, 3, 300, 32, 592), patchy_mask((300, 592), device)
-    with calls_to_us() as calls:
-        accuracy.results(cute_attn.sdpa, inputs, inputs[0], attn_mask=mask)
-    assert calls == ["to_sparse", "sparse_forward", "sparse_backward"]
-
-
-def test_a_key_mask_stays_dense(device):
-    inputs = operands(device, 2, 3, 30, 32, 59)
-    mask = (torch.rand(2, 1, 1, 59, device=device) < 0.5).expand(2, 3, 30, 59)
-    with calls_to_us() as calls:
-        accuracy.results(cute_attn.sdpa, inputs, inputs[0], attn_mask=mask)
-    assert calls == ["forward", "backward"]
 
 
 def test_triangle_attention_makes_nothing_larger_than_its_inputs():

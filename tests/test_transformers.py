@@ -98,13 +98,13 @@ def test_training(device, name, padding):
     assert_agree(found, loss_and_gradients(eager, **inputs))
 
 
-def test_a_position_bias_goes_beside_the_padding(device, by_blocks):
+def test_a_position_bias_goes_beside_the_padding(device):
     eager, ours = pair("t5", device)
     inputs = batch("t5", device, "right")
     with calls_to_us() as calls:
         found = loss_and_gradients(ours, **inputs)
     # The decoder's own keys have no padding.
-    assert calls.count("sparse_forward") == (4 if by_blocks else 0)
+    assert calls.count("sparse_forward") == 4
     assert_agree(found, loss_and_gradients(eager, **inputs))
 
 

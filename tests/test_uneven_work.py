@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import VARIANTS, assert_accurate, only, operands, ours, patchy_mask
+from variants import plain_mask
 
 import cute_attn
 
@@ -18,7 +19,7 @@ KERNELS = (
 SPLITTING = [
     pytest.param(x, id=x["name"])
     for x in VARIANTS
-    if x["kernel"] in KERNELS and not x["whole_heads"] and "sparse" not in x["features"]
+    if x["kernel"] in KERNELS and not x["whole_heads"] and not plain_mask(x)
 ]
 ADDING_IN_ORDER = [
     x

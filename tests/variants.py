@@ -7,7 +7,7 @@ from support import VARIANTS, has_fast_fp64, operands
 
 def with_test_dims(variant):
     """Those that loop over the head dim get one that takes a few steps."""
-    if variant["pass"] == "mask_gradient" and variant["arithmetic"] != "bf16x3":
+    if variant["pass"] == "mask_gradient" and variant["dim"] > 128:
         return variant | {"dim": 72, "dim_v": 40}
     if variant["decodes"] and not variant["fp32"]:
         return variant
@@ -22,14 +22,23 @@ OF_SDPA = [
 ]
 
 
-def takes_key_mask(variant):
-    """Such a plain variant serves no call without one."""
-    return "key_mask" in variant["features"]
+def plain_mask(variant):
+    """The kind of mask without which a plain variant serves no call, if it has one."""
+    return next((x for x in variant["features"] if x in ("key_mask", "bool_mask", "bias")), None)
+
+
+def tileable_bias(inputs):
+    """Its rows start at multiples of 16 bytes."""
+    heads, queries, keys = *inputs[0].shape[1:3], inputs[1].shape[2]
+    padded = torch.randn(heads, queries, keys + -keys % 8, device="cuda", dtype=inputs[0].dtype)
+    return padded[..., :keys].requires_grad_()
 
 
 def inputs_for(variant, heads, queries, keys, dtype=torch.bfloat16, narrower=0):
-    if variant["all_keys"] or (variant["whole_heads"] and takes_key_mask(variant)):
+    if variant["all_keys"] or (variant["whole_heads"] and plain_mask(variant)):
         keys = min(keys, variant["keys"])
+    if plain_mask(variant) in ("bool_mask", "bias"):  # A single query's mask is a key mask.
+        queries = max(queries, 2)
     queries = min(queries, 150) if variant["whole_heads"] and keys > variant["keys"] else queries
     # Where no backward in fp64 is an option, plans take such a forward only if they must.
     is_forced = variant["arithmetic"] == "fp64" and (variant["dim"] > 256 or not has_fast_fp64())

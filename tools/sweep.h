@@ -42,14 +42,14 @@ inline Mask mask_of(Mask::Type type, MaskShape shape, const Problem& problem) {
 }
 
 // Each head has blocks of its own.
-inline SparseMask sparse_mask_of(const Problem& problem, int block = 128) {
+inline MaskBits sparse_mask_of(const Problem& problem, int block = 128) {
   return {.blocks = address<int>(27),
           .patterns = address<uint16_t>(28),
           .batches = 1,
           .heads = problem.heads,
           .row_blocks = ceil_div(problem.queries, block),
           .key_blocks = ceil_div(problem.keys, block),
-          .pattern_count = SparseMask::kFirstPartialPattern,
+          .pattern_count = MaskBits::kFirstPartialPattern,
           .block_rows = block,
           .block_keys = block};
 }
@@ -86,9 +86,7 @@ void for_each_option(const std::string& sizes, const Problem& bare, Visitor visi
   });
   with_float_mask("bias", {1, bare.heads, bare.queries, bare.keys});
   with_float_mask("capped-bias", {bare.batch, 1, 1, bare.keys}, Softcap::make(30, bare.scale));
-  if (kSparseKernels) {
-    with("sparse", [](Problem& problem) { problem.mask.sparse = sparse_mask_of(problem); });
-  }
+  with("sparse", [](Problem& problem) { problem.mask.bits = sparse_mask_of(problem); });
   with("packed", pack);
   with("packed-causal", [&](Problem& problem) {
     pack(problem), problem.window = {.right = 0, .bottom_right = true};

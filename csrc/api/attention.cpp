@@ -3,6 +3,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include "api/call.h"
+#include "passes/summarize.h"
 #include "runtime/planners.h"
 
 namespace cute_attn::api {
@@ -59,6 +60,21 @@ OutputAndLse attend_with_lse(Call call, const Tensor* out = nullptr) {
   }
   const Tensor lse = empty_floats(query, {query.size(0), query.size(1), query.size(2), 2});
   return {attend(call, problem, &lse, out), lse};
+}
+
+Tensor summary_of(Call call) {
+  require(call.mask && !call.summary, "the op takes a mask, and no summary");
+  Problem problem = call.problem();
+  DeviceScope scope(call.query);
+  const Card& card = card_of(call.query.get_device_index());
+  const Tensor summary = empty_shorts(call.query, {passes::summary_bytes(problem.mask) / 2});
+  if (has_no_scores(problem)) return summary;
+  call.make_mask_readable(problem);
+  problem.mask.place_summary(summary.data_ptr());
+  const Input q(call.query), k(call.key);
+  const ForwardCall tensors{problem, q.operand(), k.operand()};
+  run(passes::plan_summary(problem, card), {{tensors}}, call.query, scope.stream());
+  return summary;
 }
 
 float* floats_of(const std::optional<Tensor>& tensor) {
@@ -147,74 +163,80 @@ template <class... Arguments>
 struct OpsOver {
   using Optional = std::optional<Tensor>;
 
-  static OutputAndLse forward(Arguments... arguments, bool invariant) {
-    return attend_with_lse({std::move(arguments)..., invariant});
+  static OutputAndLse forward(Arguments... arguments, bool invariant, Optional summary) {
+    return attend_with_lse({std::move(arguments)..., invariant, summary});
   }
 
-  static Tensor infer(Arguments... arguments, bool invariant) {
-    Call call{std::move(arguments)..., invariant};
+  static Tensor infer(Arguments... arguments, bool invariant, Optional summary) {
+    Call call{std::move(arguments)..., invariant, summary};
     return attend(call, call.problem(), nullptr);
   }
 
+  static Tensor summarize(Arguments... arguments, bool invariant, Optional summary) {
+    return summary_of({std::move(arguments)..., invariant, summary});
+  }
+
   static AllGradients backward(Tensor grad_out, Optional grad_lse, Tensor out, Tensor lse,
-                               bool mask_needs_grad, Arguments... arguments, bool invariant) {
-    return as_results(differentiate({std::move(arguments)..., invariant}, grad_out, grad_lse, out,
-                                    lse, mask_needs_grad));
+                               bool mask_needs_grad, Arguments... arguments, bool invariant,
+                               Optional summary) {
+    return as_results(differentiate({std::move(arguments)..., invariant, summary}, grad_out,
+                                    grad_lse, out, lse, mask_needs_grad));
   }
 
   static OutputAndLse varlen_forward(Tensor query_offsets, Tensor key_offsets,
                                      int64_t longest_query, int64_t longest_key,
-                                     Arguments... arguments, bool invariant) {
-    return attend_with_lse({std::move(arguments)..., invariant,
+                                     Arguments... arguments, bool invariant, Optional summary) {
+    return attend_with_lse({std::move(arguments)..., invariant, summary,
                             Packing{query_offsets, key_offsets, longest_query, longest_key}});
   }
 
   static AllGradients varlen_backward(Tensor query_offsets, Tensor key_offsets,
                                       int64_t longest_query, int64_t longest_key, Tensor grad_out,
                                       Optional grad_lse, Tensor out, Tensor lse,
-                                      bool mask_needs_grad, Arguments... arguments,
-                                      bool invariant) {
+                                      bool mask_needs_grad, Arguments... arguments, bool invariant,
+                                      Optional summary) {
     return as_results(
-        differentiate({std::move(arguments)..., invariant,
+        differentiate({std::move(arguments)..., invariant, summary,
                        Packing{query_offsets, key_offsets, longest_query, longest_key}},
                       grad_out, grad_lse, out, lse, mask_needs_grad));
   }
 
   static OutputAndLse sparse_forward(Tensor blocks, Tensor patterns, Arguments... arguments,
-                                     bool invariant) {
+                                     bool invariant, Optional summary) {
     return attend_with_lse(
-        {std::move(arguments)..., invariant, {}, {}, Sparsity{blocks, patterns}});
+        {std::move(arguments)..., invariant, summary, {}, {}, Sparsity{blocks, patterns}});
   }
 
   static AllGradients sparse_backward(Tensor blocks, Tensor patterns, Tensor grad_out,
                                       Optional grad_lse, Tensor out, Tensor lse,
-                                      bool mask_needs_grad, Arguments... arguments,
-                                      bool invariant) {
-    return as_results(
-        differentiate({std::move(arguments)..., invariant, {}, {}, Sparsity{blocks, patterns}},
-                      grad_out, grad_lse, out, lse, mask_needs_grad));
+                                      bool mask_needs_grad, Arguments... arguments, bool invariant,
+                                      Optional summary) {
+    return as_results(differentiate(
+        {std::move(arguments)..., invariant, summary, {}, {}, Sparsity{blocks, patterns}}, grad_out,
+        grad_lse, out, lse, mask_needs_grad));
   }
 
   // Appends `new_key` and `new_value` to the caches, which are the call's key and value, first.
   static OutputAndLse cached(Tensor counts, Optional pages, Optional new_key, Optional new_value,
-                             Arguments... arguments, bool invariant, Optional key_descale,
-                             Optional value_descale, Optional left_padding, Optional rotary_cos,
-                             Optional rotary_sin, bool rotary_interleaved) {
+                             Arguments... arguments, bool invariant, Optional summary,
+                             Optional key_descale, Optional value_descale, Optional left_padding,
+                             Optional rotary_cos, Optional rotary_sin, bool rotary_interleaved) {
     Cache cache{counts, pages, new_key, new_value, key_descale, value_descale, left_padding};
     cache.rotary_cos = rotary_cos, cache.rotary_sin = rotary_sin;
     cache.rotary_interleaved = rotary_interleaved;
-    return attend_with_lse({std::move(arguments)..., invariant, std::nullopt, std::move(cache)});
+    return attend_with_lse(
+        {std::move(arguments)..., invariant, summary, std::nullopt, std::move(cache)});
   }
 
   // The same for packed queries. It writes `out`, and returns the LSE.
   static Tensor paged(Tensor query_offsets, int64_t longest_query, Optional drafts, Tensor out,
                       Tensor counts, Optional pages, Optional new_key, Optional new_value,
-                      Arguments... arguments, bool invariant, Optional key_descale,
-                      Optional value_descale, Optional left_padding) {
+                      Arguments... arguments, bool invariant, Optional summary,
+                      Optional key_descale, Optional value_descale, Optional left_padding) {
     Cache cache{counts,        pages,        new_key,       new_value, key_descale,
                 value_descale, left_padding, query_offsets, drafts,    longest_query};
     return std::get<1>(attend_with_lse(
-        {std::move(arguments)..., invariant, std::nullopt, std::move(cache)}, &out));
+        {std::move(arguments)..., invariant, summary, std::nullopt, std::move(cache)}, &out));
   }
 };
 
@@ -262,6 +284,7 @@ STABLE_TORCH_LIBRARY(cute_attn, library) {
       ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)";
   library.def(("forward(" + forward).c_str());
   library.def(("infer(" + call + ") -> Tensor").c_str());
+  library.def(("summarize(" + call + ") -> Tensor").c_str());
   const std::string plain = "Tensor query, Tensor key, Tensor value, float scale, bool is_causal";
   library.def(("plain(" + plain + ") -> Tensor").c_str());
   library.def(("plain_forward(" + plain + ") -> (Tensor out, Tensor lse)").c_str());
@@ -291,6 +314,7 @@ STABLE_TORCH_LIBRARY(cute_attn, library) {
 STABLE_TORCH_LIBRARY_IMPL(cute_attn, CUDA, library) {
   library.impl("forward", TORCH_BOX(&Ops::forward));
   library.impl("infer", TORCH_BOX(&Ops::infer));
+  library.impl("summarize", TORCH_BOX(&Ops::summarize));
   library.impl("plain", TORCH_BOX(&plain));
   library.impl("plain_forward", TORCH_BOX(&plain_forward));
   library.impl("plain_backward", TORCH_BOX(&plain_backward));

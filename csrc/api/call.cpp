@@ -6,6 +6,8 @@
 
 #include <algorithm>
 
+#include "passes/summarize.h"
+
 namespace cute_attn::api {
 namespace {
 
@@ -40,6 +42,15 @@ std::optional<Family> forced_family(int64_t family) {
   return Family(family);
 }
 
+// Returns the power of two, up to 16, at whose multiples all rows start.
+int alignment_of(const Tensor& tensor) {
+  const Operand rows = operand_of(tensor);
+  const uint64_t offsets =
+      reinterpret_cast<uintptr_t>(rows.data) |
+      (rows.batch_stride | rows.head_stride | rows.row_stride) * tensor.element_size() | 16;
+  return offsets & -offsets;
+}
+
 Mask checked_mask(const Tensor& tensor, const Tensor& query, const Problem& problem) {
   require(tensor.dim() == 4, "the op takes a 4-d mask");
   const ScalarType dtype = tensor.scalar_type();
@@ -53,8 +64,6 @@ Mask checked_mask(const Tensor& tensor, const Tensor& query, const Problem& prob
        one_or(2, problem.queries), one_or(3, problem.keys)});
 
   auto stride = [&](int dim) { return sizes[dim] == 1 ? 0 : tensor.stride(dim); };
-  const uint64_t offsets = reinterpret_cast<uintptr_t>(tensor.data_ptr()) |
-                           (stride(0) | stride(1) | stride(2)) * tensor.element_size() | 16;
   Mask mask{.type = dtype == ScalarType::Bool    ? Mask::Type::boolean
                     : dtype == ScalarType::Float ? Mask::Type::fp32
                                                  : Mask::Type::element,
@@ -66,7 +75,7 @@ Mask checked_mask(const Tensor& tensor, const Tensor& query, const Problem& prob
             .repeat = problem.batch > 0 ? int(problem.batch / sizes[0]) : 1,
             .batches = stride(0) ? int(sizes[0]) : 1,
             .heads = stride(1) ? int(sizes[1]) : 1,
-            .alignment = stride(3) == 1 ? int(offsets & -offsets) : 0};
+            .alignment = stride(3) == 1 ? alignment_of(tensor) : 0};
   mask.size_summary(problem.queries, problem.keys);
   return mask;
 }
@@ -140,8 +149,7 @@ Problem Call::problem() const {
   require((cache && cache->pages) || key.size(0) == (packing ? 1 : result.batch),
           "key's shape does not match the others'");
   if (cache) cache->pose(result, key);
-  if (mask) result.mask = checked_mask(*mask, query, result);
-  if (sparsity) sparsity->pose(result, query);
+  pose_masks(result);
   if (slopes) {
     result.alibi = {
         checked_vector<float>("slopes", *slopes, query, ScalarType::Float, {result.batch, heads}),
@@ -154,6 +162,19 @@ Problem Call::problem() const {
         checked_vector<uint64_t>("seed", *seed, query, ScalarType::Long, {1}), dropout_p);
   }
   return result;
+}
+
+void Call::pose_masks(Problem& problem) const {
+  if (mask) problem.mask = checked_mask(*mask, query, problem);
+  if (sparsity) sparsity->pose(problem, query);
+  if (!summary) return;
+  require(mask && !sparsity, "only a dense mask by itself has a summary");
+  require_tensor("summary", *summary, query, ScalarType::Short, {summary->numel()});
+  // A hook on saved tensors may have copied an expanded mask in full. That needs a new summary.
+  if (2 * summary->numel() == passes::summary_bytes(problem.mask) && summary->is_contiguous() &&
+      reinterpret_cast<uintptr_t>(summary->data_ptr()) % 16 == 0) {
+    problem.mask.place_summary(summary->data_ptr());
+  }
 }
 
 Request Call::forward_request(bool infers) const {
@@ -169,16 +190,25 @@ Request Call::backward_request(bool mask_needs_grad) const {
   return request;
 }
 
-bool Call::must_copy_mask() const { return mask && mask->size(3) > 1 && mask->stride(3) > 1; }
+// The kernels read a mask's keys as neighbours. And TMA loads a bias only if its rows are aligned,
+// which is worth a copy where many heads share it.
+bool Call::must_copy_mask() const {
+  if (!mask || mask->size(3) == 1 || mask->stride(3) == 0) return false;
+  if (mask->stride(3) > 1) return true;
+  constexpr int kManyHeads = 16, kManyKeys = 128;
+  auto size = [&](int dim) { return mask->stride(dim) == 0 ? 1 : mask->size(dim); };
+  return mask->scalar_type() == query.scalar_type() && mask->element_size() == kHalfBytes &&
+         size(2) > 1 && size(3) > kManyKeys && alignment_of(*mask) < 16 &&
+         query.size(0) * query.size(1) >= kManyHeads * size(0) * size(1);
+}
 
 void Call::make_mask_readable(Problem& posed) {
   if (!must_copy_mask()) return;
   for (int dim = 0; dim < 3; ++dim) {
     if (mask->stride(dim) == 0) mask = torch::stable::narrow(*mask, dim, 0, 1);
   }
-  mask = as_contiguous(*mask);
-  posed.mask = checked_mask(*mask, query, posed);
-  if (sparsity) sparsity->pose(posed, query);
+  mask = with_aligned_rows(*mask);
+  pose_masks(posed);
 }
 
 bool has_no_scores(const Problem& problem) {

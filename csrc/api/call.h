@@ -22,7 +22,7 @@ struct Call {
       "Tensor? seed, float scale, float softcap, float dropout_p, int left, int right, "
       "bool bottom_right, bool? deterministic, int family";
   // These were added to released ops, so they come after an op's other arguments.
-  static constexpr const char* kLaterSchema = "bool batch_invariant=False";
+  static constexpr const char* kLaterSchema = "bool batch_invariant=False, Tensor? summary=None";
 
   // Instantiates Ops with the C++ types of kSchema.
   template <template <class...> class Ops>
@@ -38,6 +38,7 @@ struct Call {
   std::optional<bool> deterministic;
   int64_t family;  // 0 leaves the choice to the plan.
   bool batch_invariant = false;
+  std::optional<Tensor> summary = {};  // The `summarize` op has made it of this call.
 
   // Some ops have one of these too.
   std::optional<Packing> packing = {};
@@ -49,7 +50,8 @@ struct Call {
   Request forward_request(bool infers) const;
   Request backward_request(bool mask_needs_grad) const;
 
-  // The kernels read a mask's keys as neighbours.
+  void pose_masks(Problem& problem) const;
+
   bool must_copy_mask() const;
   // Makes that copy, and points `posed` at it.
   void make_mask_readable(Problem& posed);

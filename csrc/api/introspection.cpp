@@ -65,7 +65,6 @@ std::string build_info() {
       .add("cutlass", std::quoted(CUTE_ATTN_CUTLASS_VERSION))
       .add("ptx", kTargets.ptx)
       .add("sass", sass.list())
-      .add("sparse_kernels", kSparseKernels)
       .add("cost_model", constants.object())
       .add("variants", variants.list())
       .object();
@@ -110,9 +109,9 @@ std::string explained(const Call& call, bool mask_needs_grad, bool infers) {
 template <class... Arguments>
 struct ExplainOver {
   static std::string explain(bool mask_needs_grad, Arguments... arguments, bool infers,
-                             bool invariant, std::optional<Tensor> blocks,
-                             std::optional<Tensor> patterns) {
-    Call call{std::move(arguments)..., invariant};
+                             bool invariant, std::optional<Tensor> summary,
+                             std::optional<Tensor> blocks, std::optional<Tensor> patterns) {
+    Call call{std::move(arguments)..., invariant, summary};
     require(blocks.has_value() == patterns.has_value(), "blocks and patterns go together");
     if (blocks) call.sparsity = Sparsity{*blocks, *patterns};
     return explained(call, mask_needs_grad, infers);

@@ -8,10 +8,6 @@
 namespace cute_attn::api {
 namespace {
 
-void require_kernels() {
-  require_supported(kSparseKernels, "this build has no kernels that read a sparse mask");
-}
-
 // Blocks are counted in an int.
 int checked_block_count(int64_t count) {
   require_supported(count < INT32_MAX / 2, "the mask has ", count, " blocks; split the batch");
@@ -22,7 +18,6 @@ std::tuple<Tensor, Tensor> to_sparse(const Tensor& mask) {
   using passes::kSparseBlock;
   require(mask.dim() == 3 && mask.is_cuda() && mask.scalar_type() == ScalarType::Bool,
           "the op takes a 3-d bool mask");
-  require_kernels();
   const int64_t planes = mask.size(0), queries = mask.size(1), keys = mask.size(2);
   require_supported(queries < kMaxLength && keys < kMaxLength, "the mask is too long");
   const int row_blocks = ceil_div(queries, kSparseBlock), key_blocks = ceil_div(keys, kSparseBlock);
@@ -31,8 +26,8 @@ std::tuple<Tensor, Tensor> to_sparse(const Tensor& mask) {
   DeviceScope scope(mask);
   card_of(mask.get_device_index());  // It throws if the build has no code for the card.
   const Tensor blocks = empty_ints(mask, {planes, row_blocks, key_blocks});
-  const Tensor patterns = empty_shorts(mask, {count + SparseMask::kFirstPartialPattern,
-                                              kSparseBlock / SparseMask::kWordKeys, kSparseBlock});
+  const Tensor patterns = empty_shorts(mask, {count + MaskBits::kFirstPartialPattern,
+                                              kSparseBlock / MaskBits::kWordKeys, kSparseBlock});
   auto stride = [&](int dim) { return mask.size(dim) == 1 ? 0 : mask.stride(dim); };
   const uint64_t offsets = reinterpret_cast<uintptr_t>(mask.data_ptr()) | stride(0) | stride(1);
   passes::run_to_sparse({.mask = static_cast<const uint8_t*>(mask.data_ptr()),
@@ -54,14 +49,13 @@ std::tuple<Tensor, Tensor> to_sparse(const Tensor& mask) {
 }  // namespace
 
 void Sparsity::pose(Problem& problem, const Tensor& query) const {
-  constexpr int kWordKeys = SparseMask::kWordKeys;
-  require_kernels();
+  constexpr int kWordKeys = MaskBits::kWordKeys;
   require(problem.mask.type != Mask::Type::boolean, "only a float mask goes beside a sparse one");
   require(blocks.dim() == 4 && patterns.dim() == 3, "the op takes 4-d blocks and 3-d patterns");
   const int64_t count = patterns.size(0), across = patterns.size(1), rows = patterns.size(2);
   require_tensor("patterns", patterns, query, ScalarType::Short, {count, across, rows});
   require(
-      count >= SparseMask::kFirstPartialPattern && across > 0 && rows > 0 && rows % kWordKeys == 0,
+      count >= MaskBits::kFirstPartialPattern && across > 0 && rows > 0 && rows % kWordKeys == 0,
       "the op takes at least two patterns, of a multiple of 16 rows");
   require_supported(rows * across < kMaxLength / kWordKeys, "blocks of ", rows, " x ",
                     across * kWordKeys, " are too large");
@@ -77,15 +71,15 @@ void Sparsity::pose(Problem& problem, const Tensor& query) const {
   require(blocks.is_contiguous() && patterns.is_contiguous() &&
               reinterpret_cast<uintptr_t>(patterns.data_ptr()) % sizeof(uint32_t) == 0,
           "the op takes contiguous blocks, and contiguous patterns at a multiple of 4 bytes");
-  problem.mask.sparse = {.blocks = static_cast<const int*>(blocks.data_ptr()),
-                         .patterns = static_cast<const uint16_t*>(patterns.data_ptr()),
-                         .batches = batches,
-                         .heads = heads,
-                         .row_blocks = row_blocks,
-                         .key_blocks = key_blocks,
-                         .pattern_count = checked_block_count(count),
-                         .block_rows = block_rows,
-                         .block_keys = block_keys};
+  problem.mask.bits = {.blocks = static_cast<const int*>(blocks.data_ptr()),
+                       .patterns = static_cast<uint16_t*>(patterns.data_ptr()),
+                       .batches = batches,
+                       .heads = heads,
+                       .row_blocks = row_blocks,
+                       .key_blocks = key_blocks,
+                       .pattern_count = checked_block_count(count),
+                       .block_rows = block_rows,
+                       .block_keys = block_keys};
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(cute_attn, library) {

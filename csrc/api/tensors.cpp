@@ -124,6 +124,12 @@ Tensor empty_in_order_of(const Tensor& like, int64_t dim) {
   return allocate(like, dtype_code(like), sizes, strides);
 }
 
+Tensor with_aligned_rows(const Tensor& tensor) {
+  Tensor copy = leading_columns(empty_padded(tensor), tensor.size(3));
+  torch::stable::copy_(copy, tensor);
+  return copy;
+}
+
 Operand operand_of(const Tensor& tensor) {
   const auto sizes = tensor.sizes(), strides = tensor.strides();
   // The stride of a dim of size 1 may be anything.

@@ -94,6 +94,9 @@ const Value* checked_vector(const char* name, const Tensor& tensor, const Tensor
 // A (B, H, S, dim) tensor whose first three dims lie in memory in the same order as `like`'s.
 Tensor empty_in_order_of(const Tensor& like, int64_t dim);
 
+// Copies a 4-d tensor, so that its rows start at multiples of 16 bytes.
+Tensor with_aligned_rows(const Tensor& tensor);
+
 Operand operand_of(const Tensor& tensor);
 
 // Whether the kernels can use a (B, H, S, D) tensor where it is.

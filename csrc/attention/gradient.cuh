@@ -34,10 +34,10 @@ CUTE_DEVICE void zero_saturated(const Problem& problem, const Tile& p, const Til
 // gradient of scale * q . k. If `through_transforms` is false, `grads` becomes the gradient of an
 // additive mask. It is not touched before await_grads(), so its product may still be running.
 // In a general variant, that holds for `products` too.
-template <class Element, bool kGeneral, bool kRowsAreKeys, bool kKeyMask, class Tile, int kQueries,
-          class Await, class MaskTile = NoMaskTile>
+template <class Element, bool kGeneral, bool kRowsAreKeys, PlainMask kMask, class Tile,
+          int kQueries, class Await, class MaskTile = NoMaskTile>
 CUTE_DEVICE void differentiate(const Problem& problem,
-                               const ScoreRule<Element, kGeneral, kRowsAreKeys, kKeyMask>& rule,
+                               const ScoreRule<Element, kGeneral, kRowsAreKeys, kMask>& rule,
                                const TileCoord& coord, const QueryStats<kQueries>& stats,
                                const Tile& products, const Tile& grads, Await await_grads,
                                MaskTile add_mask_tile = {}, bool through_transforms = true) {
@@ -49,7 +49,7 @@ CUTE_DEVICE void differentiate(const Problem& problem,
   auto multiply = [&] { ds.for_each([&](int r, int c) { ds(r, c) *= p(r, c); }); };
 
   if constexpr (!kGeneral) {
-    recompute_probabilities<Element>(p, stats, rule.apply(products, coord));
+    recompute_probabilities<Element>(p, stats, rule.apply(products, coord, add_mask_tile));
     await_grads();
     center_all(), multiply();
   } else {

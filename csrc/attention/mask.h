@@ -4,17 +4,21 @@
 // contains. From the cells, a second pass builds a SkipList for a kernel's own tile size. Bits,
 // cells and lists all broadcast as the mask does.
 //
-// A SparseMask takes the summary's place. A dense mask beside it is a bias, which is not
-// summarised.
+// A sparse mask takes the summary's place. A dense mask beside it is a bias, and has no summary.
 #pragma once
 
-#include "attention/sparse_mask.h"
+#include "attention/mask_bits.h"
 
 namespace cute_attn {
 
 // What a kernel must do about the mask in one tile: nothing, hide scores by the summary's bits, add
-// the mask's values, or apply a key mask. A SparseMask applies to every tile that is not open.
+// the mask's values, or apply a key mask. A sparse mask's bits apply to every tile that is not
+// open.
 enum class TileKind { open, bits, values, keys };
+
+// The masks of which a plain variant may take one kind. `bits` is any other bool mask, dense or
+// sparse. `bias` is an additive one whose tiles TMA can load, beside a sparse mask or alone.
+enum class PlainMask { none, keys, bits, bias };
 
 struct Mask {
   enum class Type { none, boolean, element, fp32 };  // `element` is the dtype of Q.
@@ -30,44 +34,34 @@ struct Mask {
   int alignment;  // Each row starts at a multiple of so many bytes. It is 0 if the keys broadcast.
 
   int cell_rows, cell_columns;  // These count the cells of one (batch, head) plane.
-  uint16_t* bits;               // (plane, cell column, query); set where a key is visible.
-  uint8_t* cells;               // (plane, cell row, cell column); MaskFlags.
+  uint8_t* cells = nullptr;     // (plane, cell row, cell column); MaskFlags.
+  MaskBits bits = {};
 
-  SparseMask sparse = {};
-
-  CUTE_ATTN_HOST_DEVICE constexpr bool is_sparse() const { return kSparseKernels && sparse.blocks; }
+  CUTE_ATTN_HOST_DEVICE constexpr bool is_sparse() const { return bits.blocks; }
   constexpr bool exists() const { return type != Type::none || is_sparse(); }
 
   constexpr void size_summary(int queries, int keys) {
     cell_rows = query_stride ? ceil_div(queries, kCellQueries) : 1;
     cell_columns = key_stride ? ceil_div(keys, kCellKeys) : 1;
+    bits = {.repeat = repeat,
+            .batches = batches,
+            .heads = heads,
+            .pattern_count = batches * heads,
+            .block_rows = max(cell_rows, 1) * kCellQueries,
+            .block_keys = max(cell_columns, 1) * kCellKeys};
   }
 
-  // Each plane has a summary and a skip list of its own.
-  CUTE_ATTN_HOST_DEVICE constexpr int plane_heads() const {
-    return is_sparse() ? sparse.heads : heads;
+  // A summary starts with the bits, and the cells follow.
+  void place_summary(void* memory) {
+    bits.patterns = static_cast<uint16_t*>(memory);
+    cells = reinterpret_cast<uint8_t*>(bits.patterns + cell_count() * kCellQueries);
   }
-  CUTE_ATTN_HOST_DEVICE constexpr int64_t planes() const {
-    return int64_t{is_sparse() ? sparse.batches : batches} * plane_heads();
-  }
-  constexpr bool skips_by_query() const {
-    return is_sparse() ? sparse.row_blocks > 1 : query_stride;
-  }
-  constexpr bool skips_by_key() const { return is_sparse() ? sparse.key_blocks > 1 : key_stride; }
 
-  CUTE_ATTN_HOST_DEVICE constexpr int padded_queries() const { return cell_rows * kCellQueries; }
+  constexpr bool skips_by_query() const { return is_sparse() ? bits.row_blocks > 1 : query_stride; }
+  constexpr bool skips_by_key() const { return is_sparse() ? bits.key_blocks > 1 : key_stride; }
+
   CUTE_ATTN_HOST_DEVICE constexpr int64_t cell_count() const {
-    return planes() * cell_rows * cell_columns;
-  }
-
-  // The last tile of the last plane may overhang by up to 256 queries and keys.
-  constexpr int64_t word_count() const {
-    return cell_count() * kCellQueries + int64_t{256 / kCellKeys} * padded_queries() + 256;
-  }
-
-  CUTE_ATTN_HOST_DEVICE constexpr int64_t plane(int batch, int head) const {
-    if (is_sparse()) return sparse.plane(batch, head);
-    return int64_t{batches > 1 ? repeat.quotient(batch) : 0} * heads + (heads > 1 ? head : 0);
+    return bits.planes() * cell_rows * cell_columns;
   }
 
   CUTE_ATTN_HOST_DEVICE constexpr int64_t offset(int batch, int head, int query, int key) const {
@@ -75,11 +69,11 @@ struct Mask {
            key * key_stride;
   }
 
-  CUTE_ATTN_HOST_DEVICE constexpr bool is_summarized() const { return cells || is_sparse(); }
+  CUTE_ATTN_HOST_DEVICE constexpr bool is_summarized() const { return bits.patterns; }
 
   // Returns whether the summary shows these keys to be hidden from a query's whole cell or block.
   CUTE_ATTN_HOST_DEVICE constexpr bool hides(int64_t plane, int query, Range keys) const {
-    if (is_sparse()) return !(sparse.flags(plane, {query, query + 1}, keys) & kVisible);
+    if (is_sparse()) return !(bits.flags(plane, {query, query + 1}, keys) & kVisible);
     const uint8_t* row =
         cells +
         (plane * cell_rows + min(tile_of(query, kCellQueries), cell_rows - 1)) * cell_columns;
@@ -99,6 +93,16 @@ struct Mask {
   // Whether TMA can load tiles of it.
   CUTE_ATTN_HOST_DEVICE constexpr bool is_tileable() const {
     return type == Type::element && alignment == 16;
+  }
+
+  constexpr bool is(PlainMask plain) const {
+    if (is_key_mask()) return plain == PlainMask::keys && !is_sparse();
+    if (is_additive()) return plain == PlainMask::bias && is_tileable();
+    return plain == (exists() ? PlainMask::bits : PlainMask::none);
+  }
+
+  CUTE_ATTN_HOST_DEVICE constexpr bool needs_bits(TileKind kind) const {
+    return is_sparse() ? kind != TileKind::open : kind == TileKind::bits;
   }
 
   // Returns the kind to assume for a tile that no skip list has classified.

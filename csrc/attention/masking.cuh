@@ -37,25 +37,6 @@ CUTE_DEVICE void mask_band(const Scores& scores, const Band& band, int first_row
 // The functions below take (query, key) scores.
 
 template <class Scores>
-CUTE_DEVICE void mask_bits(const Scores& scores, const Mask& mask, const TileCoord& coord) {
-  const int key = coord.first_key + scores.column(0);
-  const unsigned query_step = mask.query_stride ? 1 : 0;
-  const unsigned word_step = mask.key_stride ? mask.padded_queries() : 0;
-  const uint16_t* words =
-      mask.bits + mask.plane(coord.batch, coord.head) * mask.cell_columns * mask.padded_queries() +
-      uint64_t{word_step} * tile_of(key, Mask::kCellKeys) +
-      query_step * (coord.first_query + scores.row(0));
-  // A thread's keys keep their place in a word: they repeat with the 16 x 16 blocks.
-  scores.for_each([&](int r, int c) {
-    const int offset = scores.column_offset(c);
-    const uint32_t word =
-        words[offset / Mask::kCellKeys * word_step + scores.row_offset(r) * query_step];
-    if (!(word >> key % Mask::kCellKeys & 1u << offset % Mask::kCellKeys))
-      scores(r, c) = -kInfinity;
-  });
-}
-
-template <class Scores>
 CUTE_DEVICE void mask_drafts(const Scores& scores, const DraftMask& drafts,
                              const Sequence& sequence, const TileCoord& coord) {
   const Band& band = sequence.band;

@@ -1,4 +1,4 @@
-// Applies a SparseMask to a tile of scores.
+// Applies MaskBits to a tile of scores.
 //
 // A thread's scores are spread over many words of the patterns, and each word may lie in a block of
 // its own. So a lane looks up only one block for every 32 of its scores, and loads two whole words.
@@ -21,9 +21,7 @@ class PatternBits {
 
  public:
   // It reads no score, so their product may still be running.
-  CUTE_DEVICE PatternBits(const Scores& scores, const SparseMask& mask, const TileCoord& coord)
-      : is_open_(coord.kind == TileKind::open) {
-    if (is_open_) return;
+  CUTE_DEVICE void fetch(const Scores& scores, const MaskBits& mask, const TileCoord& coord) {
     const int plane = mask.plane(not_hoisted(coord.batch), coord.head);
     const unsigned lane = not_hoisted(lane_index());
     for_each_word([&](int down, int across) {
@@ -43,18 +41,22 @@ class PatternBits {
 
   // Sets the hidden scores to -inf.
   CUTE_DEVICE void hide(const Scores& scores) const {
-    if (is_open_) return;
-    uint32_t all = ~0u, own[kDown][kAcross];
+    uint32_t all = ~0u;
     for_each_word([&](int down, int across) { all &= words_[down][across]; });
     if (!any_lane(all != ~0u)) return;
     const unsigned lane = not_hoisted(lane_index());
-    for_each_word(
-        [&](int down, int across) { own[down][across] = transposed(words_[down][across], lane); });
-    scores.for_each([&](int r, int c) {
-      const uint32_t word = kRowsAreKeys ? own[c / 2][r / 16] : own[r / 2][c / 16];
-      const int in_half =
-          kRowsAreKeys ? c % 2 * 8 + r / 2 % 8 : c / 2 % 2 * 8 + c / 4 % 4 * 2 + c % 2;
-      if (!(word & 1u << (r % 2 * 16 + in_half))) scores(r, c) = -kInfinity;
+    for_each_word([&](int down, int across) {
+      // ptxas turns a finished word into predicates several bits at a time, if they come in order.
+      const uint32_t word = not_hoisted(transposed(words_[down][across], lane));
+      CUTE_UNROLL
+      for (int bit = 0; bit < 32; ++bit) {
+        const int half = bit / 16, byte = bit / 8 % 2, in_byte = bit % 8;
+        const int r = (kRowsAreKeys ? 16 * across + 2 * in_byte : 2 * down) + half;
+        const int c =
+            kRowsAreKeys ? 2 * down + byte : 16 * across + in_byte / 2 * 4 + byte * 2 + in_byte % 2;
+        if (r < Scores::kRows && c < Scores::kColumns && !(word & 1u << bit))
+          scores(r, c) = -kInfinity;
+      }
     });
   }
 
@@ -80,24 +82,7 @@ class PatternBits {
     return word;
   }
 
-  bool is_open_;
   uint32_t words_[kDown][kAcross];
 };
-
-struct NoPatternBits {
-  template <class Scores>
-  CUTE_DEVICE void hide(const Scores&) const {}
-};
-
-// A plain variant that takes a SparseMask calls this before it waits for its scores.
-template <bool kSparse, class Scores>
-CUTE_DEVICE auto fetch_pattern_bits(const Scores& scores, const Mask& mask,
-                                    const TileCoord& coord) {
-  if constexpr (kSparse) {
-    return PatternBits<Scores>(scores, mask.sparse, coord);
-  } else {
-    return NoPatternBits{};
-  }
-}
 
 }  // namespace cute_attn

@@ -135,15 +135,12 @@ struct Problem {
 
   // Returns whether an option treats the scores of two heads differently.
   constexpr bool tells_heads_apart() const {
-    return mask.heads > 1 || mask.plane_heads() > 1 || alibi.is_on() || dropout.seed;
+    return mask.heads > 1 || mask.bits.heads > 1 || alibi.is_on() || dropout.seed;
   }
 
-  // Returns whether only a general variant can compute these scores. A few plain ones take a key
-  // mask or a sparse one.
-  constexpr bool has_score_options(bool apart_from_key_mask, bool apart_from_sparse) const {
-    return scales_early() || dropout.seed || cache.drafts.data ||
-           (mask.is_sparse() && !apart_from_sparse) ||
-           (mask.type != Mask::Type::none && !(apart_from_key_mask && mask.is_key_mask()));
+  // Returns whether a plain variant that takes this kind of mask can compute these scores.
+  constexpr bool is_plain_with(PlainMask plain) const {
+    return !scales_early() && !dropout.seed && !cache.drafts.data && mask.is(plain);
   }
 
   // Returns the sizes of a problem whose queries are this one's keys.
@@ -166,11 +163,10 @@ struct Problem {
     blank(bare.mask.data, bare.dropout.seed, bare.alibi.slopes, bare.sinks,
           bare.query_lengths.starts, bare.key_lengths.starts, bare.key_lengths.counts,
           bare.key_lengths.pages, bare.cache.left_padding, bare.cache.key_descale.data,
-          bare.cache.value_descale.data, bare.cache.drafts.data, bare.mask.sparse.blocks,
-          bare.mask.sparse.patterns);
+          bare.cache.value_descale.data, bare.cache.drafts.data, bare.mask.bits.blocks,
+          bare.mask.bits.patterns, bare.mask.cells);
     // The count changes from mask to mask, and a plan asks only whether there are partial blocks.
-    bare.mask.sparse.pattern_count =
-        min(mask.sparse.pattern_count, SparseMask::kFirstPartialPattern + 1);
+    bare.mask.bits.pattern_count = min(mask.bits.pattern_count, MaskBits::kFirstPartialPattern + 1);
     return bare;
   }
 

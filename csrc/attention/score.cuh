@@ -12,10 +12,20 @@ struct IgnoreDerivative {
   CUTE_DEVICE void operator()(int, int, float) const {}
 };
 
+// A MaskTile, and the tile's bits, which a kernel may fetch while its products are still running.
+template <class MaskTile, class Scores>
+struct WithBits : MaskTile {
+  PatternBits<Scores> bits;
+};
+
 // Turns the products of one work tile into scores, a step at a time. Rows are queries, or keys if
-// kRowsAreKeys. With kKeyMask, a plain variant applies a key mask.
-template <class Element, bool kGeneral, bool kRowsAreKeys, bool kKeyMask = false>
+// kRowsAreKeys. A plain variant applies only the band and its kMask.
+template <class Element, bool kGeneral, bool kRowsAreKeys, PlainMask kMask = PlainMask::none>
 class ScoreRule {
+  static constexpr bool kKeyMask = kMask == PlainMask::keys;
+  static constexpr bool kBias = kMask == PlainMask::bias;
+  static constexpr bool kBits = kGeneral || kBias || kMask == PlainMask::bits;
+
  public:
   // `band` is (query, key). `rows` are those whose results matter.
   CUTE_DEVICE ScoreRule(const Problem& problem, const Band& band, Range rows, int tile_width)
@@ -38,6 +48,19 @@ class ScoreRule {
     }
   }
 
+  // Returns the MaskTile to pass to `apply`. It reads no score. In a general variant one more
+  // branch would cost the calls that have no mask 2%.
+  template <class Scores, class MaskTile>
+  CUTE_DEVICE auto fetch(const Scores& scores, const TileCoord& coord, MaskTile mask_tile) const {
+    if constexpr (kBits && !kGeneral) {
+      WithBits<MaskTile, decltype(by_query(scores))> fetched{mask_tile};
+      if (needs_bits(coord)) fetched.bits.fetch(by_query(scores), problem_.mask.bits, coord);
+      return fetched;
+    } else {
+      return mask_tile;
+    }
+  }
+
   // Returns what the softmax still has to multiply the scores by, which it does at no cost. The
   // transforms that come before the additive mask call chain(query, key, derivative).
   template <class Scores, class MaskTile = NoMaskTile, class Chain = IgnoreDerivative>
@@ -51,7 +74,7 @@ class ScoreRule {
 
   // One branch on this spares most tiles of a mask the branches of all the options.
   CUTE_DEVICE bool has_band_alone(const TileCoord& coord) const {
-    if constexpr (!kGeneral) return !kKeyMask;
+    if constexpr (!kGeneral) return kBits ? coord.kind == TileKind::open : !kKeyMask;
     return (coord.kind == TileKind::open) & !problem_.scales_early();
   }
 
@@ -71,6 +94,11 @@ class ScoreRule {
  private:
   CUTE_DEVICE Band oriented_band() const { return kRowsAreKeys ? band_.transposed() : band_; }
 
+  CUTE_DEVICE bool needs_bits(const TileCoord& coord) const {
+    return kMask == PlainMask::bits ? coord.kind != TileKind::open
+                                    : kBits && problem_.mask.needs_bits(coord.kind);
+  }
+
   template <class Scores, class MaskTile, class Chain>
   CUTE_DEVICE float transform(const Scores& tile, const TileCoord& coord, MaskTile add_mask_tile,
                               Chain chain) const {
@@ -85,26 +113,31 @@ class ScoreRule {
       } else {
         scores.scale(scale);
       }
-      scale = 1;
-    }
-    if (coord.kind == TileKind::keys) {
-      scale = key_mask(not_hoisted(coord.batch), coord.head)
-                  .apply(scores, scale, coord.first_key, add_mask_tile);
-    }
-    if constexpr (kGeneral) {
-      if (coord.kind == TileKind::values) {
-        if (!add_mask_tile(tile, scale))
-          add_mask<Element>(scores, scale, problem.mask, coord, band_);
-        scale = 1;
-      }
       if (problem.alibi.is_on()) {
         apply_alibi(problem.alibi, scores, coord,
                     problem.window.diagonal(band_.rows, band_.columns));
       }
-      if (problem.mask.is_sparse()) {
-        fetch_pattern_bits<kSparseKernels>(scores, problem.mask, coord).hide(scores);
-      } else if (coord.kind == TileKind::bits) {
-        mask_bits(scores, problem.mask, coord);
+      if (coord.kind == TileKind::open) return 1;
+      scale = 1;
+    }
+    if ((kGeneral || kKeyMask) && coord.kind == TileKind::keys) {
+      scale = key_mask(not_hoisted(coord.batch), coord.head)
+                  .apply(scores, scale, coord.first_key, add_mask_tile);
+    }
+    if constexpr (kGeneral || kBias) {
+      if (coord.kind == TileKind::values) {
+        if (!add_mask_tile(tile, scale) && kGeneral)
+          add_mask<Element>(scores, scale, problem.mask, coord, band_);
+        scale = 1;
+      }
+    }
+    if (needs_bits(coord)) {
+      if constexpr (requires { add_mask_tile.bits; }) {
+        add_mask_tile.bits.hide(scores);
+      } else if constexpr (kBits) {
+        PatternBits<decltype(scores)> bits;
+        bits.fetch(scores, problem.mask.bits, coord);
+        bits.hide(scores);
       }
     }
     return scale;

@@ -26,8 +26,7 @@ class Bindings {
       : scratch_(static_cast<char*>(scratch)), given(tensors), call(tensors), executor(executor) {
     const Bindings& bind = *this;
     Problem& problem = call.problem;
-    problem.mask.bits = bind(derived.mask_bits);
-    problem.mask.cells = bind(derived.mask_cells);
+    if (derived.mask_summary) problem.mask.place_summary(bind(derived.mask_summary));
     if (!problem.is_packed()) return;
     problem.query_lengths.starts = bind(derived.query_starts);
     problem.key_lengths.starts = bind(derived.key_starts);

@@ -17,8 +17,8 @@ constexpr double kReferenceSms = 132;  // The rates of variants are those of an 
 constexpr double kLastResort =
     1e9;  // It is the time of a kernel that only a lack of others justifies.
 
-// A forward's step has two products, and a backward's five.
-constexpr int kForwardProducts = 2, kBackwardProducts = 5;
+// A forward's step has two products, and a backward's five. A mask's gradient needs S and dP.
+constexpr int kForwardProducts = 2, kBackwardProducts = 5, kMaskGradientProducts = 2;
 
 // Returns the time of two kinds of work that mostly hide each other.
 inline double overlapped(double a, double b) {
@@ -68,11 +68,11 @@ inline double decode_overhead(const Job& job, const WorkEstimate& work) {
 }
 
 // Returns the time that dropout and a mask add to one score on one SM. That of a key mask is too
-// small to count.
+// small to count, and a plain variant's rate includes its bias.
 inline double time_of_options(const Job& job) {
   const Mask& mask = job.problem.mask;
   double time = job.problem.dropout.seed ? model.time_to_drop : 0;
-  if (mask.type != Mask::Type::none && !mask.is_key_mask()) {
+  if (mask.type != Mask::Type::none && !mask.is_key_mask() && job.variant.mask != PlainMask::bias) {
     // Transposed scores load an additive mask one value at a time, which only wgmma hides.
     const bool is_slow = mask.is_additive() && job.variant.pass == Pass::backward &&
                          job.variant.family == Family::sm80;
@@ -103,11 +103,13 @@ inline double backward_overhead(int key_tiles = 1) {
 // often. Partial blocks are the edges of larger shapes, which suit any tile.
 inline double share_of_tiles(const Job& job) {
   const Problem& problem = job.problem;
-  const SparseMask& mask = problem.mask.sparse;
-  if (!problem.mask.is_sparse() || mask.has_partial_blocks()) return 1;
+  const MaskBits& mask = problem.mask.bits;
+  if (!problem.mask.is_sparse() || mask.has_partial_blocks() ||
+      job.variant.pass == Pass::mask_gradient)
+    return 1;
   constexpr double kShareOfBlocks = 1.0 / 8;
-  const int blocks = ceil_div(min(job.variant.queries, problem.queries), mask.block_rows) *
-                     ceil_div(min(job.variant.keys, problem.keys), mask.block_keys);
+  const int blocks = min(ceil_div(job.variant.queries, mask.block_rows), mask.row_blocks) *
+                     min(ceil_div(job.variant.keys, mask.block_keys), mask.key_blocks);
   return 1 - std::pow(1 - kShareOfBlocks, blocks);
 }
 
@@ -125,6 +127,13 @@ inline double all_work_tiles(const Job& job, const WorkEstimate& work, double me
   return mean_time * std::max(work.waves(work.count(), job.card.sms),
                               std::min<double>(slowness_alone(job.variant), job.blocks_per_sm()) *
                                   work.unevenness);
+}
+
+// Returns the time of all terms of a mask's gradient.
+inline double mask_gradient(const Job& job, int dims) {
+  const auto work = WorkEstimate::by_queries(job.problem, job.variant.queries, job.variant.keys);
+  return all_work_tiles(job, work,
+                        work_tile(job, work, backward_overhead(), kMaskGradientProducts, dims));
 }
 
 // Returns the time of the pass that merges the splits of the keys.

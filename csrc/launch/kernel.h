@@ -13,6 +13,8 @@
 #include <string_view>
 #include <vector>
 
+#include "attention/mask.h"
+
 namespace cute_attn {
 
 struct Job;
@@ -39,8 +41,7 @@ struct KernelSpec {
   // It cannot beat a variant of its family that is this many times narrower. The planner then saves
   // the time of an estimate.
   int hopeless_width = 2;
-  bool key_mask = false;   // It takes a key mask even as a plain variant.
-  bool sparse = false;     // It takes a sparse mask even as a plain variant.
+  PlainMask mask = PlainMask::none;  // As a plain variant, it serves only calls with such a mask.
   bool decodes = false;    // Its work tiles are DecodeWork: it has GQA packing and split-KV.
   bool invariant = false;  // It can be batch-invariant.
 };
@@ -57,5 +58,10 @@ struct Feature {
   bool is_on = true;
 };
 using Features = std::vector<Feature>;
+
+constexpr Feature feature_of(PlainMask mask) {
+  constexpr std::string_view kNames[] = {"", "key_mask", "bool_mask", "bias"};
+  return {kNames[int(mask)], mask != PlainMask::none};
+}
 
 }  // namespace cute_attn

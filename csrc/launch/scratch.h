@@ -46,6 +46,7 @@ struct PlannedSchedule {
 struct PlannedSkipList {
   SkipList layout = {};
   Scratch<int> data = {};
+  Scratch<int> steps = {};  // Only a sparse mask's list has these; see SkipListParams.
 };
 
 struct PlannedWorkspace {
@@ -56,8 +57,7 @@ struct PlannedWorkspace {
 
 // What passes derive from a problem's mask and offsets. Every later launch finds it in the problem.
 struct ProblemScratch {
-  Scratch<uint16_t> mask_bits;
-  Scratch<uint8_t> mask_cells;
+  Scratch<char> mask_summary;
   Scratch<int> query_starts, key_starts;
 };
 

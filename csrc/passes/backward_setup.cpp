@@ -130,19 +130,29 @@ Summary plan_block_per_key_tile(const Job& job, Plan& plan, bool adds_grad_q) {
   return {blocks, work.splits.count()};
 }
 
+MaskGradient mask_gradient_of(const Job& job) {
+  return MaskGradient::make(job.problem, *job.mask_gradient, job.variant.queries, job.variant.keys,
+                            job.resident_blocks());
+}
+
+MaskGradientSetup::MaskGradientSetup(const Job& job, Plan& plan)
+    : layout_(mask_gradient_of(job)), workspace_(plan.workspace) {
+  if (!layout_.is_final(*job.mask_gradient))
+    plan.mask_partials = {layout_.splits, layout_.rows, layout_.columns};
+  layout_.is_fp32 = plan.mask_partials || job.problem.mask.type == Mask::Type::fp32;
+}
+
+MaskGradientParams MaskGradientSetup::params(const Bindings& bind) const {
+  MaskGradientParams params{{bind.call, bind(workspace_)}, layout_};
+  params.gradient.data = bind.call.grad_mask;
+  return params;
+}
+
 Summary plan_mask_gradient(const Job& job, Plan& plan) {
-  const MaskShape shape = *job.mask_gradient;
-  MaskGradient layout = MaskGradient::make(job.problem, shape, job.variant.queries,
-                                           job.variant.keys, job.resident_blocks());
-  if (!layout.is_final(shape)) plan.mask_partials = {layout.splits, layout.rows, layout.columns};
-  layout.is_fp32 = plan.mask_partials || job.problem.mask.type == Mask::Type::fp32;
-  plan.launch(job.kernel(), layout.blocks(),
-              [layout, workspace = plan.workspace](const Bindings& bind) {
-                MaskGradientParams params{{bind.call, bind(workspace)}, layout};
-                params.gradient.data = bind.call.grad_mask;
-                return params;
-              });
-  return {layout.blocks(), layout.splits};
+  const MaskGradientSetup setup(job, plan);
+  plan.launch(job.kernel(), setup.summary().blocks,
+              [setup](const Bindings& bind) { return setup.params(bind); });
+  return setup.summary();
 }
 
 }  // namespace cute_attn::passes

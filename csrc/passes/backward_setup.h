@@ -54,8 +54,22 @@ class BackwardSetup {
 // Plans a whole backward that has a block for each work tile, and KeyTileParams as its parameters.
 Summary plan_block_per_key_tile(const Job& job, Plan& plan, bool adds_grad_q);
 
-// Plans a whole kernel for the gradient of an additive mask, whose parameters are
-// MaskGradientParams.
+MaskGradient mask_gradient_of(const Job& job);
+
+// What every kernel for the gradient of an additive mask plans.
+class MaskGradientSetup {
+ public:
+  MaskGradientSetup(const Job& job, Plan& plan);
+
+  MaskGradientParams params(const Bindings& bind) const;
+  Summary summary() const { return {layout_.blocks(), layout_.splits}; }
+
+ private:
+  MaskGradient layout_;
+  PlannedWorkspace workspace_;
+};
+
+// Plans the whole of such a kernel, if its parameters are MaskGradientParams.
 Summary plan_mask_gradient(const Job& job, Plan& plan);
 
 }  // namespace cute_attn::passes

@@ -13,7 +13,7 @@ DecodeSetup::DecodeSetup(const Job& job, Plan& plan, const WorkEstimate& work,
   // GQA-packed heads walk together, so they can skip tiles only where they have one mask.
   skip_list_ = plan_mask(job, plan,
                          {.keys = traits.reads_skip_list &&
-                                  (gqa_.heads == 1 || problem.mask.plane_heads() <= 1),
+                                  (gqa_.heads == 1 || problem.mask.bits.heads <= 1),
                           .cells = !traits.reads_skip_list})
                    .keys;
   int64_t partial_rows = splits_ > 1 ? splits_ * problem.query_count() : 0;

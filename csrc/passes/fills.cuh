@@ -20,7 +20,7 @@ CUTE_DEVICE bool has_many_fills(const Mask& mask, const Fills& fills) {
 CUTE_DEVICE void find_anchored_rows(const Problem& problem, const Fills& fills) {
   constexpr int kWarps = kNormThreads / 32;
   const Mask& mask = problem.mask;
-  for (int64_t row = blockIdx.x * kWarps + warp_index(); row < mask.planes() * mask.cell_rows;
+  for (int64_t row = blockIdx.x * kWarps + warp_index(); row < mask.bits.planes() * mask.cell_rows;
        row += gridDim.x * kWarps) {
     uint32_t anchors = 0;
     for (int column = lane_index(); column < mask.cell_columns; column += 32) {

@@ -45,10 +45,8 @@ CUTE_ATTN_ENTRY(preprocess_bf16x3_fp32, preprocess_bf16x3, PrePostParams, 32 * k
 CUTE_ATTN_ENTRY(postprocess_fp32, postprocess<fp32>, PrePostParams, 32 * kPrePostWarps)
 CUTE_ATTN_ENTRY(pack_sequences, pack, PackParams, kPackThreads)
 CUTE_ATTN_ENTRY(list_work, list_work, ListWorkParams, kPackThreads)
-#ifdef CUTE_ATTN_SPARSE
 CUTE_ATTN_ENTRY(to_sparse, to_sparse, ToSparseParams, 32 * kToSparseWarps)
 CUTE_ATTN_ENTRY(sort_work, sort_work, SortParams, kSortThreads)
-#endif
 
 #define CUTE_ATTN_COMBINE(dtype)                                                            \
   CUTE_ATTN_EARLY_ENTRY(combine_##dtype, combine<dtype>, CombineParams, 32 * kCombineWarps, \

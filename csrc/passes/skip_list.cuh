@@ -55,16 +55,18 @@ CUTE_DEVICE uint32_t key_tile_flags(const SkipListParams& params, int64_t plane,
   return flags;
 }
 
-// A block takes a row of tiles, 32 at a time. Its warps divide the rows of cells or blocks.
+// A block takes a row of tiles, 32 at a time. Its warps divide the rows of cells.
 template <class Element>
 CUTE_DEVICE void build_skip_list(const SkipListParams& params) {
-  constexpr int kWarps = kMaskThreads / 32;
-  __shared__ uint32_t warp_flags[kWarps][32];
+  __shared__ uint32_t warp_flags[kMaskThreads / 32][32];
+  const int warps = blockDim.x / 32;
   const SkipList& skip_list = params.skip_list;
   const uint32_t deepest = deepest_with_weight(params.fills, params.scale);
   const int64_t plane = blockIdx.x / skip_list.rows;
   const int row = blockIdx.x % skip_list.rows;
-  int carried = Visit{-1, TileKind::open}.encoded();
+  const Range seen =
+      params.band.tiles_seen_by(tile_range(row, skip_list.height()), skip_list.width());
+  int carried = Visit{-1, TileKind::open}.encoded(), steps = 0;
   for (int first = 0; first < skip_list.columns; first += 32) {
     const int tile = first + lane_index();
     const int query_tile = skip_list.rows_are_keys ? tile : row,
@@ -72,15 +74,14 @@ CUTE_DEVICE void build_skip_list(const SkipListParams& params) {
     warp_flags[warp_index()][lane_index()] =
         tile >= skip_list.columns ? 0
         : params.mask.is_sparse()
-            ? params.mask.sparse.flags(plane, tile_range(query_tile, skip_list.tile_queries),
-                                       tile_range(key_tile, skip_list.tile_keys), warp_index(),
-                                       kWarps)
+            ? params.mask.bits.flags(plane, tile_range(query_tile, skip_list.tile_queries),
+                                     tile_range(key_tile, skip_list.tile_keys), warp_index(), warps)
         : params.mask.cells
-            ? tile_flags(params, deepest, plane, query_tile, key_tile, warp_index(), kWarps)
-            : key_tile_flags<Element>(params, plane, key_tile, warp_index(), kWarps);
+            ? tile_flags(params, deepest, plane, query_tile, key_tile, warp_index(), warps)
+            : key_tile_flags<Element>(params, plane, key_tile, warp_index(), warps);
     __syncthreads();
     uint32_t flags = 0;
-    for (const auto& of_warp : warp_flags) flags |= of_warp[lane_index()];
+    for (int warp = 0; warp < warps; ++warp) flags |= warp_flags[warp][lane_index()];
     __syncthreads();
 
     const TileKind kind = params.mask.kind_of(flags);
@@ -90,7 +91,10 @@ CUTE_DEVICE void build_skip_list(const SkipListParams& params) {
     const int entry = visible ? nearest : carried;
     if (warp_index() == 0 && tile < skip_list.columns) skip_list.row(plane, row)[tile] = entry;
     carried = __shfl_sync(kWholeWarp, entry, 31);
+    steps += (flags & kVisible) && seen.contains(tile);
   }
+  steps = lanes_sum<32>(steps);
+  if (params.steps && threadIdx.x == 0) params.steps[blockIdx.x] = steps;
 }
 
 }  // namespace cute_attn::passes

@@ -22,10 +22,8 @@ void plan_sort_work(const Job& job, Plan& plan, PlannedSchedule& schedule,
   // Binding the whole schedule would claim its tile counter a second time.
   plan.launch(pass_kernel("sort", "work", kSortThreads), layout.taken.size(),
               [layout, sorted = schedule.sorted_tiles, skip_list, splits](const Bindings& bind) {
-                const Problem& problem = bind.call.problem;
-                const Band band = problem.longest_band();
-                SortParams params{skip_list.layout.rows_are_keys ? band.transposed() : band,
-                                  problem.mask, bind(skip_list), layout, splits};
+                SortParams params{bind.call.problem.mask.bits, bind(skip_list.steps),
+                                  skip_list.layout.rows, layout, splits};
                 params.schedule.sorted_tiles = bind(sorted);
                 return params;
               });

@@ -15,10 +15,9 @@ CUTE_DEVICE void sort_work(const SortParams& params) {
   __shared__ uint8_t log_steps[kMostSortedTiles];
   const Schedule& schedule = params.schedule;
   const int tiles = schedule.tiles;
-  for (int rank = warp_index(); rank < tiles; rank += kSortThreads / 32) {
+  for (int rank = threadIdx.x; rank < tiles; rank += kSortThreads) {
     const Work work = schedule.in_head(blockIdx.x, schedule.unsorted_tile(rank));
-    const int steps = lanes_sum<32>(params.steps_of(work, lane_index(), 32));
-    if (lane_index() == 0) log_steps[rank] = 32 - __clz(steps);
+    log_steps[rank] = 32 - __clz(params.steps_of(work));
   }
   __syncthreads();
   for (int rank = threadIdx.x; rank < tiles; rank += kSortThreads) {

@@ -6,45 +6,49 @@
 namespace cute_attn::passes {
 namespace {
 
+constexpr int kNormBlocksPerSm = 2, kMostNormBlocks = 512;
+
+// A summary has each cell's bits, a byte each for its flags, its depth and its row's anchoring, a
+// spare one, and its anchors. The norms follow. cute_attn/_ops/summary.py has the same size.
+constexpr int kBytesPerCell = Mask::kCellQueries * sizeof(uint16_t) + 4 + sizeof(uint32_t);
+
 struct PlannedFills {
-  Scratch<uint8_t> depths, is_anchored;
-  Scratch<uint32_t> anchors;
-  Scratch<SquaredNorms> norms;
-  int norm_count = 0;
+  int norm_count = 0;  // It is 0 if fills are not skipped.
 
   Fills bound(const Bindings& bind) const {
-    return {bind(depths), bind(anchors), bind(is_anchored), bind(norms), norm_count};
+    if (norm_count == 0) return {};
+    const Mask& mask = bind.call.problem.mask;
+    const int64_t cells = mask.cell_count();
+    auto* anchors = reinterpret_cast<uint32_t*>(mask.cells + 4 * cells);
+    return {mask.cells + cells, anchors, mask.cells + 2 * cells,
+            reinterpret_cast<SquaredNorms*>(anchors + cells), norm_count};
   }
 };
 
-// Skipping fills takes a launch and a reading of Q and K, which only a call with many scores
-// repays. ALiBi moves scores by more than the norms tell, and a mask for each head that the batch
-// shares is a learned bias.
-PlannedFills plan_fills(const Job& job, Plan& plan) {
-  constexpr int kBlocksPerSm = 2;
-  const Problem& problem = job.problem;
+// ALiBi moves scores by more than the norms tell, and a mask for each head that the batch shares is
+// a learned bias.
+PlannedFills possible_fills(const Problem& problem, const Card& card) {
   const Mask& mask = problem.mask;
+  if (!mask.is_additive() || problem.alibi.is_on() ||
+      (mask.heads > 1 && mask.batches < problem.batch)) {
+    return {};
+  }
+  return {min(kNormBlocksPerSm * card.sms, kMostNormBlocks)};
+}
+
+// Skipping fills takes a launch and a reading of Q and K, which only many scores repay.
+bool repays_bounding(const Job& job) {
+  const Problem& problem = job.problem;
   const double inputs =
       cost::input_elements(problem, Pass::forward) * bytes_of(problem.dtypes.query);
   const double time_to_bound =
       2 * cost::model.time_of_a_pass + cost::time_of_bytes(job.card, inputs * 2 / 3);
-  if (!mask.is_additive() || problem.alibi.is_on() ||
-      (mask.heads > 1 && mask.batches < problem.batch) ||
-      job.variant.cost(job) < (mask.is_key_mask() ? 4 : 2.5) * time_to_bound) {
-    return {};
-  }
-  const int blocks = kBlocksPerSm * job.card.sms;
-  return {plan.scratch.allocate<uint8_t>(mask.cell_count()),
-          plan.scratch.allocate<uint8_t>(mask.planes() * mask.cell_rows),
-          plan.scratch.allocate<uint32_t>(mask.cell_count()),
-          plan.scratch.allocate<SquaredNorms>(blocks), blocks};
+  return job.variant.cost(job) >= (problem.mask.is_key_mask() ? 4 : 2.5) * time_to_bound;
 }
 
-void plan_summary(const Problem& problem, Plan& plan, const PlannedFills& fills) {
+void launch_summary(const Problem& problem, Plan& plan, PlannedFills fills) {
   constexpr int kWarps = kMaskThreads / 32;
   const Mask& mask = problem.mask;
-  plan.derived.mask_bits = plan.scratch.allocate<uint16_t>(mask.word_count());
-  plan.derived.mask_cells = plan.scratch.allocate<uint8_t>(mask.cell_count());
   const std::string_view dtype = mask.type == Mask::Type::boolean ? "bool"
                                  : mask.type == Mask::Type::fp32  ? "fp32"
                                                                   : name_of(problem.dtypes.query);
@@ -52,45 +56,65 @@ void plan_summary(const Problem& problem, Plan& plan, const PlannedFills& fills)
               (summary_warps(mask) + kWarps - 1) / kWarps, [fills](const Bindings& bind) {
                 return SummaryParams{bind.call.problem, fills.bound(bind)};
               });
-  if (!fills.norms) return;
+  if (fills.norm_count == 0) return;
   plan.launch(pass_kernel("bound_scores", name_of(problem.dtypes.query), kNormThreads),
               fills.norm_count,
               [fills](const Bindings& bind) { return BoundParams{bind.call, fills.bound(bind)}; });
 }
 
-// Plans what these walks need of a dense mask's summary.
+// Plans what these walks need of a dense mask's summary, unless the call has brought that.
 PlannedFills plan_dense_mask(const Job& job, Plan& plan, Walks walks) {
   const Problem& problem = job.problem;
   const Mask& mask = problem.mask;
+  PlannedFills fills = possible_fills(problem, job.card);
+  if (mask.is_summarized()) return fills;
   const bool skips = walks.queries || walks.keys;
-  const PlannedFills fills = skips ? plan_fills(job, plan) : PlannedFills{};
+  if (fills.norm_count > 0 && !(skips && repays_bounding(job))) fills = {};
   // A skip list is built from a key mask itself, unless that is long. Any other bool mask is read
   // only as the summary's bits.
   constexpr int kLongestUnsummarized = 4096;
-  if (mask.is_key_mask() ? fills.norms || (skips && problem.keys > kLongestUnsummarized)
+  if (mask.is_key_mask() ? fills.norm_count > 0 || (skips && problem.keys > kLongestUnsummarized)
                          : skips || walks.cells || !mask.is_additive()) {
-    plan_summary(problem, plan, fills);
+    plan.derived.mask_summary = plan.scratch.allocate<char>(summary_bytes(mask));
+    launch_summary(problem, plan, fills);
   }
   return fills;
 }
 
-PlannedSkipList plan_skip_list(const Job& job, Plan& plan, const PlannedFills& fills,
-                               bool rows_are_keys) {
+PlannedSkipList plan_skip_list(const Job& job, Plan& plan, PlannedFills fills, bool rows_are_keys) {
   const Problem& problem = job.problem;
   const Mask& mask = problem.mask;
   const SkipList layout = SkipList::make(mask, rows_are_keys, problem.queries, problem.keys,
                                          job.variant.queries, job.variant.keys);
-  const PlannedSkipList list{layout, plan.scratch.allocate<int>(layout.size(mask))};
-  plan.launch(pass_kernel("build_skip_list", name_of(problem.dtypes.query), kMaskThreads),
-              mask.planes() * layout.rows, [list, fills](const Bindings& bind) {
+  const int64_t rows = mask.bits.planes() * layout.rows;
+  const PlannedSkipList list{layout, plan.scratch.allocate<int>(layout.size(mask)),
+                             plan.scratch.allocate<int>(mask.is_sparse() ? rows : 0)};
+  // A tile has too few blocks to divide among warps.
+  const int threads = mask.is_sparse() ? 32 : kMaskThreads;
+  plan.launch(pass_kernel("build_skip_list", name_of(problem.dtypes.query), threads), rows,
+              [list, fills](const Bindings& bind) {
                 const Problem& problem = bind.call.problem;
-                return SkipListParams{problem.mask, bind(list), fills.bound(bind), problem.scale,
-                                      problem.keys};
+                const Band band = problem.longest_band();
+                return SkipListParams{
+                    problem.mask,      bind(list),
+                    fills.bound(bind), problem.scale,
+                    problem.keys,      list.layout.rows_are_keys ? band.transposed() : band,
+                    bind(list.steps)};
               });
   return list;
 }
 
 }  // namespace
+
+int64_t summary_bytes(const Mask& mask) {
+  return mask.cell_count() * kBytesPerCell + kMostNormBlocks * sizeof(SquaredNorms);
+}
+
+Plan plan_summary(const Problem& problem, const Card& card) {
+  Plan plan;
+  launch_summary(problem, plan, possible_fills(problem, card));
+  return plan;
+}
 
 SkipLists plan_mask(const Job& job, Plan& plan, Walks walks) {
   const Problem& problem = job.problem;

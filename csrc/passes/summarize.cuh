@@ -127,8 +127,7 @@ CUTE_DEVICE void summarize_cells(const SummaryParams& params) {
       exists && lane_index() < kCellsPerWarp ? flat_row * mask.cell_columns + cell_column : -1;
   if (sizeof(Value) > 1 && params.fills.depths) note_fills(params, words, query, key, cell);
   if (!exists) return;
-  *reinterpret_cast<Bits*>(
-      mask.bits + (plane * mask.cell_columns + cell_column) * mask.padded_queries() + query) = bits;
+  *reinterpret_cast<Bits*>(mask.bits.word(plane, query, key)) = bits;
   if (cell >= 0) mask.cells[cell] = flags;
 }
 

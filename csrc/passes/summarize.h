@@ -1,6 +1,7 @@
 // The parameters and the launches of summarize.cuh and skip_list.cuh.
 #pragma once
 
+#include "launch/card.h"
 #include "launch/kernel.h"
 #include "launch/scratch.h"
 #include "passes/fills.h"
@@ -18,7 +19,7 @@ CUTE_ATTN_HOST_DEVICE constexpr int cells_per_warp(const Mask& mask) {
 }
 
 CUTE_ATTN_HOST_DEVICE constexpr int64_t summary_warps(const Mask& mask) {
-  return mask.planes() * mask.cell_rows * ceil_div(mask.cell_columns, cells_per_warp(mask));
+  return mask.bits.planes() * mask.cell_rows * ceil_div(mask.cell_columns, cells_per_warp(mask));
 }
 
 struct SkipListParams {
@@ -27,6 +28,8 @@ struct SkipListParams {
   Fills fills;
   float scale;
   int keys;
+  Band band;   // Its rows are those of the skip list.
+  int* steps;  // If set, it gets the number of tiles that band and mask leave in each row.
 };
 
 // Which ways a kernel walks: over the queries of a tile of keys, or over the keys of a tile of
@@ -41,6 +44,11 @@ struct SkipLists {
 
   bool any() const { return queries.data || keys.data; }
 };
+
+int64_t summary_bytes(const Mask& mask);
+
+// Plans the summary alone, for a forward and a backward to share. The mask has its place for it.
+Plan plan_summary(const Problem& problem, const Card& card);
 
 // Plans the mask's summary if it is needed, and a skip list for each walk that has tiles to skip.
 SkipLists plan_mask(const Job& job, Plan& plan, Walks walks);

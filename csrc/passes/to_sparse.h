@@ -1,7 +1,7 @@
 // The parameters and the launch of to_sparse.cuh.
 #pragma once
 
-#include "attention/sparse_mask.h"
+#include "attention/mask_bits.h"
 #include "passes/image.h"
 
 namespace cute_attn::passes {
@@ -21,7 +21,7 @@ struct ToSparseParams {
 };
 
 inline void run_to_sparse(const ToSparseParams& params, Executor& executor) {
-  const int patterns = params.block_count + SparseMask::kFirstPartialPattern;
+  const int patterns = params.block_count + MaskBits::kFirstPartialPattern;
   executor.launch(pass_kernel("to", "sparse", 32 * kToSparseWarps),
                   ceil_div(patterns, kToSparseWarps), &params, sizeof(params));
 }

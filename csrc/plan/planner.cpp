@@ -22,8 +22,7 @@ bool spec_allows(const Variant& variant, const Problem& problem, const Card& car
          (variant.arithmetic != Arithmetic::half) == problem.dtypes.is_fp32() &&
          variant.shared_bytes <= card.shared_bytes &&
          (variant.family == Family::sm80 || card.capability == 90) &&
-         (variant.general || !problem.has_score_options(variant.key_mask, variant.sparse)) &&
-         (!variant.sparse || problem.mask.is_sparse()) &&
+         (variant.general || problem.is_plain_with(variant.mask)) &&
          (variant.invariant || !problem.batch_invariant || variant.pass != Pass::forward) &&
          takes_lengths(variant, problem);
 }
@@ -38,13 +37,17 @@ struct Search {
   std::optional<Arithmetic> arithmetic = {};
   const Variant* backward = nullptr;
   std::optional<int> tile_keys = {};
+  std::optional<MaskShape> mask_gradient = {};
 };
 
 // Returns the job that a variant would have, unless the search or the variant refuses it.
 std::optional<Job> offer(const Planner& planner, const Variant& variant, const Problem& problem,
                          const Search& search) {
-  const Job job{
-      .variant = variant, .problem = problem, .card = planner.card, .backward = search.backward};
+  const Job job{.variant = variant,
+                .problem = problem,
+                .card = planner.card,
+                .mask_gradient = search.mask_gradient,
+                .backward = search.backward};
   if (variant.pass != search.pass || search.family.value_or(variant.family) != variant.family ||
       search.arithmetic.value_or(variant.arithmetic) != variant.arithmetic ||
       search.tile_keys.value_or(variant.keys) != variant.keys ||
@@ -128,10 +131,14 @@ Choice Planner::choose(const Problem& problem, const Request& request) const {
   Choice choice{require_fastest(*this, problem, search)};
   // A backward in split products has dS in its scratch, and sums the mask's gradient from there.
   if (request.mask_gradient && choice.main->arithmetic != Arithmetic::split) {
+    // The kernels on mma.sync serve the calls that the one on wgmma does not.
+    const auto family = request.family == Family::sm80 ? request.family : std::nullopt;
     choice.mask_gradient = require_fastest(*this, problem,
                                            {.pass = Pass::mask_gradient,
+                                            .family = family,
                                             .arithmetic = choice.main->arithmetic,
-                                            .backward = choice.main});
+                                            .backward = choice.main,
+                                            .mask_gradient = request.mask_gradient});
   }
   if (choice.main->arithmetic == Arithmetic::split && !request.mask_gradient) {
     choice.stand_by = fastest(*this, problem, {request.pass, {}, Arithmetic::bf16x3}).variant;

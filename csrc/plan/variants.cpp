@@ -20,6 +20,7 @@
 #include "sm90/decode.h"
 #include "sm90/forward.h"
 #include "sm90/latent_decode.h"
+#include "sm90/mask_gradient.h"
 #include "sm90/unfused.h"
 
 namespace cute_attn {

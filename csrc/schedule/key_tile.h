@@ -12,15 +12,14 @@ struct KeyTile {
   // Only such a kernel has dQ semaphores.
   static constexpr bool kOrdered = kGeneral || kConfig.ordered;
   static constexpr bool kRagged = kGeneral || kConfig.packed;
-  static constexpr bool kSparse = kConfig.spec().sparse;
-  static constexpr bool kSkips = kGeneral || kSparse;
+  static constexpr bool kKeyMask = kConfig.spec().mask == PlainMask::keys;
+  static constexpr bool kSkips = kGeneral || (kConfig.spec().mask != PlainMask::none && !kKeyMask);
   static constexpr bool kListed = kRagged || kSkips;
-  static constexpr bool kKeyMask = kConfig.spec().key_mask;
   static constexpr bool kSplits = !kConfig.whole_heads;
   static constexpr QueryOrder kOrder = kOrdered ? QueryOrder::heads_inside
                                        : kSkips ? QueryOrder::descending
                                                 : kConfig.query_order;
-  using Walk = QueryWalk<kSkips, kOrder, kSparse>;
+  using Walk = QueryWalk<kSkips, kOrder>;
   using Step = typename Walk::Step;
 
   Work work;

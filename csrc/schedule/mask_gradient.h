@@ -43,7 +43,12 @@ struct MaskGradient {
         .summed_heads = problem.heads / shape.heads,
         .summed_query_tiles = shape.queries > 1 ? 1 : ceil_div(problem.queries, tile_queries),
         .summed_key_tiles = shape.keys > 1 ? 1 : ceil_div(problem.keys, tile_keys)};
-    result.splits = min(max(2 * resident_blocks / result.blocks(), 1), result.terms());
+    // Two waves fill the card. Where terms are many, more waves keep the last from being half
+    // empty.
+    constexpr int kMostWaves = 8, kManyTerms = 64;
+    auto splits_for = [&](int waves) { return waves * resident_blocks / result.blocks(); };
+    const int wanted = max(splits_for(2), min(splits_for(kMostWaves), result.terms() / kManyTerms));
+    result.splits = min(max(wanted, 1), result.terms());
     return result;
   }
 

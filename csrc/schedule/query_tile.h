@@ -17,9 +17,9 @@ struct QueryTileParams : ForwardCall {
 
 template <auto kConfig, bool kGeneral>
 struct QueryTile {
-  static constexpr bool kMasks = kGeneral || kConfig.spec().key_mask || kConfig.spec().sparse;
+  static constexpr bool kMasks = kGeneral || kConfig.spec().mask != PlainMask::none;
   static constexpr bool kRagged = kGeneral || kConfig.packed;
-  static constexpr bool kListed = kRagged || kConfig.spec().sparse;
+  static constexpr bool kListed = kRagged || (kMasks && kConfig.spec().mask != PlainMask::keys);
 
   Sequence sequence;
   int head, kv_head;
@@ -31,7 +31,7 @@ struct QueryTile {
         head(work.head),
         kv_head(params.problem.kv_head(work.head)),
         first_query(work.tile * kConfig.queries),
-        walk(TileWalk::along<kMasks, kConfig.spec().sparse>(
+        walk(TileWalk::along<kMasks>(
             sequence.band.tiles_seen_by(tile_range(work.tile, kConfig.queries), kConfig.keys),
             params.problem.mask, params.key_skip_list, work.batch, head, work.tile)) {}
 

@@ -1,7 +1,7 @@
 // The tile scheduler: the order in which blocks take work tiles.
 #pragma once
 
-#include "attention/sparse_mask.h"
+#include "tile/integer.h"
 
 namespace cute_attn {
 
@@ -77,8 +77,7 @@ struct Schedule {
       const PackedTile listed = packed_tiles[in_tail < 0 ? rank : tiles + rank];
       return {listed.batch, head, listed.tile};
     }
-    if (kSparseKernels && kListed && sorted_tiles)
-      return in_head(head, sorted_tiles[head * tiles + rank]);
+    if (kListed && sorted_tiles) return in_head(head, sorted_tiles[head * tiles + rank]);
     return in_head(head, unsorted_tile(rank));
   }
 

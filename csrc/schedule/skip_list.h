@@ -33,11 +33,16 @@ struct SkipList {
             tile_keys, rows,          rows_are_keys ? query_tiles : key_tiles};
   }
 
-  constexpr int64_t size(const Mask& mask) const { return mask.planes() * rows * columns; }
+  CUTE_ATTN_HOST_DEVICE constexpr int height() const {
+    return rows_are_keys ? tile_keys : tile_queries;
+  }
+  CUTE_ATTN_HOST_DEVICE constexpr int width() const {
+    return rows_are_keys ? tile_queries : tile_keys;
+  }
 
-  // A sparse mask numbers its planes in 32 bits, which saves registers.
-  template <class Plane>
-  CUTE_ATTN_HOST_DEVICE constexpr int* row(Plane plane, int index) const {
+  constexpr int64_t size(const Mask& mask) const { return mask.bits.planes() * rows * columns; }
+
+  CUTE_ATTN_HOST_DEVICE constexpr int* row(int plane, int index) const {
     return data ? data + int64_t{plane * rows + (rows > 1 ? index : 0)} * columns : nullptr;
   }
 };

@@ -14,14 +14,12 @@ class TileWalk {
   CUTE_ATTN_HOST_DEVICE constexpr TileWalk(Range tiles, const int* skip_list, TileKind unlisted)
       : tiles_(tiles), skip_list_(skip_list), unlisted_(unlisted) {}
 
-  // With kSparse, the mask is a sparse one alone.
-  template <bool kSkips, bool kSparse = false>
+  template <bool kSkips>
   CUTE_ATTN_HOST_DEVICE static constexpr TileWalk along(Range tiles, const Mask& mask,
                                                         const SkipList& skip_list, int batch,
                                                         int head, int row) {
     if (!kSkips) return {tiles, nullptr, TileKind::open};
-    if (kSparse) return {tiles, skip_list.row(mask.sparse.plane(batch, head), row), TileKind::bits};
-    return {tiles, skip_list.row(mask.plane(batch, head), row), mask.any_tile()};
+    return {tiles, skip_list.row(mask.bits.plane(batch, head), row), mask.any_tile()};
   }
 
   CUTE_ATTN_HOST_DEVICE constexpr Range tiles() const { return tiles_; }
@@ -79,7 +77,7 @@ enum class QueryOrder {
 };
 
 // The backward's walk for one tile of keys: the tiles of queries in each of `group` heads.
-template <bool kSkips, QueryOrder kOrder, bool kSparse = false>
+template <bool kSkips, QueryOrder kOrder>
 class QueryWalk {
   static constexpr bool kAscending = kOrder == QueryOrder::ascending;
   static_assert(!(kSkips && kAscending), "a skip list points backwards");
@@ -103,7 +101,7 @@ class QueryWalk {
 
   CUTE_ATTN_HOST_DEVICE constexpr Step after(Step step) const {
     const TileWalk walk = in_head(step.head);
-    if (kOrder == QueryOrder::heads_inside && (!kSkips || mask_.plane_heads() <= 1)) {
+    if (kOrder == QueryOrder::heads_inside && (!kSkips || mask_.bits.heads <= 1)) {
       if (step.head + 1 < heads_.end) return {step.head + 1, step.visit};
       const Visit next = walk.before(step.visit.tile);
       return {walk.has(next) ? heads_.begin : heads_.end, next};
@@ -116,8 +114,7 @@ class QueryWalk {
 
  private:
   CUTE_ATTN_HOST_DEVICE constexpr TileWalk in_head(int head) const {
-    return TileWalk::along<kSkips, kSparse>(tiles_, mask_, skip_list_, keys_.batch, head,
-                                            keys_.tile);
+    return TileWalk::along<kSkips>(tiles_, mask_, skip_list_, keys_.batch, head, keys_.tile);
   }
 
   CUTE_ATTN_HOST_DEVICE constexpr Step first_from(int head) const {

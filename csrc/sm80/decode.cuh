@@ -109,7 +109,7 @@ CUTE_DEVICE void decode_tile(const DecodeParams& params, const DecodeWork& work,
     const Range keys = tile_range(visit.tile, kKeys);
     if (visit.kind != TileKind::keys)
       return mask.is_summarized() &&
-             mask.hides(mask.plane(work.batch, tile.head), tile.first_query, keys);
+             mask.hides(mask.bits.plane(work.batch, tile.head), tile.first_query, keys);
     term = key_mask.term_of_fetched(fetched);
     fetched = fetch(visit.tile - kConfig.warps);
     if (any_lane(term != -kInfinity)) return false;

@@ -8,12 +8,8 @@ namespace cute_attn::sm80 {
 bool MaskGradientConfig::serves(const Job& job) const { return job.problem.is_dense(); }
 
 double MaskGradientConfig::cost(const Job& job) const {
-  constexpr int kProducts = 2;  // These are S and dP.
   const Problem& problem = job.problem;
-  const auto work = WorkEstimate::by_queries(problem, queries, keys);
-  const int dims = round_up(problem.dim, slice) + round_up(problem.dim_v, slice);
-  return cost::all_work_tiles(
-      job, work, cost::work_tile(job, work, cost::backward_overhead(), kProducts, dims));
+  return cost::mask_gradient(job, round_up(problem.dim, slice) + round_up(problem.dim_v, slice));
 }
 
 Summary MaskGradientConfig::launches(const Job& job, Plan& plan) const {

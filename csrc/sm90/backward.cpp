@@ -14,12 +14,11 @@ WorkEstimate whole_heads_of(const Job& job) {
 
 // Such a variant writes only the rows of dQ that see a key. And over several tiles of keys, each
 // block needs scratch for the dQ of a whole GQA group.
-bool suits_whole_heads(const Problem& problem) {
+bool suits_whole_heads(const Problem& problem, int tile_keys) {
   constexpr int kMostQueries = 1024;
   const Band band = problem.longest_band();
   return !band.seen_by({0, 1}).empty() && !band.seen_by({band.rows - 1, band.rows}).empty() &&
-         (problem.keys <= BackwardConfig::keys ||
-          int64_t{problem.group} * problem.queries <= kMostQueries);
+         (problem.keys <= tile_keys || int64_t{problem.group} * problem.queries <= kMostQueries);
 }
 
 // Blocks that take whole heads meet Q, dO and their sums of dQ again at each later tile of keys,
@@ -42,8 +41,8 @@ double cost_of_carrying(const BackwardConfig& config, const Job& job, const Work
 bool BackwardConfig::serves(const Job& job) const {
   const Problem& problem = job.problem;
   // A block that carries dQ cannot skip a hidden tile of keys.
-  if (key_mask && !(problem.mask.is_key_mask() && problem.keys <= keys)) return false;
-  if (whole_heads) return problem.is_dense() && suits_whole_heads(problem);
+  if (mask == PlainMask::keys && problem.keys > keys) return false;
+  if (whole_heads) return problem.is_dense() && suits_whole_heads(problem, keys);
   return job.variant.general ||
          (problem.deterministic == ordered && (packed || !problem.is_packed()));
 }

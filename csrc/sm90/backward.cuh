@@ -1,10 +1,11 @@
-// Backward on wgmma, for head dims up to 128. A block takes tiles of 128 keys from the schedule and
+// Backward on wgmma, for head dims up to 128. A block takes tiles of keys from the schedule and
 // walks the queries that see them.
 //
 // Each consumer warpgroup owns 64 keys. It computes S and dP transposed, so that P and dS feed dV
 // and dK from registers. dQ needs both warpgroups' dS. Where registers allow, a third warpgroup
 // computes it and nothing else. Otherwise the two consumers alternate at it, which also keeps them
-// out of step, so that one's exponentials run behind the other's products.
+// out of step, so that one's exponentials run behind the other's products. For the small
+// blocks of a sparse mask, a block has one consumer, which does it all.
 #pragma once
 
 #include "attention/gradient.cuh"
@@ -14,6 +15,8 @@ namespace cute_attn::sm90 {
 
 template <class Element, BackwardConfig kConfig>
 struct BackwardShared {
+  static constexpr int kConsumerWarps = 4 * kConfig.consumers();
+
   // A warp's results wait here until TMA has read them.
   union StoreBuffer {
     Atom atoms[kConfig.dim / 8];
@@ -24,15 +27,15 @@ struct BackwardShared {
   };
 
   BackwardTiles<Element, kConfig> tiles;
-  SwizzledTile<Element, kConfig.keys, kConfig.queries> grad_scores[2];
-  StoreBuffer store_buffer[kBackwardConsumerWarps + kConfig.dq_warps];
+  SwizzledTile<Element, kConfig.keys, kConfig.queries> grad_scores[kConfig.consumers()];
+  StoreBuffer store_buffer[kConsumerWarps + kConfig.dq_warps];
   BackwardRings<Element, kConfig> rings;
-  Ring<2> grad_scores_ring;
+  Ring<kConfig.consumers()> grad_scores_ring;
   DqReleases releases;
 
   CUTE_DEVICE void init() {
-    rings.init(kConfig.dq_warps);
-    grad_scores_ring.init(kBackwardConsumerWarps, 4);
+    rings.init(kConsumerWarps, kConfig.dq_warps);
+    grad_scores_ring.init(kConsumerWarps, 4);
     releases.init();
   }
 
@@ -88,7 +91,7 @@ CUTE_DEVICE void compute_grad_q(const BackwardParams& params,
       finish<0>(tQrdQ);
       ds_ring.release(count);
       grad_q.send(params, tile, coord, warp * kWarpRows, tQrdQ,
-                  store_buffer[kBackwardConsumerWarps + warp]);
+                  store_buffer[shared.kConsumerWarps + warp]);
     }
     release_previous<kConfig, kGeneral>(params, releases, count, first_count);
     rings.k.release(item);
@@ -104,9 +107,9 @@ CUTE_DEVICE void compute_grad_q(const BackwardParams& params,
 template <bool kGeneral, class Element, BackwardConfig kConfig>
 CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, kConfig>& shared,
                          unsigned warp) {
-  constexpr int kQueries = kConfig.queries;
+  constexpr int kQueries = kConfig.queries, kConsumers = kConfig.consumers();
   const Problem& problem = params.problem;
-  const unsigned warpgroup = warp / 4;
+  const unsigned warpgroup = kConsumers > 1 ? warp / 4 : 0;
   auto& [tiles, grad_scores, store_buffer, rings, ds_ring, releases] = shared;
   GradQ<kConfig, kGeneral> grad_q;
 
@@ -115,9 +118,9 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
     const Work work = rings.queue.pop(item);
     if (WorkQueue::is_end(work)) break;
     const KeyTile<kConfig, kGeneral> tile(params, work);
-    const ScoreRule<Element, kGeneral, true, kConfig.key_mask> rule(
-        problem, tile.sequence.band, tile_range(2 * tile.index + warpgroup, kWarpgroupRows),
-        kQueries);
+    const ScoreRule<Element, kGeneral, true, kConfig.mask> rule(
+        problem, tile.sequence.band,
+        tile_range(kConsumers * tile.index + warpgroup, kWarpgroupRows), kQueries);
     rule.prefetch(work.batch, tile.kv_head * problem.group, tile.keys.end);
     Accumulator<kConfig.dim> tKrdK;    // ((2, 2), 1, dim)
     Accumulator<kConfig.dim_v> tVrdV;  // ((2, 2), 1, dim_v)
@@ -141,11 +144,11 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
       start_multiply(tSrdS, v, operand(sdO.view()));
       const TileCoord coord = tile.coord(step);
       step = tile.walk.after(step);
-      auto scores = [&] { return rule.by_query(matrix(tSrP, warp)); };
-      const auto pattern = fetch_pattern_bits<kConfig.sparse>(scores(), problem.mask, coord);
+      const auto mask_tile =
+          rule.fetch(matrix(tSrP, warp), coord,
+                     rings.mask.template adder<true, kGeneral>(stage, problem.mask, warp));
 
       if constexpr (!kGeneral) finish<1>(tSrP);
-      pattern.hide(scores());
       auto await_grads = [&] {
         if constexpr (kConfig.awaits_grads_late) pin(tSrP), ds_ring.acquire(count);
         if constexpr (kGeneral) {
@@ -155,14 +158,14 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
         }
       };
       differentiate(problem, rule, coord, rings.stats[stage], matrix(tSrP, warp),
-                    matrix(tSrdS, warp), await_grads,
-                    rings.mask.template adder<true>(stage, problem.mask, warp));
+                    matrix(tSrdS, warp), await_grads, mask_tile);
       const Tensor ds = rounded<Element>(tSrdS);
       start_multiply_add(tVrdV, rounded<Element>(tSrP), operand(sdO.transposed()));
       start_multiply_add(tKrdK, ds, operand(sQ.transposed()));
 
       Barrier& written = kConfig.awaits_grads_late ? ds_ring.full(count) : ds_ring.acquire(count);
-      constexpr bool kIsShortOfRegisters = kConfig.packed || kConfig.whole_heads || kConfig.sparse;
+      constexpr bool kIsShortOfRegisters =
+          kConfig.packed || kConfig.whole_heads || kConfig.mask != PlainMask::none;
       store_rows(ds, grad_scores[ds_ring.stage(count)].view(),
                  (kIsShortOfRegisters ? not_hoisted(warp) : warp) * kWarpRows);
       written.arrive_as_warp();
@@ -170,13 +173,19 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
       // With whole heads, each thread reads back the dQ that it stored at the tile of keys before,
       // with no fence. The same warpgroup must therefore get a tile of queries every time.
       const unsigned turn = kConfig.whole_heads ? coord.first_query / kQueries + coord.head : count;
-      if (kConfig.dq_warps == 0 && turn % 2 == warpgroup) {
+      if (kConfig.dq_warps == 0 && turn % kConsumers == warpgroup) {
         Accumulator<kConfig.dim> tQrdQ;  // ((2, 2), 1, dim)
         ds_ring.wait(count);
-        finish<1>(tVrdV);  // dQ needs P's registers.
-        shared.start_grad_q(tQrdQ, count, item);
-        finish<1>(tKrdK);
-        rings.q.release_as_lanes(count);
+        if constexpr (kConsumers == 1) {
+          finish<0>(tVrdV, tKrdK);  // dQ needs the registers of P and dS.
+          rings.q.release_as_lanes(count);
+          shared.start_grad_q(tQrdQ, count, item);
+        } else {
+          finish<1>(tVrdV);  // dQ needs P's registers.
+          shared.start_grad_q(tQrdQ, count, item);
+          finish<1>(tKrdK);
+          rings.q.release_as_lanes(count);
+        }
         grad_q.prepare(params, tile, coord, warp % 4 * kWarpRows, releases, count);
         finish<0>(tQrdQ);
         ds_ring.release(count);
@@ -225,13 +234,14 @@ CUTE_DEVICE void backward(const BackwardParams& params, char* shared_memory) {
     if (warp == 3 && is_ordered<kConfig, kGeneral>(params)) shared.releases.run();
   };
   auto by_keys = [&](unsigned warp) { consume<kGeneral>(params, shared, warp); };
-  constexpr int kProducerRegisters = kConfig.dq_warps > 0 ? 32 : 24;
+  constexpr int kProducerRegisters =
+      kConfig.dq_warps > 0 || (kConfig.consumers() == 1 && kConfig.dim <= 64) ? 32 : 24;
   if constexpr (kConfig.dq_warps > 0) {
     specialize<2, kProducerRegisters, 112 - kProducerRegisters>(
         init, produce, by_keys,
         [&](unsigned warp) { compute_grad_q<kGeneral>(params, shared, warp); });
   } else {
-    specialize<2, kProducerRegisters>(init, produce, by_keys);
+    specialize<kConfig.consumers(), kProducerRegisters>(init, produce, by_keys);
   }
 }
 

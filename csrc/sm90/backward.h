@@ -11,10 +11,8 @@ struct BackwardParams : BackwardLoadParams {
   float* carried;  // The sums of CarriedGradQ are (block, head of the group, workspace tile).
 };
 
-// Each of two consumer warpgroups owns 64 keys.
 struct BackwardConfig {
   using Params = BackwardParams;
-  static constexpr int keys = 2 * kWarpgroupRows;
   static constexpr int queries = kWarpgroupRows;
   static constexpr bool all_keys = false;
   static constexpr QueryOrder query_order = QueryOrder::ascending;
@@ -22,7 +20,8 @@ struct BackwardConfig {
   static constexpr int kReleaseBytes = 256;      // These are the slots of DqReleases.
 
   int dim, dim_v = dim;
-  int stages = 2;     // Q and dO have so many buffers each.
+  int keys = 2 * kWarpgroupRows;  // Each 64 have a consumer warpgroup.
+  int stages = 2;                 // Q and dO have so many buffers each.
   int kv_stages = 1;  // With two, the next tile of keys arrives while this one is in use.
   bool kv_in_registers = false;
   bool mask_in_shared = false;  // A tile of an additive mask travels with Q.
@@ -30,18 +29,21 @@ struct BackwardConfig {
   bool packed = false;   // It takes packed sequences as a plain variant, and fuses their PrePost.
   bool ordered = false;  // It is deterministic on request as a plain variant.
   bool whole_heads = false;  // A block takes all of a head's tiles of keys, and stores dQ itself.
-  bool key_mask = false;     // With whole heads of one tile of keys, it takes a key mask.
-  bool sparse = false;       // It takes a sparse mask as a plain variant.
+  PlainMask mask = PlainMask::none;  // A key mask takes whole heads of one tile of keys.
   // It waits for dS's buffer before dP, and so keeps ptxas from moving the wait for dP up among the
   // exponentials.
   bool awaits_grads_late = false;
+  // It adds to dQ without TMA, which is faster where L2 is the bound and another block fills the
+  // wait.
+  bool adds_from_registers = false;
 
+  constexpr int consumers() const { return keys / kWarpgroupRows; }
   constexpr int grad_out_stages() const { return stages; }
-  constexpr bool can_fuse_pre_post() const { return !whole_heads && !sparse; }
+  constexpr bool can_fuse_pre_post() const { return !whole_heads && mask == PlainMask::none; }
 
   constexpr KernelSpec spec() const {
     const int elements = (kv_stages * keys + stages * queries) * (dim + dim_v) +
-                         (2 + (mask_in_shared ? stages : 0)) * keys * queries;
+                         (consumers() + (mask_in_shared ? stages : 0)) * keys * queries;
     const int floats = (keys + dq_warps * kWarpRows) * dim + stages * queries * kStatsPerQuery;
     return {.pass = Pass::backward,
             .family = Family::sm90,
@@ -49,20 +51,22 @@ struct BackwardConfig {
             .dim_v = dim_v,
             .queries = queries,
             .keys = keys,
-            .threads = 3 * kWarpgroupThreads + 32 * dq_warps,
+            .threads = (1 + consumers()) * kWarpgroupThreads + 32 * dq_warps,
             .shared_bytes =
                 elements * kHalfBytes + floats * int{sizeof(float)} + kBarrierBytes + kReleaseBytes,
-            .key_mask = key_mask,
-            .sparse = sparse};
+            .blocks_per_sm = blocks_per_sm_with(consumers()),
+            .mask = mask};
   }
 
   bool serves(const Job& job) const;
   double cost(const Job& job) const;
   Summary launches(const Job& job, Plan& plan) const;
   Features features() const {
-    return {{"packed", packed},           {"ordered", ordered},
-            {"key_mask", key_mask},       {"sparse", sparse},
-            {"whole_heads", whole_heads}, {"fuses_pre_post", can_fuse_pre_post()}};
+    return {{"packed", packed},
+            {"ordered", ordered},
+            feature_of(mask),
+            {"whole_heads", whole_heads},
+            {"fuses_pre_post", can_fuse_pre_post()}};
   }
 };
 

@@ -45,13 +45,13 @@ struct BackwardRings {
   Ring<1> finished;
   WorkQueue queue;
 
-  CUTE_DEVICE void init(int dq_warps = 0) {
-    k.init(1, kBackwardConsumerWarps + dq_warps);
-    v.init(1, kBackwardConsumerWarps);
-    q.init(1, 32 * kBackwardConsumerWarps);
-    grad_out.init(1, kBackwardConsumerWarps);
-    finished.init(kBackwardConsumerWarps + dq_warps, 1);
-    queue.init(kBackwardConsumerWarps + dq_warps + 1 + kConfig.can_fuse_pre_post());
+  CUTE_DEVICE void init(int consumer_warps = kBackwardConsumerWarps, int dq_warps = 0) {
+    k.init(1, consumer_warps + dq_warps);
+    v.init(1, consumer_warps);
+    q.init(1, 32 * consumer_warps);
+    grad_out.init(1, consumer_warps);
+    finished.init(consumer_warps + dq_warps, 1);
+    queue.init(consumer_warps + dq_warps + 1 + kConfig.can_fuse_pre_post());
   }
 };
 
@@ -101,7 +101,7 @@ CUTE_DEVICE void produce_queries(const BackwardLoadParams& params,
       const Origin origin = origin_in(tile.sequence.queries, coord.head, coord.first_query);
       // The sequence is looked up again, because keeping it would spill in some variants.
       const Sequence again = params.problem.sequence<Tile::kRagged>(
-          kConfig.packed || Tile::kSparse ? not_hoisted(work.batch) : work.batch);
+          kConfig.packed || (Tile::kSkips && !kGeneral) ? not_hoisted(work.batch) : work.batch);
       // With two stages the consumers wait for these loads, so no arithmetic follows the wait.
       const float* tile_stats = params.workspace.tile_stats(
           params.workspace.first_tile(again, step.head) + step.visit.tile);

@@ -7,8 +7,8 @@
 
 namespace cute_attn::sm90 {
 
-constexpr int kBackwardConsumerWarps = 8;
-constexpr int kVectorRun = 4;  // Lanes add so many floats at a time to a workspace.
+constexpr int kBackwardConsumerWarps = 8;  // Only backward.cuh has variants with fewer.
+constexpr int kVectorRun = 4;              // Lanes add so many floats at a time to a workspace.
 
 struct BackwardLoadParams : KeyTileParams {
   alignas(16) PrePost pre_post;  // Its sizes are then loaded as one vector.

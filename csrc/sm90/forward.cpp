@@ -24,7 +24,6 @@ ForwardParams with_tensor_maps(const ForwardConfig& config, const Bindings& bind
 
 bool ForwardConfig::serves(const Job& job) const {
   const Problem& problem = job.problem;
-  if (key_mask && !problem.mask.is_key_mask()) return false;
   if (problem.sinks && !sinks && !job.variant.general) return false;
   if (problem.is_cached() || invariant != problem.batch_invariant) return false;
   return !problem.is_packed() || packed || job.variant.general;

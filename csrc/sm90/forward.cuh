@@ -17,7 +17,7 @@ template <class Types, ForwardConfig kConfig, bool kGeneral>
 class ForwardConsumer {
   using Shared = ForwardShared<Types, kConfig>;
   using Tile = QueryTile<kConfig, kGeneral>;
-  using Rule = ScoreRule<typename Types::Query, kGeneral, false, kConfig.key_mask>;
+  using Rule = ScoreRule<typename Types::Query, kGeneral, false, kConfig.mask>;
   using Softmax = OnlineSoftmax<2, kConfig.invariant>;
   using Weight = typename Types::KeyValue;
   using Output = typename Types::Output;
@@ -43,13 +43,15 @@ class ForwardConsumer {
     static_assert(!kConfig.invariant, "only the other schedule has segments");
     for (; !WorkQueue::is_end(work_); work_ = shared_.queue.pop(++item_)) {
       tile_ = Tile(params_, work_);
-      compute_first_weights<false>();
-      set_zero(tOrO_);
-      end_step();
-      start_output();
-      finish_output();
-
-      const Rule rule = score_rule();
+      const Rule rule = start_work_tile();
+      // A first step of its own is 3% faster where steps are few. Beside a bias it would spill.
+      if constexpr (!kConfig.mask_in_shared) {
+        compute_weights<false>(rule, [](const auto&) {});
+        set_zero(tOrO_);
+        end_step();
+        start_output();
+        finish_output();
+      }
       CUTE_NO_UNROLL
       while (tile_.walk.has(visit_)) {
         compute_weights<false>(rule, [&](const auto& factors) { output().scale_rows(factors); });
@@ -116,9 +118,7 @@ class ForwardConsumer {
   }
 
  private:
-  // Starts a work tile. There is no output yet that a new maximum could rescale.
-  template <bool kStartsOutput>
-  CUTE_DEVICE void compute_first_weights() {
+  CUTE_DEVICE Rule start_work_tile() {
     const Problem& problem = params_.problem;
     visit_ = tile_.first_step();
     open_segment();
@@ -127,7 +127,13 @@ class ForwardConsumer {
     const Rule rule = score_rule();
     rule.prefetch(work_.batch, tile_.head, (visit_.tile + 1) * kConfig.keys);
     shared_.q_ring.wait(item_);
-    compute_weights<kStartsOutput>(rule, [](const auto&) {});
+    return rule;
+  }
+
+  // There is no output yet that a new maximum could rescale.
+  template <bool kStartsOutput>
+  CUTE_DEVICE void compute_first_weights() {
+    compute_weights<kStartsOutput>(start_work_tile(), [](const auto&) {});
   }
 
   // Without batch invariance, all of a work tile is one segment.
@@ -159,15 +165,14 @@ class ForwardConsumer {
     }
     const TileCoord coord = tile_.coord(visit_);
     visit_ = tile_.step_after(visit_);
-    const auto pattern = fetch_pattern_bits<kConfig.sparse>(scores(), problem.mask, coord);
+    const auto mask_tile = rule.fetch(
+        scores(), coord,
+        shared_.mask.template adder<false, kGeneral>(k_ring.stage(step_), problem.mask, warp_));
 
     finish<kStartsOutput ? 1 : 0>(tSrS_);
     if constexpr (!kConfig.mask_in_shared) k_ring.release(step_);
     if (!tile_.walk.has(visit_)) q_ring.release(item_);
-    pattern.hide(scores());
-    const float scale =
-        rule.apply(scores(), coord,
-                   shared_.mask.template adder<false>(k_ring.stage(step_), problem.mask, warp_));
+    const float scale = rule.apply(scores(), coord, mask_tile);
     if constexpr (kConfig.mask_in_shared) k_ring.release(step_);
 
     softmax_.update(scores(), scale, rescale);

@@ -29,8 +29,7 @@ struct ForwardConfig {
   bool overlaps_softmax = true;
   bool stores_contiguously = false;  // It can write adjacent rows of the output as one piece.
   bool packed = false;               // It takes packed sequences even as a plain variant.
-  bool key_mask = false;             // It takes a key mask even as a plain variant.
-  bool sparse = false;               // It takes a sparse mask even as a plain variant.
+  PlainMask mask = PlainMask::none;
   bool sinks =
       false;  // It takes sinks even as a plain variant, which costs each work tile a little.
   bool invariant = false;               // It serves batch-invariant calls, and only those.
@@ -38,7 +37,7 @@ struct ForwardConfig {
 
   constexpr int consumers() const { return queries / kWarpgroupRows; }
   constexpr int producer_registers() const {
-    return consumers() >= 3 || key_mask || sparse ? 32 : 24;
+    return consumers() >= 3 || mask != PlainMask::none ? 32 : 24;
   }
 
   constexpr KernelSpec spec() const {
@@ -54,8 +53,7 @@ struct ForwardConfig {
             .threads = (consumers() + 1) * kWarpgroupThreads,
             .shared_bytes = elements * kHalfBytes + kBarrierBytes,
             .blocks_per_sm = blocks_per_sm_with(consumers()),
-            .key_mask = key_mask,
-            .sparse = sparse,
+            .mask = mask,
             .invariant = invariant};
   }
 
@@ -63,11 +61,7 @@ struct ForwardConfig {
   double cost(const Job& job) const;
   Summary launches(const Job& job, Plan& plan) const;
   Features features() const {
-    return {{"packed", packed},
-            {"sinks", sinks},
-            {"key_mask", key_mask},
-            {"sparse", sparse},
-            {"only_invariant", invariant}};
+    return {{"packed", packed}, {"sinks", sinks}, feature_of(mask), {"only_invariant", invariant}};
   }
 };
 

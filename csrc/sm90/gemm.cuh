@@ -25,6 +25,7 @@ struct Wgmma;
     using FromRegisters = conditional_t<kFp16, GMMA::MMA_64x##N##x16_F32F16F16_RS<kA, kB>, \
                                         GMMA::MMA_64x##N##x16_F32BF16BF16_RS<kA, kB>>;     \
   };
+CUTE_ATTN_WGMMA(32)
 CUTE_ATTN_WGMMA(64)
 CUTE_ATTN_WGMMA(80)
 CUTE_ATTN_WGMMA(96)

@@ -8,7 +8,7 @@
 
 namespace cute_attn::sm90 {
 
-// TMA adds each term to fp32 accumulators in the workspace.
+// Each term is added to fp32 accumulators in the workspace.
 template <auto kConfig, bool kGeneral>
 class AddedGradQ {
  public:
@@ -27,10 +27,15 @@ class AddedGradQ {
   CUTE_DEVICE void send(const BackwardParams& params, const KeyTile<kConfig, kGeneral>& tile,
                         const TileCoord& coord, int first_row, Tensor& term,
                         StoreBuffer& store_buffer) {
-    semaphore_.acquire();
-    await_stores();
-    reduce_add_async(term, store_buffer.atoms,
-                     tile.grad_q_rows(params.workspace, coord, first_row));
+    if constexpr (kConfig.adds_from_registers) {
+      static_assert(!kOrdered, "a semaphore's release waits only for TMA");
+      add_directly(term, tile.grad_q_rows(params.workspace, coord, first_row));
+    } else {
+      semaphore_.acquire();
+      await_stores();
+      reduce_add_async(term, store_buffer.atoms,
+                       tile.grad_q_rows(params.workspace, coord, first_row));
+    }
   }
 
  private:

@@ -7,6 +7,17 @@
 
 namespace cute_attn::sm90 {
 
+CUTE_DEVICE Origin mask_origin(const Mask& mask, const TileCoord& coord) {
+  return {mask.repeat.quotient(coord.batch), coord.head, coord.first_query, coord.first_key};
+}
+
+// Scales a warp's scores, and adds its part of the tile.
+template <bool kRowsAreKeys, class Scores, class Tile>
+CUTE_DEVICE void add_mask_tile(const Scores& scores, float scale, Tile& tile, unsigned warp) {
+  Tensor fragment = load_rows(TileView<Tile, kRowsAreKeys>{tile}, warp * kWarpRows);
+  scores.scale_and_add(scale, as_matrix<kWarpgroupRows, 16>(fragment, 0, 0));
+}
+
 // A tile of the mask uses the stage and the barrier of the K or Q of the same step.
 template <class Element, auto kConfig, bool kEnabled = kConfig.mask_in_shared>
 struct MaskTiles {
@@ -19,19 +30,15 @@ struct MaskTiles {
   CUTE_DEVICE void load(unsigned stage, const Mask& mask, const TensorMap& map,
                         const TileCoord& coord, uint64_t* barrier) {
     if (!bytes(mask, coord)) return;
-    load_async(tiles[stage], map,
-               {mask.repeat.quotient(coord.batch), coord.head, coord.first_query, coord.first_key},
-               barrier);
+    load_async(tiles[stage], map, mask_origin(mask, coord), barrier);
   }
 
   // Returns the function by which ScoreRule::apply adds the tile.
-  template <bool kRowsAreKeys>
+  template <bool kRowsAreKeys, bool kGeneral>
   CUTE_DEVICE auto adder(unsigned stage, const Mask& mask, unsigned warp) {
     return [this, stage, warp, &mask](const auto& scores, float scale) {
-      if (!mask.is_tileable()) return false;
-      using View = TileView<std::remove_extent_t<decltype(tiles)>, kRowsAreKeys>;
-      Tensor fragment = load_rows(View{tiles[stage]}, warp * kWarpRows);
-      scores.scale_and_add(scale, as_matrix<kWarpgroupRows, 16>(fragment, 0, 0));
+      if (kGeneral && !mask.is_tileable()) return false;
+      add_mask_tile<kRowsAreKeys>(scores, scale, tiles[stage], warp);
       return true;
     };
   }
@@ -42,7 +49,7 @@ struct MaskTiles<Element, kConfig, false> {
   CUTE_DEVICE static int bytes(const Mask&, const TileCoord&) { return 0; }
   CUTE_DEVICE void load(unsigned, const Mask&, const TensorMap&, const TileCoord&, uint64_t*) {}
 
-  template <bool kRowsAreKeys>
+  template <bool kRowsAreKeys, bool kGeneral>
   CUTE_DEVICE NoMaskTile adder(unsigned, const Mask&, unsigned) {
     return {};
   }

@@ -1,21 +1,17 @@
 """Checks `attn_mask` and `bias`, and makes of them the dense and the sparse mask of an op."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cute_attn import library
 from cute_attn._api import arguments, shapes
 from cute_attn._api.options import is_causal_bias
 from cute_attn._call import Sparsity
 from cute_attn._ops.to_sparse import to_sparse
 from cute_attn._sparse import layout
 from cute_attn._sparse.mask import SparseMask
-
-BY_BLOCKS: bool = library.build_info()["sparse_kernels"]  # Otherwise every mask becomes dense.
 
 
 def _checked(name: str, tensor: Tensor, query: Tensor, may_be_bool: bool = True) -> Tensor:
@@ -48,20 +44,6 @@ def _broadcastable(name: str, tensor: Tensor, scores: Sequence[int]) -> Tensor:
     return shapes.unexpanded(tensor)
 
 
-def _is_summarized_twice(mask: Tensor, operands: Sequence[Tensor]) -> bool:
-    """Whether a backward would repeat the forward's pass over it. A key mask needs no such pass."""
-    if mask.dtype != torch.bool or mask.dim() < 2 or mask.shape[-2] == 1 or mask.stride(-2) == 0:
-        return False
-    return torch.is_grad_enabled() and any(x.requires_grad for x in operands)
-
-
-def _joined(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
-    """One mask that does what both do, in the shape that they broadcast to together."""
-    if mask is None or bias is None:
-        return bias if mask is None else mask
-    return torch.where(mask, bias, -math.inf) if mask.dtype == torch.bool else mask + bias
-
-
 def for_ops(
     mask: Any, bias: Any, operands: Sequence[Tensor], enable_gqa: bool
 ) -> tuple[Tensor | None, Sparsity | None]:
@@ -69,7 +51,7 @@ def for_ops(
     query, key, value = operands
     if mask is not None and not isinstance(mask, SparseMask):
         mask = _checked("attn_mask", mask, query)
-        if bias is None and not (BY_BLOCKS and _is_summarized_twice(mask, operands)):
+        if bias is None:
             return mask, None
 
     scores = shapes.of_scores(query.shape, key.shape, value.shape, enable_gqa)
@@ -79,11 +61,8 @@ def for_ops(
         bias = _broadcastable("bias", _checked("bias", bias, query, may_be_bool=False), scores)
     if isinstance(mask, SparseMask):
         _check_fit(mask, query, scores)
-        if BY_BLOCKS:
-            return bias, Sparsity(mask.blocks, mask.patterns)
-        mask = layout.to_dense(mask.blocks, mask.patterns, mask.lengths or (scores[-2], scores[-1]))
-    elif mask is not None:
-        mask = _broadcastable("attn_mask", mask, scores)
-        if BY_BLOCKS and mask.dtype == torch.bool:
-            return bias, Sparsity(*to_sparse(mask))
-    return _joined(mask, bias), None
+        return bias, Sparsity(mask.blocks, mask.patterns)
+    if mask is None:
+        return bias, None
+    mask = _broadcastable("attn_mask", mask, scores)
+    return (bias, Sparsity(*to_sparse(mask))) if mask.dtype == torch.bool else (mask + bias, None)

@@ -17,6 +17,7 @@ from cute_attn import _torch
 from cute_attn._call import BACKWARD_LEAD, TENSOR_COUNT, Call, Packing, Sparsity
 from cute_attn._ops import batching, fakes, seeds
 from cute_attn._ops.registration import Kernel, complete, complete_for_inference, needs_graph
+from cute_attn._ops.summary import with_summary
 from cute_attn._reference import caches, dense, ragged, sparse
 
 FORWARD = torch.ops.cute_attn.forward.default
@@ -27,7 +28,8 @@ SPARSE_FORWARD = torch.ops.cute_attn.sparse_forward.default
 SPARSE_BACKWARD = torch.ops.cute_attn.sparse_backward.default
 CACHED = torch.ops.cute_attn.cached.default
 PAGED = torch.ops.cute_attn.paged.default
-_SEED = Call._fields.index("seed")  # It is the last of the tensors.
+_SEED = Call._fields.index("seed")  # It is the last of the released tensors.
+_LATER = Call._fields.index("batch_invariant")
 
 
 def _is_recorded(*tensors: Any) -> bool:
@@ -44,13 +46,13 @@ def output(call: Call, sparsity: Sparsity | None) -> Tensor:
     if sparsity:
         return sparse_forward(*sparsity, *call)[0]
     if not infers(call):
-        return forward(*call)[0]
+        return forward(*with_summary(call))[0]
     out: Tensor = _infer(*call)
     return out
 
 
 def output_and_lse(call: Call, sparsity: Sparsity | None = None) -> tuple[Tensor, Tensor]:
-    out, lse = sparse_forward(*sparsity, *call) if sparsity else forward(*call)
+    out, lse = sparse_forward(*sparsity, *call) if sparsity else forward(*with_summary(call))
     return out, whole_lse(call, lse)
 
 
@@ -58,7 +60,7 @@ def explain(
     call: Call, sparsity: Sparsity | None, mask_needs_grad: bool = False, infers: bool = False
 ) -> dict[str, Any]:
     """The plans and the copies of a call on CUDA."""
-    arguments = mask_needs_grad, *call[:-1], infers, call.batch_invariant, *(sparsity or ())
+    arguments = mask_needs_grad, *call[:_LATER], infers, *call[_LATER:], *(sparsity or ())
     return dict(json.loads(torch.ops.cute_attn.explain(*arguments)))
 
 
@@ -83,13 +85,13 @@ def with_determinism(call: Call) -> Call:
 
 def _save(lead: int, ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     """A Packing or a Sparsity may lead the Call. Each starts with its two tensors."""
-    leading, call = inputs[:lead], inputs[lead:]
-    ctx.save_for_backward(*output, *call[:_SEED], *leading[:2])
+    leading, call = inputs[:lead], Call(*inputs[lead:])
+    ctx.save_for_backward(*output, *call[:_SEED], call.summary, *leading[:2])
     # The seed is kept apart from the saved tensors, which checkpointing replaces by recomputed
     # ones. A seed that was drawn again would not go with an output that was kept.
-    ctx.options, ctx.longest = call[_SEED:], leading[2:]
+    ctx.options, ctx.longest = call._replace(summary=None)[_SEED:], leading[2:]
     ctx.set_materialize_grads(False)
-    if call[_SEED] is not None:
+    if call.seed is not None:
         seeds.forbid_redrawing(lead + _SEED)
 
 
@@ -97,8 +99,8 @@ def _differentiate(
     backward: Kernel, ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None
 ) -> tuple[Any, ...]:
     out, lse, *tensors = ctx.saved_tensors
-    call = with_determinism(Call(*tensors[:_SEED], *ctx.options))
-    leading = (*tensors[_SEED:], *ctx.longest)
+    call = with_determinism(Call(*tensors[:_SEED], *ctx.options)._replace(summary=tensors[_SEED]))
+    leading = (*tensors[_SEED + 1 :], *ctx.longest)
     needs_grad = Call(*ctx.needs_input_grad[len(leading) :])
     *grads, grad_mask, sink_terms = backward(
         *leading,

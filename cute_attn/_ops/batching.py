@@ -35,6 +35,9 @@ def _sample_by_sample(op: Any, size: int, stacked: Sequence[Any]) -> tuple[Any, 
 
 
 def _rule(op: Any, start: int, info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
+    # A summary is that of one sample's mask.
+    arguments = *arguments[:start], *Call(*arguments[start:])._replace(summary=None)
+    dims = *dims[:start], *Call(*dims[start:])
     size, call = info.batch_size, Call(*arguments[start:])
     stacked = [_stacked(size, *pair) for pair in zip(arguments, dims, strict=True)]
     if not _fits_one_batch(call, Call(*dims[start:])):

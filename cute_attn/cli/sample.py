@@ -62,13 +62,15 @@ class Sample:
             )
 
         per_query = query.shape[0] * query.shape[1] * len(keys)
-        chunks = [chunk(rows) for rows in queries.split(max(_SCORES_PER_CHUNK // per_query, 1))]
-        return {
-            name: torch.stack([part[name] for part in chunks]).sum(0, dtype=torch.float64)
-            if name in ("dK", "dV")
-            else torch.cat([part[name] for part in chunks], dim=2)
-            for name in chunks[0]
-        }
+        sums: dict[str, Tensor] = {}
+        by_query: dict[str, list[Tensor]] = {}
+        for rows in queries.split(max(_SCORES_PER_CHUNK // per_query, 1)):
+            for name, part in chunk(rows).items():
+                if name in ("dK", "dV"):  # Each chunk's are as large as the whole.
+                    sums[name] = part.double() + sums.get(name, 0)
+                else:
+                    by_query.setdefault(name, []).append(part)
+        return {name: torch.cat(parts, dim=2) for name, parts in by_query.items()} | sums
 
     def judge(self, attention: Attention) -> list[accuracy.Error]:
         """The errors on the sample. A value that is not finite counts wherever it is."""

@@ -44,9 +44,11 @@ void check_fit(const Variant& variant, const Problem& problem, const Card& card)
   EXPECT(variant.shared_bytes <= card.shared_bytes);
   EXPECT(variant.family == Family::sm80 || card.capability == 90);
   EXPECT(variant.dim >= problem.dim && variant.dim_v >= problem.dim_v);
-  EXPECT(variant.general || problem.mask.type == Mask::Type::none ||
-         (variant.key_mask && problem.mask.is_key_mask()));
-  EXPECT(variant.general || variant.sparse == problem.mask.is_sparse());
+  const Mask& mask = problem.mask;
+  EXPECT(variant.general || mask.exists() == (variant.mask != PlainMask::none));
+  EXPECT(variant.mask != PlainMask::keys || (mask.is_key_mask() && !mask.is_sparse()));
+  EXPECT(variant.mask != PlainMask::bits || !mask.is_additive());
+  EXPECT(variant.mask != PlainMask::bias || mask.is_tileable());
   EXPECT(variant.keys % Mask::kCellKeys == 0);
   EXPECT(!has(variant, "all_keys") || problem.keys <= variant.keys);
   EXPECT(!problem.is_cached() || has(variant, "decodes") || has(variant, "unfused"));
@@ -217,7 +219,7 @@ void check_sparse_masks(const Card& card, std::set<const Variant*>& picked) {
             options & 1 ? Dtype::fp32 : Dtype::bf16, 2, 16, 4, queries, keys, dim, dim, 1};
         if (options & 2)
           problem.mask = sweep::mask_of(Mask::Type::fp32, {1, 16, queries, keys}, problem);
-        problem.mask.sparse = sweep::sparse_mask_of(problem, options & 16 ? 64 : 128);
+        problem.mask.bits = sweep::sparse_mask_of(problem, options & 16 ? 64 : 128);
         problem.deterministic = options & 4, problem.batch_invariant = options & 8;
         check_choices(problem, card, picked);
         for (Pass pass : {Pass::forward, Pass::backward}) {
@@ -236,7 +238,7 @@ void check_sparse_masks(const Card& card, std::set<const Variant*>& picked) {
 // A video's work tiles are sorted, and its scratch is within the bound of docs/api.md.
 void check_video(int block) {
   Problem problem{Dtype::bf16, 1, 24, 1, 115200, 115200, 128, 128, 1};
-  problem.mask.sparse = sweep::sparse_mask_of(problem, block);
+  problem.mask.bits = sweep::sparse_mask_of(problem, block);
   const Planner planner{kH100, all_variants()};
   for (Pass pass : {Pass::forward, Pass::backward}) {
     const Choice choice = planner.choose(problem, {pass});
@@ -244,12 +246,13 @@ void check_video(int block) {
     const int64_t floats = pass == Pass::backward ? problem.query_count() * (problem.dim + 4) : 0;
     const int64_t tiles = int64_t{problem.heads} * ceil_div(problem.queries, choice.main->queries) *
                           ceil_div(problem.keys, choice.main->keys);
-    EXPECT(choice.main->sparse && launches(plan, "sort"));
+    EXPECT(choice.main->mask == PlainMask::bits && launches(plan, "sort"));
     EXPECT(plan.scratch.bytes() < 4 * (floats + tiles) + (1 << 20));
   }
   // Only whole blocks call for a tile as small as they are.
   EXPECT(planner.choose(problem, {Pass::forward}).main->queries == block);
-  problem.mask.sparse.pattern_count += 5;
+  EXPECT(planner.choose(problem, {Pass::backward}).main->keys == block);
+  problem.mask.bits.pattern_count += 5;
   EXPECT(planner.choose(problem.without_addresses(), {Pass::forward}).main->queries == 128);
 }
 
@@ -299,11 +302,50 @@ void check_invariant_tiles(const Card& card, std::set<const Variant*>& picked) {
   }
 }
 
+// Plain variants take a bool mask or a bias, and the bias's gradient.
+void check_plain_masks(const Card& card, std::set<const Variant*>& picked) {
+  for (int dim : {32, 64, 128}) {
+    for (int length : {512, 4096}) {
+      for (Mask::Type type : {Mask::Type::boolean, Mask::Type::element}) {
+        Problem problem{Dtype::bf16, 64, 12, 1, length, length, dim, dim, 1};
+        const MaskShape shape{1, 12, length, length};
+        problem.mask = sweep::mask_of(type, shape, problem);
+        check_choices(problem, card, picked);
+        if (card.capability != 90 || (dim > 64 && type == Mask::Type::element)) continue;
+        const Planner planner{card, all_variants()};
+        for (Pass pass : {Pass::forward, Pass::backward})
+          EXPECT(!planner.choose(problem, {pass}).main->general);
+        if (type == Mask::Type::boolean) continue;
+        for (Family family : {Family::sm80, Family::sm90}) {
+          const Choice choice = planner.choose(problem, {Pass::backward, family, false, shape});
+          EXPECT(choice.mask_gradient->family == family);
+          picked.insert(choice.mask_gradient);
+        }
+      }
+    }
+  }
+}
+
+// A summary that the call brings is not made again.
+void check_given_summary() {
+  Problem problem{Dtype::bf16, 4, 32, 1, 4096, 4096, 128, 128, 1};
+  problem.mask = sweep::mask_of(Mask::Type::element, {4, 1, 4096, 4096}, problem);
+  const Planner planner{kH100, all_variants()};
+  for (bool is_given : {false, true}) {
+    if (is_given) problem.mask.place_summary(sweep::address(30));
+    const Request request{Pass::backward};
+    const Plan plan = planner.plan(problem, request, planner.choose(problem, request));
+    EXPECT(launches(plan, "summarize") != is_given && launches(plan, "bound_scores") != is_given);
+    EXPECT(launches(plan, "build_skip_list"));
+  }
+}
+
 void check_every_variant_is_picked() {
   std::set<const Variant*> picked;
   for (const Card& card : cards::kAll) {
     check_rarer_calls(card, picked);
     check_sparse_masks(card, picked);
+    check_plain_masks(card, picked);
     check_serving(card, picked);
     check_invariant_tiles(card, picked);
     for (int dim = 8; dim <= 1024; dim += dim < 256 ? 8 : 192) {
@@ -378,6 +420,7 @@ void check_targets() {
 int main() {
   check_every_variant_is_picked();
   check_ways_to_grad_q();
+  check_given_summary();
   for (const Variant* variant : all_variants()) {
     if (has(*variant, "fuses_pre_post")) check_packed_pre_post(*variant);
     if (!has(*variant, "unfused")) continue;

@@ -46,7 +46,7 @@ void check_walks(Range tiles, const std::array<int, 2>& visible) {
       data[head][tile] = Visit{nearest, TileKind::bits}.encoded();
     }
   }
-  const Problem problem{.heads = 2, .group = 2, .mask = {.batches = 1, .heads = 2}};
+  const Problem problem{.heads = 2, .group = 2, .mask = {.bits = {.batches = 1, .heads = 2}}};
   const SkipList skip_list{.data = data[0], .rows = 1, .columns = kTiles};
   auto check = [&](const auto& walk, bool masked) {
     auto step = walk.first();
@@ -64,7 +64,7 @@ void check_walks(Range tiles, const std::array<int, 2>& visible) {
   check(QueryWalk<false, QueryOrder::descending>(problem.mask, skip_list, {}, 2, tiles), false);
 
   // Heads that share their mask go tile by tile.
-  const Problem shared{.heads = 2, .group = 2, .mask = {.batches = 1, .heads = 1}};
+  const Problem shared{.heads = 2, .group = 2, .mask = {.bits = {.batches = 1, .heads = 1}}};
   const QueryWalk<true, QueryOrder::heads_inside> together(shared.mask, skip_list, {}, 2, tiles);
   auto both = together.first();
   for (int i = 2 * tiles.end - 1; i >= 2 * tiles.begin; --i) {

@@ -14,7 +14,7 @@ std::mt19937 draw;
 struct RandomMask {
   std::vector<int> blocks;
   std::vector<uint16_t> patterns;
-  SparseMask mask;
+  MaskBits mask;
 
   // Bit i of `whole` tells whether dim i of the blocks is whole, or broadcasts.
   RandomMask(int rows, int keys, int whole) {
@@ -45,7 +45,7 @@ struct RandomMask {
 };
 
 void check_words(const RandomMask& random, int batch, int head) {
-  const SparseMask& mask = random.mask;
+  const MaskBits& mask = random.mask;
   for (int query = 0; query < kLength; ++query) {
     for (int key = 0; key < kLength; ++key) {
       const int column =
@@ -77,34 +77,35 @@ void check_overhangs_and_wrong_numbers(RandomMask& random) {
   }
 }
 
-// The steps of a backward's work tile are those that its walk takes.
-void check_steps(WalkSplits splits) {
-  constexpr int kKeyTiles = 4, kQueryTiles = 7, kGroup = 2;
-  const Problem problem{
-      .queries = 32 * kQueryTiles, .keys = 64 * kKeyTiles, .window = {.right = 0}};
-  std::vector<int> entries;
-  for (int i = 0, nearest = -1; i < kGroup * kKeyTiles * kQueryTiles; ++i) {
-    const int tile = i % kQueryTiles;
-    nearest = draw() % 2 ? tile : tile == 0 ? -1 : nearest;
-    entries.push_back(Visit{nearest, TileKind::bits}.encoded());
-  }
-  const passes::SortParams params{
-      .band = problem.longest_band().transposed(),
-      .mask = {.sparse = {.blocks = entries.data(), .batches = 1, .heads = kGroup}},
-      .skip_list = {entries.data(), true, 32, 64, kKeyTiles, kQueryTiles},
-      .splits = splits};
-  for (int head = 0; head < splits.of_group; ++head) {
-    for (int tile = 0; tile < kKeyTiles * splits.of_queries; ++tile) {
-      const int index = tile / splits.of_queries;
-      const QueryWalk<true, QueryOrder::descending, true> walk(
-          params.mask, params.skip_list, {0, head, index}, splits.heads,
-          splits.of({2 * index, kQueryTiles}, tile % splits.of_queries));
-      int steps = 0;
-      for (auto step = walk.first(); walk.has(step); step = walk.after(step)) ++steps;
-      EXPECT(params.steps_of({0, head, tile}, 0, 2) + params.steps_of({0, head, tile}, 1, 2) ==
-             steps);
+// The summary of a dense mask has a word for each query and 16 keys, unless those broadcast.
+void check_words_of_a_summary(int whole) {
+  Mask mask{.query_stride = whole & 1,
+            .key_stride = whole & 2,
+            .repeat = 2,
+            .batches = 2,
+            .heads = kHeads};
+  mask.size_summary(kLength, kLength);
+  std::vector<uint16_t> summary(mask.cell_count() * (Mask::kCellQueries + 1));
+  mask.place_summary(summary.data());
+  const int plane = mask.bits.plane(/*batch=*/3, /*head=*/1),
+            rows = mask.cell_rows * Mask::kCellQueries;
+  EXPECT(plane == kHeads + 1);
+  for (int query = 0; query < kLength + 256; ++query) {
+    for (int key = 0; key < kLength + 256; ++key) {
+      const int column = plane * mask.cell_columns + key / 16 % mask.cell_columns;
+      EXPECT(mask.bits.word(plane, query, key) == &summary.at(column * rows + query % rows));
     }
   }
+}
+
+// A work tile has the steps of its row of the skip list, in each of its heads.
+void check_steps() {
+  constexpr int kSteps[2][3] = {{1, 2, 4}, {8, 16, 32}};
+  passes::SortParams params{
+      .mask = {.batches = 1, .heads = 2}, .steps = kSteps[0], .rows = 3, .splits = {2}};
+  EXPECT(params.steps_of({.batch = 5, .head = 0, .tile = 1}) == 2 + 16);
+  params.splits = {.heads = 1, .of_group = 2, .of_queries = 3};
+  EXPECT(params.steps_of({.batch = 0, .head = 1, .tile = 7}) == 32);
 }
 
 // A sorted schedule keeps the order of the heads, and takes each one's tiles from its own list.
@@ -138,6 +139,7 @@ int main() {
       check_overhangs_and_wrong_numbers(random);
     }
   }
-  for (int round = 0; round < 20; ++round) check_steps({2}), check_steps({1, 2, 3});
+  for (int whole = 0; whole < 4; ++whole) check_words_of_a_summary(whole);
+  check_steps();
   check_sorted_schedule(false), check_sorted_schedule(true);
 }

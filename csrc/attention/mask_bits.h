@@ -1,45 +1,46 @@
-// A bool mask that is stored by blocks, as cute_attn/_sparse/layout.py describes.
+// Which scores a mask leaves visible, as bits.
+//
+// A sparse mask has a pattern of bits for each of its blocks, as cute_attn/_sparse/layout.py
+// describes. The summary of a dense mask has no blocks, and one pattern for each whole plane.
 #pragma once
 
 #include "tile/integer.h"
 
 namespace cute_attn {
 
-// The code that reads a SparseMask has not run on a GPU, so only a build that asks for it has it.
-#ifdef CUTE_ATTN_SPARSE
-constexpr bool kSparseKernels = true;
-#else
-constexpr bool kSparseKernels = false;
-#endif
-
 // These flags tell what a part of a mask contains. `kValued` stands for values other than 0.
 enum MaskFlags : uint8_t { kVisible = 1, kHidden = 2, kValued = 4 };
 
-// Every index is clamped. That broadcasts the sizes of 1, and keeps overhanging tiles and wrong
-// numbers of patterns inside the tensors.
-struct SparseMask {
+// Every index is clamped, or wraps around in its pattern. That broadcasts the sizes of 1, and keeps
+// overhanging tiles and wrong numbers of patterns inside the tensors.
+struct MaskBits {
   static constexpr int kWordKeys = 16;
   static constexpr int kHiddenPattern = 0, kOpenPattern = 1, kFirstPartialPattern = 2;
 
-  const int* blocks = nullptr;  // (batch, head, row block, key block): the numbers of patterns.
-  const uint16_t* patterns;     // (pattern, key / 16, row); set where a key is visible.
+  const int* blocks = nullptr;   // (batch, head, row block, key block): the numbers of patterns.
+  uint16_t* patterns = nullptr;  // (pattern, key / 16, row); set where a key is visible.
+  FastDivmod repeat = 1;         // So many consecutive batch entries have the same planes.
   int batches, heads, row_blocks, key_blocks;
   int pattern_count;
   FastDivmod block_rows, block_keys;  // Both are multiples of 16.
 
   constexpr bool has_partial_blocks() const { return pattern_count > kFirstPartialPattern; }
 
+  // A plane holds the scores of one head, and has a skip list of its own.
+  CUTE_ATTN_HOST_DEVICE constexpr int64_t planes() const { return int64_t{batches} * heads; }
   CUTE_ATTN_HOST_DEVICE constexpr int plane(int batch, int head) const {
-    return min(batch, batches - 1) * heads + min(head, heads - 1);
+    return min(repeat.quotient(batch), batches - 1) * heads + min(head, heads - 1);
   }
 
   // Returns the word of a query that has this key's bit. Those of the block's next queries follow.
-  CUTE_ATTN_HOST_DEVICE constexpr const uint16_t* word(int plane, int query, int key) const {
+  CUTE_ATTN_HOST_DEVICE constexpr uint16_t* word(int plane, int query, int key) const {
     const int row = block_rows.divmod(query), column = block_keys.divmod(key);
-    const unsigned number = at(plane, min(query, row_blocks - 1), min(key, key_blocks - 1));
+    const unsigned number =
+        blocks ? at(plane, min(query, row_blocks - 1), min(key, key_blocks - 1)) : plane;
     const unsigned last = pattern_count - 1, words_across = tile_of(block_keys, kWordKeys);
-    return patterns + uint64_t{number < last ? number : last} * (words_across * block_rows) +
-           (tile_of(column, kWordKeys) * block_rows + row);
+    const unsigned strip =
+        (number < last ? number : last) * words_across + tile_of(column, kWordKeys);
+    return patterns + (uint64_t{strip} * unsigned(block_rows) + unsigned(row));
   }
 
   // Returns the union of the flags in every `step`-th row of the blocks that these scores touch.
@@ -57,7 +58,7 @@ struct SparseMask {
     return found;
   }
 
-  bool operator==(const SparseMask&) const = default;
+  bool operator==(const MaskBits&) const = default;
 
  private:
   CUTE_ATTN_HOST_DEVICE constexpr int at(int plane, int row_block, int key_block) const {
