@@ -22,8 +22,10 @@ void plan_sort_work(const Job& job, Plan& plan, PlannedSchedule& schedule,
   // Binding the whole schedule would claim its tile counter a second time.
   plan.launch(pass_kernel("sort", "work", kSortThreads), layout.taken.size(),
               [layout, sorted = schedule.sorted_tiles, skip_list, splits](const Bindings& bind) {
-                SortParams params{bind.call.problem.mask.bits, bind(skip_list.steps),
-                                  skip_list.layout.rows, layout, splits};
+                SortParams params = {};  // This clears the padding too, which plan_dump hashes.
+                params.mask = bind.call.problem.mask.bits, params.splits = splits;
+                params.steps = bind(skip_list.steps), params.rows = skip_list.layout.rows;
+                params.schedule = layout;
                 params.schedule.sorted_tiles = bind(sorted);
                 return params;
               });
