@@ -38,6 +38,23 @@ static_assert(!is_wgmma_layout<16>(Layout<Shape<_128, _8>>{}));
 // A rounded accumulator is the A operand of the next product, as it is.
 static_assert(is_wgmma_layout<16>(GMMA::ALayout_64x16{}));
 
+// as_fp8_operand and column_at_depth together put each weight beside its own key.
+template <class Order>
+constexpr bool is_fp8_operand(Order column_at) {
+  for (int thread = 0; thread < sm90::kWarpgroupThreads; thread += 5) {
+    for (int byte = 0; byte < 16; ++byte) {
+      const int place = GMMA::ALayout_64x32{}(thread, byte);
+      if (GMMA::CLayout_64xN<32>{}(thread, value_of_byte(byte)) !=
+          place % 64 + 64 * column_at(place / 64))
+        return false;
+    }
+  }
+  return true;
+}
+
+static_assert(is_fp8_operand(column_at_depth));
+static_assert(!is_fp8_operand([](int depth) { return depth; }));
+
 // Compares one block of each warp, which is the tile of the TiledMMA.
 template <int kWarps, int kRowWarps>
 constexpr bool is_mma_sync_layout() {
@@ -67,6 +84,9 @@ constexpr bool is_tiling_of(Atom) {
     for (int column = 0; column < kColumns; column += 7) {
       const int bytes = Tiled{}.layout_b()(row, column) * sizeof(Element);
       if (Tiled{}.layout_a()(bytes) != Tile::index_of(row, column) * sizeof(Element)) return false;
+      if (Tiled{}.layout_a()(bytes) !=
+          swizzled_offset(Tile::kRows, kColumns * sizeof(Element), row, column * sizeof(Element)))
+        return false;
     }
   }
   return true;
@@ -76,4 +96,5 @@ static_assert(is_tiling_of<fp16, 128>(GMMA::Layout_K_SW128_Atom<fp16>{}));
 static_assert(is_tiling_of<bf16, 96>(GMMA::Layout_K_SW64_Atom<bf16>{}));
 static_assert(is_tiling_of<uint8_t, 256>(GMMA::Layout_K_SW128_Atom<uint8_t>{}));
 static_assert(is_tiling_of<uint8_t, 64>(GMMA::Layout_K_SW64_Atom<uint8_t>{}));
+static_assert(is_tiling_of<uint8_t, 96>(GMMA::Layout_K_SW32_Atom<uint8_t>{}));
 static_assert(!is_tiling_of<fp16, 128>(GMMA::Layout_K_SW64_Atom<fp16>{}));

@@ -12,12 +12,16 @@ template <class Element, int kWarps, int kRowWarps>
 class BlockMma {
  public:
   static constexpr int kColumnWarps = kWarps / kRowWarps;
-  static_assert(sizeof(Element) == kHalfBytes, "the instructions are those for 16 bits");
-  using Operation = conditional_t<is_same_v<Element, fp16>, SM80_16x8x16_F32F16F16F32_TN,
-                                  SM80_16x8x16_F32BF16BF16F32_TN>;
+  static constexpr bool kInt8 = is_same_v<Element, int8_t>;
+  static_assert(kInt8 || sizeof(Element) == kHalfBytes, "there are no other instructions here");
+  using Operation =
+      conditional_t<kInt8, SM80_16x8x32_S32S8S8S32_TN,
+                    conditional_t<is_same_v<Element, fp16>, SM80_16x8x16_F32F16F16F32_TN,
+                                  SM80_16x8x16_F32BF16BF16F32_TN>>;
   // A warp's atoms come in pairs, side by side: a 16 x 16 block, one ldmatrix.x4 of either operand.
   using PairedColumns = Layout<Shape<_8, Int<kColumnWarps>, _2>, Stride<_1, _16, _8>>;
-  static constexpr int kRowStep = 16 * kRowWarps, kColumnStep = 16 * kColumnWarps, kDepthStep = 16;
+  static constexpr int kRowStep = 16 * kRowWarps, kColumnStep = 16 * kColumnWarps;
+  static constexpr int kDepthStep = kMmaDepth<Element>;
   using Tiled = TiledMMA<MMA_Atom<Operation>, Layout<Shape<Int<kRowWarps>, Int<kColumnWarps>, _1>>,
                          Tile<Int<kRowStep>, PairedColumns, Int<kDepthStep>>>;
 
@@ -33,7 +37,7 @@ class BlockMma {
   CUTE_DEVICE static auto zeros() {
     static_assert(kRows % kRowStep == 0 && kColumns % kColumnStep == 0,
                   "each warp takes whole blocks");
-    Fragment<float, kRows / kRowStep, 2 * kColumns / kColumnStep> sum;
+    Fragment<conditional_t<kInt8, int, float>, kRows / kRowStep, 2 * kColumns / kColumnStep> sum;
     matrix(sum).for_each([&](int r, int c) { matrix(sum)(r, c) = 0; });
     return sum;
   }
@@ -53,8 +57,8 @@ class BlockMma {
     const auto load_b = b_loader(b);
     CUTE_UNROLL
     for (int k = 0; k < kSteps; ++k) {
-      Tensor tCrA = make_tensor<Element>(Shape<_8, Int<kDown>>{});
-      Tensor tCrB = make_tensor<Element>(Shape<_4, Int<kAcross>>{});
+      Tensor tCrA = make_tensor<Element>(Shape<Int<kDepthStep / 2>, Int<kDown>>{});
+      Tensor tCrB = make_tensor<Element>(Shape<Int<kDepthStep / 4>, Int<kAcross>>{});
       CUTE_UNROLL
       for (int m = 0; m < kDown; ++m) blocks(tCrA)[m] = load_a(m, k);
       CUTE_UNROLL
@@ -87,7 +91,7 @@ class BlockMma {
   }
 
  protected:
-  // The four registers of a 16 x 16 block of an operand.
+  // The four registers of a block of an operand: 16 rows, kDepthStep deep.
   struct Block {
     uint32_t quarters[4];
   };
@@ -124,14 +128,16 @@ class BlockMma {
           [&a](int m, int k) { return reinterpret_cast<const Block*>(a.data())[m * kSteps + k]; };
     } else {
       const unsigned quarter = lane_index() / 8;
-      return loader<kRowStep>(a, warp_row(warp_index()) + quarter % 2 * 8, quarter / 2 * 8);
+      return loader<kRowStep>(a, warp_row(warp_index()) + quarter % 2 * 8,
+                              quarter / 2 * kVector<Element>);
     }
   }
 
   template <class B>
   CUTE_DEVICE static auto b_loader(const B& b) {
     const unsigned quarter = lane_index() / 8;
-    return loader<kColumnStep>(b, warp_column(warp_index()) + quarter / 2 * 8, quarter % 2 * 8);
+    return loader<kColumnStep>(b, warp_column(warp_index()) + quarter / 2 * 8,
+                               quarter % 2 * kVector<Element>);
   }
 };
 

@@ -16,15 +16,23 @@ namespace cute_attn::sm90 {
 template <class Element, int kWidth, GMMA::Major kA, GMMA::Major kB>
 struct Wgmma;
 
-#define CUTE_ATTN_WGMMA(N)                                                                 \
-  template <class Element, GMMA::Major kA, GMMA::Major kB>                                 \
-  struct Wgmma<Element, N, kA, kB> {                                                       \
-    static constexpr bool kFp16 = is_same_v<Element, fp16>;                                \
-    using FromShared = conditional_t<kFp16, GMMA::MMA_64x##N##x16_F32F16F16_SS<kA, kB>,    \
-                                     GMMA::MMA_64x##N##x16_F32BF16BF16_SS<kA, kB>>;        \
-    using FromRegisters = conditional_t<kFp16, GMMA::MMA_64x##N##x16_F32F16F16_RS<kA, kB>, \
-                                        GMMA::MMA_64x##N##x16_F32BF16BF16_RS<kA, kB>>;     \
+template <class Element, class OfFp16, class OfBf16, class OfE4m3, class OfInt8>
+using Instruction = conditional_t<sizeof(Element) == kHalfBytes,
+                                  conditional_t<is_same_v<Element, fp16>, OfFp16, OfBf16>,
+                                  conditional_t<is_same_v<Element, e4m3>, OfE4m3, OfInt8>>;
+
+#define CUTE_ATTN_INSTRUCTION(N, source)                                 \
+  Instruction<Element, GMMA::MMA_64x##N##x16_F32F16F16_##source<kA, kB>, \
+              GMMA::MMA_64x##N##x16_F32BF16BF16_##source<kA, kB>,        \
+              GMMA::MMA_64x##N##x32_F32E4M3E4M3_##source##_TN<>,         \
+              GMMA::MMA_64x##N##x32_S32S8S8_##source##_TN>
+#define CUTE_ATTN_WGMMA(N)                                 \
+  template <class Element, GMMA::Major kA, GMMA::Major kB> \
+  struct Wgmma<Element, N, kA, kB> {                       \
+    using FromShared = CUTE_ATTN_INSTRUCTION(N, SS);       \
+    using FromRegisters = CUTE_ATTN_INSTRUCTION(N, RS);    \
   };
+CUTE_ATTN_WGMMA(8)
 CUTE_ATTN_WGMMA(32)
 CUTE_ATTN_WGMMA(64)
 CUTE_ATTN_WGMMA(80)
@@ -33,10 +41,11 @@ CUTE_ATTN_WGMMA(128)
 CUTE_ATTN_WGMMA(192)
 CUTE_ATTN_WGMMA(256)
 #undef CUTE_ATTN_WGMMA
+#undef CUTE_ATTN_INSTRUCTION
 
-// The fp32 accumulator of a 64 x kColumns product.
-template <int kColumns>
-using Accumulator = Fragment<float, 1, kColumns / 8>;
+// The accumulator of a 64 x kColumns product. CUTLASS holds that of int8 in unsigned registers.
+template <int kColumns, class Value = float>
+using Accumulator = Fragment<Value, 1, kColumns / 8>;
 
 template <class Tensor>
 constexpr int kValues = sizeof(Tensor) / sizeof(typename Tensor::value_type);
@@ -69,6 +78,7 @@ class SharedOperand {
   using Element = typename Tile::Element;
   static constexpr int kDepth = View::kDepth;
   static constexpr auto kMajor = View::kTransposed ? GMMA::Major::MN : GMMA::Major::K;
+  static_assert(sizeof(Element) == kHalfBytes || !View::kTransposed, "only 16 bits transpose");
 
   CUTE_DEVICE SharedOperand(const View& view, unsigned first)
       : start_(cast_smem_ptr_to_uint(view.tile.data) / 16 + units(first, 0)) {}
@@ -76,8 +86,9 @@ class SharedOperand {
   CUTE_DEVICE uint64_t descriptor(int depth) const {
     // All offsets count 16 bytes.
     GmmaDescriptor layout;
-    layout.bitfield.layout_type_ =
-        uint8_t(Tile::kPanelBytes == 128 ? GMMA::LayoutType::B128 : GMMA::LayoutType::B64);
+    layout.bitfield.layout_type_ = uint8_t(Tile::kPanelBytes == 128  ? GMMA::LayoutType::B128
+                                           : Tile::kPanelBytes == 64 ? GMMA::LayoutType::B64
+                                                                     : GMMA::LayoutType::B32);
     layout.bitfield.leading_byte_offset_ = Tile::kPanelSize / kVector<Element>;
     layout.bitfield.stride_byte_offset_ = 8 * Tile::kPanel / kVector<Element>;
     // The address cannot overflow its field, so one addition to the low word saves masking it.
@@ -101,15 +112,15 @@ CUTE_DEVICE auto operand(const View& view, unsigned first = 0) {
   return SharedOperand<View>(view, first);
 }
 
-template <class A, class B, size_t... kIndices>
-CUTE_DEVICE void issue(float* sum, const A& a, const B& b, bool accumulate,
+template <class Value, class A, class B, size_t... kIndices>
+CUTE_DEVICE void issue(Value* sum, const A& a, const B& b, bool accumulate,
                        std::index_sequence<kIndices...>, Range depth = {0, B::kDepth}) {
   constexpr int kWidth = 2 * sizeof...(kIndices);
   CUTE_UNROLL
-  for (int k = depth.begin; k < depth.end; k += 16) {
+  for (int k = depth.begin; k < depth.end; k += kMmaDepth<typename B::Element>) {
     const auto keep = accumulate || k > depth.begin ? GMMA::ScaleOut::One : GMMA::ScaleOut::Zero;
     if constexpr (is_tensor<A>::value) {
-      const uint32_t* r = registers(a) + k / 4;
+      const uint32_t* r = registers(a) + k / kMmaDepth<typename B::Element> * 4;
       Wgmma<typename B::Element, kWidth, GMMA::Major::K, B::kMajor>::FromRegisters::fma(
           r[0], r[1], r[2], r[3], b.descriptor(k), sum[kIndices]..., keep);
     } else {
@@ -119,7 +130,7 @@ CUTE_DEVICE void issue(float* sum, const A& a, const B& b, bool accumulate,
   }
 }
 
-// Starts sum (64, N) += A (64, K) B (N, K). B is an operand(); A is one too, or a 16-bit Fragment.
+// Starts sum (64, N) += A (64, K) B (N, K). B is an operand(); A is one too, or a rounded Fragment.
 // Nothing may touch the sum or A's registers until `finish`.
 template <bool kAccumulate = true, class Sum, class A, class B>
 CUTE_DEVICE void start_multiply_add(Sum& sum, const A& a, const B& b) {

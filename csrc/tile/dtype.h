@@ -8,7 +8,7 @@
 
 namespace cute_attn {
 
-enum class Dtype : uint8_t { fp16, bf16, fp32, e4m3 };  // Only a cache can be e4m3.
+enum class Dtype : uint8_t { fp16, bf16, fp32, e4m3 };
 
 constexpr int kHalfBytes = 2;  // This is the size of fp16 and of bf16.
 
@@ -34,7 +34,13 @@ struct Dtypes {
 
 // Returns the bytes in a row of one panel of a SwizzledTile, which is also the span of its swizzle.
 CUTE_ATTN_HOST_DEVICE constexpr int panel_bytes(int row_bytes) {
-  return row_bytes % 128 == 0 ? 128 : 64;
+  return row_bytes % 128 == 0 ? 128 : row_bytes % 64 == 0 ? 64 : 32;
+}
+
+// Returns where a byte lies in a SwizzledTile whose size is known only at run time.
+CUTE_ATTN_HOST_DEVICE constexpr int swizzled_offset(int rows, int row_bytes, int row, int byte) {
+  const int panel = panel_bytes(row_bytes), within = row * panel + (byte & (panel - 1));
+  return (byte & -panel) * rows + (within ^ (within >> 3 & (panel - 16)));
 }
 
 }  // namespace cute_attn

@@ -10,6 +10,7 @@ namespace cute_attn {
 using fp16 = cutlass::half_t;
 using bf16 = cutlass::bfloat16_t;
 using fp32 = float;
+using e4m3 = cutlass::float_e4m3_t;
 
 // Sum           holds sums that must not lose a digit of the element.
 // kIsCoarse     says that the element's rounding hides the error of an approximate exp2 or tanh.
@@ -44,9 +45,14 @@ constexpr bool kIsCoarse = ElementTraits<Element>::kIsCoarse;
 template <class Element>
 constexpr int kVector = 16 / sizeof(Element);
 
+// An MMA takes 32 bytes of each row of its operands.
+template <class Element>
+constexpr int kMmaDepth = 2 * kVector<Element>;
+
 // The types of a call's tensors: the first template argument of every kernel. An additive mask has
 // Q's type, and the weights are rounded to V's.
-template <class Query_, class KeyValue_ = Query_, class Output_ = Query_>
+template <class Query_, class KeyValue_ = Query_,
+          class Output_ = std::conditional_t<std::is_same_v<Query_, e4m3>, bf16, Query_>>
 struct Elements {
   using Query = Query_;
   using KeyValue = KeyValue_;

@@ -120,6 +120,33 @@ CUTE_DEVICE const uint32_t* registers(const Tensor& fragment) {
   return reinterpret_cast<const uint32_t*>(fragment.data());
 }
 
+// An 8-bit A operand is 32 deep. Each of its registers takes one row of two atoms, so this returns
+// the value of an accumulator that becomes its byte i.
+CUTE_HOST_DEVICE constexpr int value_of_byte(int i) {
+  return (i & ~6) | (i & 2) << 1 | (i & 4) >> 1;
+}
+
+// A thread's bytes count as four adjacent depths of each 16, but were two pairs of columns. Rather
+// than shuffle them, kernels give the B operand this order: the column that lies at a depth.
+CUTE_HOST_DEVICE constexpr int column_at_depth(int depth) {
+  return (depth & ~14) | (depth & 12) >> 1 | (depth & 2) << 2;
+}
+
+// The B operand must have its depths in the order of column_at_depth.
+template <size_t kSize, class Layout>
+CUTE_DEVICE auto as_fp8_operand(const Tensor<ArrayEngine<float, kSize>, Layout>& source) {
+  Tensor<ArrayEngine<e4m3, kSize>, Layout> target;
+  CUTE_UNROLL
+  for (int word = 0; word < int{kSize} / 4; ++word) {
+    cutlass::Array<float, 4> values;
+    CUTE_UNROLL
+    for (int i = 0; i < 4; ++i) values[i] = source.data()[value_of_byte(4 * word + i)];
+    reinterpret_cast<cutlass::Array<e4m3, 4>*>(target.data())[word] =
+        cutlass::NumericArrayConverter<e4m3, float, 4>{}(values);
+  }
+  return target;
+}
+
 // Calls visit(r, first, vector) for both of a thread's rows. The lanes of a quad exchange
 // registers, so that each gets 8 adjacent columns of the 32 from `first` on and can store 16 bytes
 // at once.

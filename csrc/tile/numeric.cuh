@@ -134,6 +134,16 @@ CUTE_DEVICE auto rounded(const Tensor<ArrayEngine<float, kSize>, Layout>& source
   return target;
 }
 
+// Converts a compact accumulator of any product. CUTLASS holds some signed ones as unsigned.
+template <class Value, size_t kSize, class Layout>
+CUTE_DEVICE auto as_floats(const Tensor<ArrayEngine<Value, kSize>, Layout>& source) {
+  using Signed = conditional_t<is_same_v<Value, float>, float, int>;
+  Tensor<ArrayEngine<float, kSize>, Layout> target;
+  CUTE_UNROLL
+  for (int i = 0; i < int{kSize}; ++i) target.data()[i] = Signed(source.data()[i]);
+  return target;
+}
+
 // Programmatic dependent launch: waits until the stream's earlier work is complete, and lets the
 // next kernel's blocks take their places meanwhile. That hides most of the gap between two
 // launches. Every thread must call it before it touches global memory.

@@ -17,8 +17,8 @@ struct TileView {
   Tile& tile;
 };
 
-// The tile is stored as panels of its whole height, side by side. Each panel has the 128 or 64-byte
-// swizzle that TMA and wgmma know, which also suits cp.async, ldmatrix and stmatrix.
+// The tile is stored as panels of its whole height, side by side. Each panel has the 128, 64 or
+// 32-byte swizzle that TMA and wgmma know, which also suits cp.async, ldmatrix and stmatrix.
 template <class Element_, int kRows_, int kColumns_>
 struct SwizzledTile {
   using Element = Element_;
@@ -28,7 +28,7 @@ struct SwizzledTile {
   static constexpr int kPanelSize = kRows * kPanel;
   static_assert(kRows % 8 == 0 && kColumns % kPanel == 0, "a tile holds whole swizzle atoms");
 
-  using Swizzled = Swizzle<kPanelBytes == 128 ? 3 : 2, log_2(unsigned{kVector<Element>}), 3>;
+  using Swizzled = Swizzle<log_2(kPanelBytes / 16u), log_2(unsigned{kVector<Element>}), 3>;
 
   alignas(128) Element data[kRows * kColumns];
 
