@@ -22,6 +22,8 @@ def _find() -> Path:
 _FLAGS = {name: name for name in ("all_keys", "packed", "decodes", "whole_heads", "defers")}
 _FLAGS |= {"blocked": "unfused", "does_chores": "fuses_pre_post"}
 
+ARITHMETICS_OF_8_BITS = ("int8", "e4m3")
+
 PATH = _find()
 torch.ops.load_library(str(PATH))
 
@@ -30,7 +32,10 @@ def build_info() -> dict[str, Any]:
     """The CUDA and CUTLASS versions, the targets and the variants of this build."""
     info: dict[str, Any] = json.loads(torch.ops.cute_attn.build_info())
     for variant in info["variants"]:
-        variant["fp32"] = variant["arithmetic"] != "half"
+        variant["fp32"] = variant["arithmetic"] not in ("half", *ARITHMETICS_OF_8_BITS)
+        variant["dtypes"] = ["fp32"] if variant["fp32"] else ["fp16", "bf16"]
+        if variant["arithmetic"] == "e4m3" and "decodes" not in variant["features"]:
+            variant["dtypes"] = ["e4m3"]
         variant |= {flag: feature in variant["features"] for flag, feature in _FLAGS.items()}
     return info
 

@@ -15,7 +15,9 @@ from cute_attn import SparseMask, accuracy, library
 
 ROOT = Path(__file__).parent.parent
 HALVES = [torch.float16, torch.bfloat16]
-VARIANTS = library.build_info()["variants"]
+_BUILT = library.build_info()["variants"]
+VARIANTS_OF_8_BITS = [x for x in _BUILT if x["arithmetic"] in library.ARITHMETICS_OF_8_BITS]
+VARIANTS = [x for x in _BUILT if x not in VARIANTS_OF_8_BITS]
 
 
 def operands(

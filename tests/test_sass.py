@@ -13,7 +13,6 @@ import pytest
 from cute_attn import library
 
 BUILD = library.build_info()
-DTYPES = {"half": ["fp16", "bf16"], "split": ["fp32"], "bf16x3": ["fp32"], "fp64": ["fp32"]}
 
 
 def kernels(**wanted):
@@ -23,7 +22,7 @@ def kernels(**wanted):
             f"cute_attn_{variant['name']}_{dtype}", variant, id=f"{variant['name']}_{dtype}"
         )
         for variant in BUILD["variants"]
-        for dtype in DTYPES[variant["arithmetic"]]
+        for dtype in variant["dtypes"]
         if wanted.items() <= variant.items()
     ]
 
@@ -57,6 +56,8 @@ def test_sm80_instructions(listings, kernel, variant):
     expected = [mma, "LDSM", "LDGSTS.E.BYPASS.LTC128B.128"]
     if variant["arithmetic"] == "bf16x3":
         expected = ["HMMA.16816.F32.BF16 ", "LDSM", "LDG.E.128"]
+    if variant["arithmetic"] == "int8":
+        expected.append("IMMA.16832.S8.S8")
     if variant["arithmetic"] == "fp64":
         expected = ["DMMA", "LDG.E.128"]
     for code in listings[kernel]:
@@ -67,12 +68,14 @@ def test_sm80_instructions(listings, kernel, variant):
 def test_sm90_instructions(listings, kernel, variant):
     (code,) = listings[kernel]
     store = "UBLKCP.G.S" if variant["defers"] else "UTMASTG"  # dS is contiguous: it has no map.
-    stores_from_registers = variant["decodes"] or variant["pass"] == "mask_gradient"
+    of_8_bits = {"int8": {"I", "Q"}, "e4m3": {"Q"}}.get(variant["arithmetic"])
+    assert set(re.findall(r"(\w)GMMA", code)) == (of_8_bits or {"H"})
+    stores_from_registers = variant["decodes"] or variant["pass"] == "mask_gradient" or of_8_bits
     assert "UTMALDG" in code and (store in code or stores_from_registers)
     roles = 2 + (variant["pass"] == "backward" and variant["threads"] == 512)
     assert code.count("USETMAXREG") == roles * (1 + variant["defers"]), "setmaxnreg was ignored"
     # The last wgmma of a batch signals gsb0. Serialised, every one is a batch.
-    products = re.findall(r"HGMMA\..*;", code)
+    products = re.findall(r"GMMA\..*;", code)
     assert products and sum("gsb0" in line for line in products) <= len(products) / 2, "serialised"
 
 
@@ -80,7 +83,7 @@ def main_loops(code):
     """The innermost loops that hold a wgmma. The waits that ptxas moves to the end are no loops."""
     lines = [(int(at, 16), x) for at, x in re.findall(r"/\*([0-9a-f]{4,})\*/(.*);", code)]
     jumps = [(int(to[1], 16), at) for at, x in lines if (to := re.search(r"BRA.* (0x\w+)", x))]
-    products = [at for at, x in lines if "HGMMA" in x]
+    products = [at for at, x in lines if "GMMA" in x]
     end = max(at for at, x in lines if "EXIT" in x)
     loops = [(a, b) for a, b in jumps if b < end and any(a <= at <= b for at in products)]
     inner = [(a, b) for a, b in loops if sum(a <= c and d <= b for c, d in loops) == 1]

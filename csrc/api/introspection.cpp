@@ -36,7 +36,7 @@ class Json {
 
 Json described(const Variant& variant) {
   constexpr const char* kPasses[] = {"forward", "backward", "mask_gradient"};
-  constexpr const char* kArithmetics[] = {"half", "split", "bf16x3", "fp64"};
+  constexpr const char* kArithmetics[] = {"half", "split", "bf16x3", "fp64", "int8", "e4m3"};
   Json features, json;
   for (const Feature& feature : variant.features()) {
     if (feature.is_on) features.add(std::quoted(feature.name));

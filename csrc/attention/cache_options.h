@@ -17,6 +17,11 @@ struct Descale {
   bool operator==(const Descale&) const = default;
 };
 
+// e4m3 inputs have these.
+struct Descales {
+  Descale query, key, value;
+};
+
 // Which of its sequence's new tokens each query sees, for a tree of draft tokens. The new tokens
 // are the last keys, one for each query.
 struct DraftMask {

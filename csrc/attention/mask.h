@@ -18,7 +18,8 @@ enum class TileKind { open, bits, values, keys };
 
 // The masks of which a plain variant may take one kind. `bits` is any other bool mask, dense or
 // sparse. `bias` is an additive one whose tiles TMA can load, beside a sparse mask or alone.
-enum class PlainMask { none, keys, bits, bias };
+// `boolean` is a bool mask of any kind, or none.
+enum class PlainMask { none, keys, bits, bias, boolean };
 
 struct Mask {
   enum class Type { none, boolean, element, fp32 };  // `element` is the dtype of Q.
@@ -96,6 +97,7 @@ struct Mask {
   }
 
   constexpr bool is(PlainMask plain) const {
+    if (plain == PlainMask::boolean) return !is_additive();
     if (is_key_mask()) return plain == PlainMask::keys && !is_sparse();
     if (is_additive()) return plain == PlainMask::bias && is_tileable();
     return plain == (exists() ? PlainMask::bits : PlainMask::none);

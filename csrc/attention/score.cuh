@@ -22,9 +22,10 @@ struct WithBits : MaskTile {
 // kRowsAreKeys. A plain variant applies only the band and its kMask.
 template <class Element, bool kGeneral, bool kRowsAreKeys, PlainMask kMask = PlainMask::none>
 class ScoreRule {
-  static constexpr bool kKeyMask = kMask == PlainMask::keys;
+  static constexpr bool kBoolean = kMask == PlainMask::boolean;
+  static constexpr bool kKeyMask = kBoolean || kMask == PlainMask::keys;
   static constexpr bool kBias = kMask == PlainMask::bias;
-  static constexpr bool kBits = kGeneral || kBias || kMask == PlainMask::bits;
+  static constexpr bool kBits = kGeneral || kBoolean || kBias || kMask == PlainMask::bits;
 
  public:
   // `band` is (query, key). `rows` are those whose results matter.
@@ -36,7 +37,8 @@ class ScoreRule {
 
   // A whole warp calls this as early in a work tile as it can. The walk starts before key `end`.
   CUTE_DEVICE void prefetch(int batch, int head, int end) const {
-    if (kKeyMask || (kGeneral && problem_.mask.is_key_mask())) key_mask(batch, head).prefetch(end);
+    if (kMask == PlainMask::keys || ((kGeneral || kBoolean) && problem_.mask.is_key_mask()))
+      key_mask(batch, head).prefetch(end);
   }
 
   template <class Matrix>
@@ -70,6 +72,13 @@ class ScoreRule {
         has_band_alone(coord) ? problem_.scale : transform(scores, coord, add_mask_tile, chain);
     apply_band(scores, coord);
     return scale;
+  }
+
+  // A bool mask and the band only hide scores, so they also suit products with other scales.
+  template <class Scores, class... MaskTile>
+  CUTE_DEVICE void hide(const Scores& scores, const TileCoord& coord, MaskTile... mask_tile) const {
+    static_assert(!kGeneral && (kBoolean || kMask == PlainMask::none), "others may add to scores");
+    static_cast<void>(apply(scores, coord, mask_tile...));
   }
 
   // One branch on this spares most tiles of a mask the branches of all the options.

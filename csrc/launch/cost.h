@@ -172,7 +172,7 @@ inline double block_decode(const Job& job, bool prefetches) {
                                 job.variant.dim + job.variant.dim_v);
   const Problem& problem = job.problem;
   const int columns = job.variant.dim + (problem.value_is_in_key ? 0 : job.variant.dim_v);
-  const double widening = problem.dtypes.has_fp8_cache()
+  const double widening = problem.dtypes.has_fp8_cache() && !job.variant.is_8bit()
                               ? 1e-6 * model.time_to_widen * work.steps * job.variant.keys * columns
                               : 0;
   return forward(job, work, all_work_tiles(job, work, std::max(mean, widening)), prefetches);

@@ -26,8 +26,9 @@ enum class Pass { forward, backward, mask_gradient };
 enum class Family { sm80 = 80, sm90 = 90 };
 
 // fp16 and bf16 are multiplied as they are. fp32 is split into two scaled fp16 parts or
-// into three bf16 parts, or widened to fp64.
-enum class Arithmetic { half, split, bf16x3, fp64 };
+// into three bf16 parts, or widened to fp64. On request, 16-bit Q and K are quantised to int8. e4m3
+// is multiplied as it is.
+enum class Arithmetic { half, split, bf16x3, fp64, int8, e4m3 };
 
 struct KernelSpec {
   Pass pass;
@@ -44,6 +45,8 @@ struct KernelSpec {
   PlainMask mask = PlainMask::none;  // As a plain variant, it serves only calls with such a mask.
   bool decodes = false;    // Its work tiles are DecodeWork: it has GQA packing and split-KV.
   bool invariant = false;  // It can be batch-invariant.
+
+  constexpr bool is_8bit() const { return arithmetic >= Arithmetic::int8; }
 };
 
 // What `explain` reports of a kernel's launches.
@@ -60,7 +63,7 @@ struct Feature {
 using Features = std::vector<Feature>;
 
 constexpr Feature feature_of(PlainMask mask) {
-  constexpr std::string_view kNames[] = {"", "key_mask", "bool_mask", "bias"};
+  constexpr std::string_view kNames[] = {"", "key_mask", "bool_mask", "bias", "any_bool_mask"};
   return {kNames[int(mask)], mask != PlainMask::none};
 }
 

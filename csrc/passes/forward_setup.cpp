@@ -30,8 +30,8 @@ Grid plan_grid(const Job& job, Plan& plan, const WorkEstimate& work, bool skips_
 
 Scratch<float> plan_segment_sums(const Job& job, Plan& plan, int blocks) {
   const Problem& problem = job.problem;
-  if (!problem.batch_invariant || problem.dtypes.is_fp32() || problem.keys <= kSegmentKeys)
-    return {};
+  const bool has_segments = problem.batch_invariant || job.variant.is_8bit();
+  if (!has_segments || problem.dtypes.is_fp32() || problem.keys <= kSegmentKeys) return {};
   return plan.scratch.allocate<float>(blocks * job.variant.queries * job.variant.dim_v);
 }
 

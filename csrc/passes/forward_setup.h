@@ -16,7 +16,7 @@ struct Grid {
 Grid plan_grid(const Job& job, Plan& plan, const WorkEstimate& work, bool skips_tiles,
                bool is_persistent);
 
-// Returns the room in which so many blocks merge the segments of a batch-invariant problem.
+// Returns the room in which so many blocks merge their segments, if they have any.
 Scratch<float> plan_segment_sums(const Job& job, Plan& plan, int blocks);
 
 // This is for a forward over QueryTiles.

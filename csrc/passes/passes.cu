@@ -7,6 +7,7 @@
 #include "passes/merge.cuh"
 #include "passes/pack.cuh"
 #include "passes/pre_post.cuh"
+#include "passes/quantize.cuh"
 #include "passes/skip_list.cuh"
 #include "passes/sort_work.cuh"
 #include "passes/summarize.cuh"
@@ -33,6 +34,11 @@ CUTE_ATTN_PASS(build_skip_list, SkipListParams, kMaskThreads)
 CUTE_ATTN_PASS(append, AppendParams, 32 * kAppendWarps)
 CUTE_ATTN_PASS(merge, MergeParams, kMergeThreads)
 CUTE_ATTN_PASS(merge_backward, MergeParams, kMergeThreads)
+CUTE_ATTN_PASS(sample_means, QuantizeParams, kQuantizeThreads)
+CUTE_ATTN_PASS(quantize_keys, QuantizeParams, kQuantizeThreads)
+CUTE_ATTN_PASS(transpose_values, QuantizeParams, kQuantizeThreads)
+CUTE_ATTN_PASS(quantize_queries, QuantizeParams, kQuantizeThreads)
+CUTE_ATTN_ENTRY(transpose_values_e4m3, transpose_values<e4m3>, QuantizeParams, kQuantizeThreads)
 CUTE_ATTN_ENTRY(summarize_fp32, summarize<fp32>, SummaryParams, kMaskThreads)
 CUTE_ATTN_ENTRY(summarize_bool, summarize<uint8_t>, SummaryParams, kMaskThreads)
 CUTE_ATTN_ENTRY(bound_scores_fp32, bound_scores<fp32>, BoundParams, kNormThreads)

@@ -16,10 +16,16 @@ bool takes_lengths(const Variant& variant, const Problem& problem) {
   return !problem.needs_decoding();
 }
 
+bool takes_dtypes(Arithmetic arithmetic, const Dtypes& dtypes) {
+  if (arithmetic == Arithmetic::e4m3) return dtypes.key_value == Dtype::e4m3;
+  const bool is_of_halves = arithmetic == Arithmetic::half || arithmetic == Arithmetic::int8;
+  return is_of_halves ? bytes_of(dtypes.query) == kHalfBytes : dtypes.is_fp32();
+}
+
 // These are the conditions that every kernel has. Its config adds its own.
 bool spec_allows(const Variant& variant, const Problem& problem, const Card& card) {
   return variant.dim >= problem.dim && variant.dim_v >= problem.dim_v &&
-         (variant.arithmetic != Arithmetic::half) == problem.dtypes.is_fp32() &&
+         takes_dtypes(variant.arithmetic, problem.dtypes) &&
          variant.shared_bytes <= card.shared_bytes &&
          (variant.family == Family::sm80 || card.capability == 90) &&
          (variant.general || problem.is_plain_with(variant.mask)) &&
@@ -38,6 +44,7 @@ struct Search {
   const Variant* backward = nullptr;
   std::optional<int> tile_keys = {};
   std::optional<MaskShape> mask_gradient = {};
+  bool allows_8bit = false;
 };
 
 // Returns the job that a variant would have, unless the search or the variant refuses it.
@@ -50,6 +57,7 @@ std::optional<Job> offer(const Planner& planner, const Variant& variant, const P
                 .backward = search.backward};
   if (variant.pass != search.pass || search.family.value_or(variant.family) != variant.family ||
       search.arithmetic.value_or(variant.arithmetic) != variant.arithmetic ||
+      (variant.is_8bit() && !search.allows_8bit) ||
       search.tile_keys.value_or(variant.keys) != variant.keys ||
       !spec_allows(variant, problem, planner.card) || !variant.serves(job)) {
     return std::nullopt;
@@ -126,6 +134,7 @@ std::optional<Arithmetic> common_arithmetic(const Planner& planner, const Proble
 
 Choice Planner::choose(const Problem& problem, const Request& request) const {
   Search search{request.pass, request.family, common_arithmetic(*this, problem, request)};
+  search.allows_8bit = request.allows_8bit;
   if (problem.batch_invariant && request.pass == Pass::forward)
     search = with_invariant_tiles(*this, problem, search);
   Choice choice{require_fastest(*this, problem, search)};

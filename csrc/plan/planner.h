@@ -13,6 +13,7 @@ struct Request {
   std::optional<Family> family = {};
   bool infers = false;                          // No backward can follow this forward.
   std::optional<MaskShape> mask_gradient = {};  // It is set if this backward must compute that too.
+  bool allows_8bit = false;  // A forward may multiply in 8 bits, if that is faster.
 
   bool operator==(const Request&) const = default;
 };

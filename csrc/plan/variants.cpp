@@ -11,6 +11,7 @@
 #include "sm80/fp32_forward.h"
 #include "sm80/fp32_mask_gradient.h"
 #include "sm80/mask_gradient.h"
+#include "sm80/quantized_forward.h"
 #include "sm80/short_backward.h"
 #include "sm80/short_forward.h"
 #include "sm80/unfused.h"
@@ -21,6 +22,7 @@
 #include "sm90/forward.h"
 #include "sm90/latent_decode.h"
 #include "sm90/mask_gradient.h"
+#include "sm90/quantized_forward.h"
 #include "sm90/unfused.h"
 
 namespace cute_attn {
@@ -48,6 +50,7 @@ class VariantOf final : public Variant {
 #define BUILD_plain(name, ...) BUILD(name, false, __VA_ARGS__)
 #define BUILD_general(name, ...) BUILD(name##_general, true, __VA_ARGS__)
 #define BUILD_fp32(...) BUILD_general(__VA_ARGS__)
+#define BUILD_e4m3(...) BUILD_plain(__VA_ARGS__)
 #define BUILD_both(...) BUILD_plain(__VA_ARGS__) BUILD_general(__VA_ARGS__)
 #define VARIANT(kernel, label, builds, ...) BUILD_##builds(kernel##_##label, kernel, __VA_ARGS__)
 

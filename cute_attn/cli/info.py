@@ -50,7 +50,7 @@ def run(options: argparse.Namespace) -> int:
     for variant in library.build_info()["variants"]:
         variants.add_row(
             variant["name"],
-            "fp32" if variant["fp32"] else "fp16, bf16",
+            ", ".join(variant["dtypes"]),
             "any"
             if variant["kernel"] == "sm80_mask_gradient"
             else f"{variant['dim']}/{variant['dim_v']}",

@@ -326,6 +326,36 @@ void check_plain_masks(const Card& card, std::set<const Variant*>& picked) {
   }
 }
 
+// 8 bits need the permission, and are taken only where they are expected to be faster.
+void check_8_bits(const Card& card, std::set<const Variant*>& picked) {
+  const Planner planner{card, all_variants()};
+  auto chosen = [&](const Problem& problem, bool allows_8bit) {
+    const Variant* variant =
+        planner.choose(problem, {.pass = Pass::forward, .allows_8bit = allows_8bit}).main;
+    for (const Launch& launch : plan_of(*variant, problem, card).launches)
+      EXPECT(launch.blocks > 0);
+    EXPECT(variant->shared_bytes <= card.shared_bytes);
+    picked.insert(variant);
+    return variant;
+  };
+  for (int dim : {64, 96, 128, 256}) {
+    for (int options = 0; options < 8; ++options) {
+      const int length = options & 4 ? 77 : 65536;
+      Problem problem{Dtype::bf16, 2, 12, 1, length, length, dim, dim, 1};
+      if (options & 1) problem.mask.bits = sweep::sparse_mask_of(problem);
+      if (options == 2) problem.query_lengths = problem.key_lengths = {kOnDevice, 2 * length};
+      const Variant &bare = *chosen(problem, false), &allowed = *chosen(problem, true);
+      EXPECT(!bare.is_8bit() &&
+             allowed.cost({allowed, problem, card}) <= bare.cost({bare, problem, card}));
+      EXPECT(length == 77 ? !allowed.is_8bit() : allowed.is_8bit() || dim != 128 || options);
+    }
+    if (card.capability != 90) continue;
+    Problem of_fp8{Dtype::e4m3, 1, 12, 1, 1, 5000, dim, dim, 1};
+    of_fp8.dtypes.output = Dtype::bf16;
+    EXPECT(chosen(of_fp8, true)->arithmetic == Arithmetic::e4m3);
+  }
+}
+
 // A summary that the call brings is not made again.
 void check_given_summary() {
   Problem problem{Dtype::bf16, 4, 32, 1, 4096, 4096, 128, 128, 1};
@@ -347,6 +377,7 @@ void check_every_variant_is_picked() {
     check_sparse_masks(card, picked);
     check_plain_masks(card, picked);
     check_serving(card, picked);
+    check_8_bits(card, picked);
     check_invariant_tiles(card, picked);
     for (int dim = 8; dim <= 1024; dim += dim < 256 ? 8 : 192) {
       for (int dim_v = 32; dim_v <= 1024; dim_v += dim_v < 256 ? 32 : 248) {

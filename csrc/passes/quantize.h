@@ -1,0 +1,41 @@
+// The parameters and the launches of quantize.cuh.
+#pragma once
+
+#include "launch/plan.h"
+#include "schedule/quantized_params.h"
+
+namespace cute_attn::passes {
+
+constexpr int kQuantizeThreads = kMostChannels;  // Each can stand for one channel.
+
+struct QuantizeParams : ForwardCall {
+  Quantized quantized;
+  Operand int8_q, int8_k;
+  Tiling query_tiles;
+};
+
+// Plans the passes that a variant's arithmetic needs. They read the safe offsets of packed
+// sequences, so they must follow the pack pass.
+class QuantizeSetup {
+ public:
+  QuantizeSetup(const Job& job, Plan& plan);
+
+  QuantizedParams params(const Bindings& bind, QueryTileParams given) const;
+
+ private:
+  QuantizeParams pass_params(const Bindings& bind) const;
+
+  Quantized layout_;
+  Tiling query_tiles_;
+  Scratch<int8_t> q_, k_, centres_;
+  Scratch<QueryScale> query_scales_;
+  Scratch<KeyScale> key_scales_;
+  Scratch<uint8_t> values_;
+  Scratch<float> key_means_;
+  Scratch<ValueChannel> channels_;
+};
+
+// Returns the time of those passes.
+double time_to_quantize(const Job& job);
+
+}  // namespace cute_attn::passes

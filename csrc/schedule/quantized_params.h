@@ -1,0 +1,20 @@
+// What the 8-bit forwards of both families take.
+#pragma once
+
+#include "attention/quantized.h"
+#include "schedule/query_tile.h"
+
+namespace cute_attn {
+
+// Its Q and K are the 8-bit ones.
+struct QuantizedParams : QueryTileParams {
+  Quantized quantized;
+
+  // Returns the number in `quantized` of a QueryTile's first tile of keys.
+  template <class Tile>
+  CUTE_ATTN_HOST_DEVICE int first_key_tile(const Tile& tile) const {
+    return quantized.key_tiles.first(problem.key_lengths, tile.sequence.batch, tile.kv_head);
+  }
+};
+
+}  // namespace cute_attn
