@@ -79,6 +79,12 @@ class DecodeRule : public ScoreRule<Element, kGeneral, false> {
   template <class Scores, class MaskTile = NoMaskTile>
   [[nodiscard]] CUTE_DEVICE float apply(const Scores& scores, const TileCoord& coord,
                                         MaskTile mask_tile = {}) const {
+    if constexpr (kConfig.spec().is_8bit()) {
+      // Beside products this quick, a further multiplication for each score would show.
+      const float scale = scale_unless_positive(scores, problem_.scale * descale_);
+      this->hide(PackedScores<Scores>(scores, rows_), coord);
+      return scale;
+    }
     if (problem_.cache.key_descale.data) scores.scale(descale_);
     const PackedScores<Scores> packed(scores, rows_);
     const float scale = ScoreRule<Element, kGeneral, false>::apply(packed, coord, mask_tile);
@@ -152,14 +158,16 @@ CUTE_DEVICE void decode_epilogue(const DecodeParams& params, const DecodeWork& w
   }
 }
 
-// The softmax of a warp's rows over one work tile, in segments if the problem is batch-invariant.
+// The softmax of a warp's rows over one work tile. It has segments if the problem is
+// batch-invariant, and also where they keep an FP8 accumulator's sums short; see promotion.cuh.
 // `tile` is seen from the warp's first row.
 template <auto kConfig, bool kGeneral, int kThreads>
 class DecodeSoftmax {
   using Tile = DecodeTile<kConfig, kGeneral>;
+  static constexpr bool kFp8 = kConfig.spec().is_8bit();
 
  public:
-  using Running = OnlineSoftmax<2, true>;
+  using Running = OnlineSoftmax<2, !kFp8, kFp8 ? WeightType::exact_fp8 : WeightType::half>;
 
   Running running;
 
@@ -169,9 +177,9 @@ class DecodeSoftmax {
     if (problem_.sinks && tile.work.takes_sinks) running.add_sink(sinks(tile, output));
   }
 
-  // Returns the first tile of keys in this one's segment. Without batch invariance there is one.
+  // Returns the first tile of keys in this one's segment.
   CUTE_DEVICE int segment_begin(Visit visit) const {
-    return problem_.batch_invariant ? first_tile_of_segment(visit.tile, kConfig.keys) : 0;
+    return kFp8 || problem_.batch_invariant ? first_tile_of_segment(visit.tile, kConfig.keys) : 0;
   }
 
   // Returns the softmax of the segment that this closes.
@@ -207,7 +215,7 @@ class DecodeSoftmax {
   }
 
   const Problem& problem_;
-  SegmentSum<GlobalSums<kThreads>> segments_;
+  SegmentSum<GlobalSums<kThreads>, Running> segments_;
 };
 
 }  // namespace cute_attn

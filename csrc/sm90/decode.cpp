@@ -4,7 +4,9 @@
 
 namespace cute_attn::sm90 {
 
-bool DecodeConfig::serves(const Job&) const { return true; }
+bool DecodeConfig::serves(const Job& job) const {
+  return !is_fp8() || (job.problem.is_cached() && !job.problem.sinks);
+}
 
 double DecodeConfig::cost(const Job& job) const {
   return cost::block_decode(job, /*prefetches=*/true) + cost::model.time_to_set_up_tma;

@@ -14,10 +14,13 @@ namespace cute_attn::sm90 {
 
 template <class Types, DecodeConfig kConfig>
 struct DecodeShared {
-  using Keys = SwizzledTile<typename Types::KeyValue, kConfig.keys, kConfig.dim>;
+  using Factor = conditional_t<kConfig.is_fp8(), e4m3, typename Types::KeyValue>;
+  using Keys = SwizzledTile<Factor, kConfig.keys, kConfig.dim>;
+  using Values = conditional_t<kConfig.is_fp8(), Fp8Values<kConfig.keys, kConfig.dim>, Keys>;
 
   SwizzledTile<typename Types::Query, kConfig.queries, kConfig.dim> q;
-  Keys k[kConfig.stages], v[kConfig.stages];
+  Keys k[kConfig.stages];
+  Values v[kConfig.stages];
   DecodeLoads loads;
   Ring<kConfig.stages> k_ring, v_ring;
 
@@ -34,7 +37,8 @@ class DecodeConsumer {
   using Tile = DecodeTile<kConfig, kGeneral>;
   using Rule = DecodeRule<typename Types::Query, kConfig, kGeneral>;
   using Softmax = DecodeSoftmax<kConfig, kGeneral, kDecodeConsumers * kWarpgroupThreads>;
-  using Weight = typename Types::KeyValue;
+  using Weight = typename Shared::Factor;
+  static constexpr bool kFp8 = kConfig.is_fp8();
 
  public:
   CUTE_DEVICE DecodeConsumer(const DecodeParams& params, Shared& shared, unsigned warp)
@@ -62,6 +66,7 @@ class DecodeConsumer {
     set_zero(tOrO_);
     Visit visit = tile.first_step();
     await_queries();
+    if constexpr (kFp8) tSrQ_ = load_as_fp8(shared_.q, first_row_);
 
     compute_weights<false>(rule, tile.coord(visit), softmax, [](const auto&) {});
     end_step();
@@ -125,8 +130,12 @@ class DecodeConsumer {
     if (takes_turns_) ping_pong_.take();
     // Beside all the options, registers have no room for Q's descriptors.
     const unsigned own = kGeneral ? uniform(not_hoisted(warpgroup_)) : warpgroup_;
-    start_multiply(tSrS_, operand(shared_.q.view(), own * kWarpgroupRows),
-                   operand(shared_.k[shared_.k_ring.stage(step_)].view()));
+    auto& keys = shared_.k[shared_.k_ring.stage(step_)];
+    if constexpr (kFp8) {
+      start_multiply(tSrS_, tSrQ_, operand(keys.view()));
+    } else {
+      start_multiply(tSrS_, operand(shared_.q.view(), own * kWarpgroupRows), operand(keys.view()));
+    }
     if constexpr (kStartsOutput) start_output();
     if (takes_turns_) ping_pong_.pass();
     finish<kStartsOutput ? 1 : 0>(tSrS_);
@@ -139,15 +148,23 @@ class DecodeConsumer {
   }
 
   CUTE_DEVICE void end_step() {
-    tSrP_ = rounded<Weight>(tSrS_);
+    if constexpr (kFp8) {
+      tSrP_ = as_fp8_operand(tSrS_);
+    } else {
+      tSrP_ = rounded<Weight>(tSrS_);
+    }
     ++step_;
   }
 
   // Starts O += P V, for the step that ended last.
   CUTE_DEVICE void start_output() {
     shared_.v_ring.wait(step_ - 1);
-    start_multiply_add(tOrO_, tSrP_,
-                       operand(shared_.v[shared_.v_ring.stage(step_ - 1)].transposed()));
+    auto& values = shared_.v[shared_.v_ring.stage(step_ - 1)];
+    if constexpr (kFp8) {
+      start_multiply_add(tOrO_, tSrP_, operand(values.by_channel.view()));
+    } else {
+      start_multiply_add(tOrO_, tSrP_, operand(values.transposed()));
+    }
   }
 
   CUTE_DEVICE void finish_output() {
@@ -166,6 +183,7 @@ class DecodeConsumer {
   Accumulator<kConfig.keys> tSrS_;              // ((2, 2), 1, keys): the scores, then the weights.
   Fragment<Weight, 1, kConfig.keys / 8> tSrP_;  // ((2, 2), 1, keys): the last step's weights.
   Accumulator<kConfig.dim> tOrO_;               // ((2, 2), 1, dim)
+  Fragment<e4m3, 1, kConfig.dim / 8> tSrQ_;     // Only FP8 products take Q from registers.
 
   unsigned item_ = 0, step_ = 0;  // They count work tiles, and tiles of keys.
   const DecodeWork* next_;
@@ -177,12 +195,21 @@ CUTE_DEVICE void decode(const TmaDecodeParams& params, char* shared_memory) {
   using Shared = DecodeShared<Types, kConfig>;
   static_assert(sizeof(Shared) <= kConfig.spec().shared_bytes, "the spec counts fewer bytes");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
-  // A general consumer needs the registers more than a producer does.
-  specialize<kDecodeConsumers, kGeneral ? 40 : 56>(
+  // A general consumer needs the registers more than a producer does, and an FP8 one less.
+  specialize<kDecodeConsumers, kGeneral           ? 40
+                               : kConfig.is_fp8() ? 72
+                                                  : 56>(
       [&] { shared.init(); },
       [&](unsigned warp) {
-        load_side<kConfig, kGeneral>(params, shared.loads, warp % 2 ? shared.v : shared.k,
-                                     warp % 2 ? shared.v_ring : shared.k_ring, warp);
+        auto load = [&](auto* buffers) {
+          load_side<kConfig, kGeneral>(params, shared.loads, buffers,
+                                       warp % 2 ? shared.v_ring : shared.k_ring, warp);
+        };
+        if constexpr (kConfig.is_fp8()) {
+          warp % 2 ? load(shared.v) : load(shared.k);
+        } else {
+          load(warp % 2 ? shared.v : shared.k);
+        }
       },
       // The compiler would not inline a general consumer, and ptxas serialises wgmma in a callee.
       [&](unsigned warp) __attribute__((always_inline)) {

@@ -2,13 +2,14 @@
 //
 // Two producer warps fill each of two rings, half a tile each. They have TMA fetch a box from each
 // page, and gather rows by cp.async instead where a tile is not all needed or pages are no multiple
-// of 16 rows. They widen an FP8 cache once it has landed. Consumers gather their own queries,
-// because GQA packing differs from sequence to sequence.
+// of 16 rows. Once an FP8 cache has landed, they widen it or transpose its V. Consumers gather
+// their own queries, because GQA packing differs from sequence to sequence.
 #pragma once
 
 #include "schedule/decode.cuh"
 #include "sm90/copy.cuh"
 #include "sm90/decode_loads.h"
+#include "sm90/fp8_tiles.cuh"
 #include "tile/fp8.cuh"
 
 namespace cute_attn::sm90 {
@@ -76,6 +77,9 @@ template <auto kConfig, bool kGeneral, class Buffer>
 class SideLoader {
   using Tile = DecodeTile<kConfig, kGeneral>;
   static constexpr int kRows = kConfig.keys / 2;
+  static constexpr int kElementBytes = sizeof(typename Buffer::Element);
+  static constexpr bool kCanWiden = kElementBytes == kHalfBytes;
+  static constexpr bool kTransposes = requires { &Buffer::by_channel; };
 
  public:
   CUTE_DEVICE SideLoader(const TmaDecodeParams& params, Buffer* buffers, Ring<kConfig.stages>& ring,
@@ -105,7 +109,7 @@ class SideLoader {
         const bool gathers =
             !params_.box_rows || first < needed.begin || needed.end < first + kRows;
         gathers ? gather(tile, first - first_row_) : load_boxes(tile, first, is_read_once);
-        lands = gathers || is_fp8();
+        lands = gathers || converts();
         visit = tile.walk.after(visit), ++step_;
       }
       cp_async_fence();
@@ -134,13 +138,13 @@ class SideLoader {
     const auto hint =
         is_read_once ? TMA::CacheHintSm90::EVICT_FIRST : TMA::CacheHintSm90::EVICT_NORMAL;
     Barrier& full = ring_.acquire(step_);
-    if (is_fp8()) {
-      constexpr int kRowBytes = round_up(Buffer::kColumns, 2 * Buffer::kPanel);
+    if (converts()) {
+      constexpr int kRowBytes = round_up(Buffer::kColumns, Buffer::kPanelBytes);
       if (down == 0) landed(step_).arrive_expecting(kRows * kRowBytes);
       __syncwarp();
       if (down < kRows)
-        load_async<2>(buffer(step_), side_.map, at, landed(step_).address(), first_row_ + down,
-                      hint);
+        load_async<kElementBytes>(buffer(step_), side_.map, at, landed(step_).address(),
+                                  first_row_ + down, hint);
     } else if (down < kRows) {
       const int bytes = sizeof(Buffer) / kConfig.keys * params_.box_rows;
       load_async(buffer(step_), side_.map, at, full.arrive_expecting(bytes), first_row_ + down,
@@ -156,15 +160,21 @@ class SideLoader {
     auto row_of = [&]<class Stored>(Stored, int row) {
       return tile.template key_row<Stored>(params_.problem, side_.operand, first_key + row);
     };
-    if (!is_fp8()) {
-      ring_.acquire(step_);
-      return gather_async<kRows>(buffer(step_), first_row_, side_.columns,
-                                 [&](int row) { return row_of(typename Buffer::Element{}, row); });
+    if constexpr (kCanWiden) {
+      if (converts()) return gather_narrow([&](int row) { return row_of(uint8_t{}, row); });
     }
+    ring_.acquire(step_);
+    if constexpr (kTransposes) landed(step_).arrive_as_warp();
+    gather_async<kRows>(buffer(step_), first_row_, side_.columns,
+                        [&](int row) { return row_of(typename Buffer::Element{}, row); });
+  }
+
+  template <class Find>
+  CUTE_DEVICE void gather_narrow(Find find) {
     uint64_t starts[kRows / 32];
     CUTE_UNROLL
     for (int i = 0; i < kRows / 32; ++i)
-      starts[i] = uint64_t(row_of(uint8_t{}, first_row_ + 32 * i + lane_index()));
+      starts[i] = uint64_t(find(first_row_ + 32 * i + lane_index()));
     ring_.acquire(step_);
     landed(step_).arrive_as_warp();
     fp8_rows(step_).load_async(side_.columns, [&](int down, int row) {
@@ -175,15 +185,18 @@ class SideLoader {
   // The fence that wgmma needs after cp.async would cost a consumer far more than it does here.
   CUTE_DEVICE void hand_over(unsigned step) {
     cp_async_wait<1>();
-    if (is_fp8()) {
+    if (converts()) {
       landed(step).wait(step / 2);
-      fp8_rows(step).widen();
+      if constexpr (kCanWiden) fp8_rows(step).widen();
+      if constexpr (kTransposes) buffer(step).template transpose<kRows>(first_row_);
     }
     publish_to_async();
     ring_.full(step).arrive();
   }
 
-  CUTE_DEVICE bool is_fp8() const { return params_.problem.dtypes.has_fp8_cache(); }
+  CUTE_DEVICE bool converts() const {
+    return kCanWiden ? params_.problem.dtypes.has_fp8_cache() : kTransposes;
+  }
   CUTE_DEVICE Barrier& landed(unsigned step) const { return landed_[step % 2]; }
   CUTE_DEVICE Buffer& buffer(unsigned step) const { return buffers_[ring_.stage(step)]; }
   CUTE_DEVICE auto fp8_rows(unsigned step) const {

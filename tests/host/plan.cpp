@@ -354,6 +354,11 @@ void check_8_bits(const Card& card, std::set<const Variant*>& picked) {
     of_fp8.dtypes.output = Dtype::bf16;
     EXPECT(chosen(of_fp8, true)->arithmetic == Arithmetic::e4m3);
   }
+  Problem step = paged({Dtype::bf16, 4, 32, 4, 2048, 16384, 128, 128, 1}, 2051);
+  EXPECT(!chosen(step, true)->is_8bit());
+  step.dtypes.key_value = Dtype::e4m3;
+  EXPECT(!chosen(step, false)->is_8bit() &&
+         chosen(step, true)->is_8bit() == (card.capability == 90));
 }
 
 // A summary that the call brings is not made again.
