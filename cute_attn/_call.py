@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 OPEN = -1  # A side of the window with no limit.
+FP8 = torch.float8_e4m3fn
 
 
 class Call(NamedTuple):
@@ -27,6 +28,7 @@ class Call(NamedTuple):
     family: int  # 80, 90, or 0 for the faster.
     batch_invariant: bool = False  # The dispatcher drops last arguments that have their defaults.
     summary: Tensor | None = None  # Of the mask; see _ops/summary.py.
+    allows_8bit: bool = False  # Over an FP8 cache, it also says that e4m3 holds the queries.
 
 
 class Packing(NamedTuple):
@@ -45,6 +47,14 @@ class Sparsity(NamedTuple):
     patterns: Tensor  # _sparse/layout.py describes the two.
 
 
+class Descales(NamedTuple):
+    """Leads the arguments of the op on FP8 tensors. Each is (batch, K/V heads)."""
+
+    query: Tensor | None = None
+    key: Tensor | None = None
+    value: Tensor | None = None
+
+
 class Cache(NamedTuple):
     """Leads a Call whose key and value are caches."""
 
@@ -60,6 +70,7 @@ class CacheOptions(NamedTuple):
     key_descale: Tensor | None = None  # (batch, K/V heads)
     value_descale: Tensor | None = None
     left_padding: Tensor | None = None  # (batch,): so many of the first rows hold no keys.
+    score_descale: Tensor | None = None  # The queries' times the keys', if the queries have one.
     rotary_cos: Tensor | None = None
     rotary_sin: Tensor | None = None
     rotary_interleaved: bool = False

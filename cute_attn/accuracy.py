@@ -1,7 +1,8 @@
 """The accuracy rule that the tests and the commands share.
 
 A result may be off from float64 by twice as much as unfused PyTorch in the same dtype, plus a
-rounding floor. Errors are largest absolute differences.
+rounding floor. Errors are largest absolute differences. 8-bit products are judged by their
+relative error instead.
 """
 
 import math
@@ -14,6 +15,8 @@ from torch import Tensor
 
 # Keeps the floor above 0 where the exact result vanishes by cancellation. Inputs are of order 1.
 _LEAST_MAGNITUDE = 1 / 16
+
+LIMIT_OF_8_BITS = 0.042  # It is for normal inputs.
 
 
 def _scores(
@@ -130,6 +133,16 @@ class Error:
 def _distance(result: Tensor, truth: Tensor) -> float:
     difference = (result - truth).where(result != truth, 0)  # An LSE may be -inf in both.
     return difference.abs().max().item() if difference.numel() else 0.0
+
+
+def relative_error(result: Tensor, truth: Tensor) -> float:
+    """In the L2 norm. It is 0 where the two are equal, even if they are all zeros."""
+    difference = (result.double() - truth).norm()
+    return 0.0 if difference == 0 else float(difference / truth.norm())
+
+
+def error_of_8_bits(out: Tensor, truth: Tensor) -> Error:
+    return Error("out, relative", relative_error(out, truth), LIMIT_OF_8_BITS)
 
 
 def errors(

@@ -3,7 +3,7 @@ import torch
 
 from cute_attn import library
 
-pytest.register_assert_rewrite("support", "serving")
+pytest.register_assert_rewrite("support", "serving", "eight_bits")
 
 # The shared memory that a block may use decides a card's tiles.
 KERNEL_SETS = {

@@ -26,12 +26,16 @@ void run(const Plan& plan, const Tensors& tensors, const Tensor& like, Stream& s
 }
 
 // Fills in `lse` if there is one. The caches stay as they were if the call cannot be served.
-Tensor attend(Call& call, Problem problem, const Tensor* lse, const Tensor* given_out = nullptr) {
+Tensor attend(Call& call, Problem problem, const Tensor* lse, const Tensor* given_out = nullptr,
+              const Descales& descales = {}) {
   DeviceScope scope(call.query);
   Output out = given_out ? Output(*given_out) : Output(call.query, call.value.size(3));
   std::optional<Append> append;
   if (call.cache && call.cache->new_key)
     append.emplace(*call.cache, problem, call.query, call.key, call.value);
+  if (call.cache && call.cache->score_descale)
+    problem.cache.key_descale =
+        checked_descale("score_descale", call.cache->score_descale, problem.batch, call.key);
   std::shared_ptr<const Plan> plan;
   if (!has_no_scores(problem))
     plan = plan_call(call, problem, call.forward_request(/*infers=*/!lse));
@@ -45,13 +49,14 @@ Tensor attend(Call& call, Problem problem, const Tensor* lse, const Tensor* give
   const ForwardCall tensors{problem,       q.operand(),
                             k.operand(),   v.operand(),
                             out.operand(), lse ? static_cast<SplitLse*>(lse->data_ptr()) : nullptr};
-  run(*plan, {{tensors}}, call.query, scope.stream());
+  run(*plan, {{tensors}, nullptr, descales}, call.query, scope.stream());
   return out.finish();
 }
 
 using OutputAndLse = std::tuple<Tensor, Tensor>;
 
-OutputAndLse attend_with_lse(Call call, const Tensor* out = nullptr) {
+OutputAndLse attend_with_lse(Call call, const Tensor* out = nullptr,
+                             const Descales& descales = {}) {
   const Problem problem = call.problem();
   const Tensor& query = call.query;
   if (out) {
@@ -59,7 +64,7 @@ OutputAndLse attend_with_lse(Call call, const Tensor* out = nullptr) {
                    {query.size(0), query.size(1), query.size(2), call.value.size(3)});
   }
   const Tensor lse = empty_floats(query, {query.size(0), query.size(1), query.size(2), 2});
-  return {attend(call, problem, &lse, out), lse};
+  return {attend(call, problem, &lse, out, descales), lse};
 }
 
 Tensor summary_of(Call call) {
@@ -163,80 +168,82 @@ template <class... Arguments>
 struct OpsOver {
   using Optional = std::optional<Tensor>;
 
-  static OutputAndLse forward(Arguments... arguments, bool invariant, Optional summary) {
-    return attend_with_lse({std::move(arguments)..., invariant, summary});
+  static OutputAndLse forward(Arguments... arguments) {
+    return attend_with_lse({std::move(arguments)...});
   }
 
-  static Tensor infer(Arguments... arguments, bool invariant, Optional summary) {
-    Call call{std::move(arguments)..., invariant, summary};
+  static Tensor infer(Arguments... arguments) {
+    Call call{std::move(arguments)...};
     return attend(call, call.problem(), nullptr);
   }
 
-  static Tensor summarize(Arguments... arguments, bool invariant, Optional summary) {
-    return summary_of({std::move(arguments)..., invariant, summary});
-  }
+  static Tensor summarize(Arguments... arguments) { return summary_of({std::move(arguments)...}); }
 
   static AllGradients backward(Tensor grad_out, Optional grad_lse, Tensor out, Tensor lse,
-                               bool mask_needs_grad, Arguments... arguments, bool invariant,
-                               Optional summary) {
-    return as_results(differentiate({std::move(arguments)..., invariant, summary}, grad_out,
-                                    grad_lse, out, lse, mask_needs_grad));
+                               bool mask_needs_grad, Arguments... arguments) {
+    return as_results(
+        differentiate({std::move(arguments)...}, grad_out, grad_lse, out, lse, mask_needs_grad));
   }
 
   static OutputAndLse varlen_forward(Tensor query_offsets, Tensor key_offsets,
                                      int64_t longest_query, int64_t longest_key,
-                                     Arguments... arguments, bool invariant, Optional summary) {
-    return attend_with_lse({std::move(arguments)..., invariant, summary,
-                            Packing{query_offsets, key_offsets, longest_query, longest_key}});
+                                     Arguments... arguments) {
+    return attend_with_lse(
+        {std::move(arguments)..., Packing{query_offsets, key_offsets, longest_query, longest_key}});
   }
 
   static AllGradients varlen_backward(Tensor query_offsets, Tensor key_offsets,
                                       int64_t longest_query, int64_t longest_key, Tensor grad_out,
                                       Optional grad_lse, Tensor out, Tensor lse,
-                                      bool mask_needs_grad, Arguments... arguments, bool invariant,
-                                      Optional summary) {
-    return as_results(
-        differentiate({std::move(arguments)..., invariant, summary,
-                       Packing{query_offsets, key_offsets, longest_query, longest_key}},
-                      grad_out, grad_lse, out, lse, mask_needs_grad));
+                                      bool mask_needs_grad, Arguments... arguments) {
+    return as_results(differentiate(
+        {std::move(arguments)..., Packing{query_offsets, key_offsets, longest_query, longest_key}},
+        grad_out, grad_lse, out, lse, mask_needs_grad));
   }
 
-  static OutputAndLse sparse_forward(Tensor blocks, Tensor patterns, Arguments... arguments,
-                                     bool invariant, Optional summary) {
-    return attend_with_lse(
-        {std::move(arguments)..., invariant, summary, {}, {}, Sparsity{blocks, patterns}});
+  static OutputAndLse sparse_forward(Tensor blocks, Tensor patterns, Arguments... arguments) {
+    return attend_with_lse({std::move(arguments)..., {}, {}, Sparsity{blocks, patterns}});
   }
 
   static AllGradients sparse_backward(Tensor blocks, Tensor patterns, Tensor grad_out,
                                       Optional grad_lse, Tensor out, Tensor lse,
-                                      bool mask_needs_grad, Arguments... arguments, bool invariant,
-                                      Optional summary) {
-    return as_results(differentiate(
-        {std::move(arguments)..., invariant, summary, {}, {}, Sparsity{blocks, patterns}}, grad_out,
-        grad_lse, out, lse, mask_needs_grad));
+                                      bool mask_needs_grad, Arguments... arguments) {
+    return as_results(differentiate({std::move(arguments)..., {}, {}, Sparsity{blocks, patterns}},
+                                    grad_out, grad_lse, out, lse, mask_needs_grad));
+  }
+
+  static OutputAndLse fp8_forward(Optional query_descale, Optional key_descale,
+                                  Optional value_descale, Arguments... arguments) {
+    const Call call{std::move(arguments)...};
+    const Problem problem = call.problem();
+    require(problem.dtypes.query == Dtype::e4m3, "the op takes float8_e4m3fn tensors");
+    return attend_with_lse(call, nullptr,
+                           {checked_descale("q_descale", query_descale, problem.batch, call.key),
+                            checked_descale("k_descale", key_descale, problem.batch, call.key),
+                            checked_descale("v_descale", value_descale, problem.batch, call.key)});
   }
 
   // Appends `new_key` and `new_value` to the caches, which are the call's key and value, first.
   static OutputAndLse cached(Tensor counts, Optional pages, Optional new_key, Optional new_value,
-                             Arguments... arguments, bool invariant, Optional summary,
-                             Optional key_descale, Optional value_descale, Optional left_padding,
-                             Optional rotary_cos, Optional rotary_sin, bool rotary_interleaved) {
-    Cache cache{counts, pages, new_key, new_value, key_descale, value_descale, left_padding};
+                             Arguments... arguments, Optional key_descale, Optional value_descale,
+                             Optional left_padding, Optional score_descale, Optional rotary_cos,
+                             Optional rotary_sin, bool rotary_interleaved) {
+    Cache cache{counts,      pages,         new_key,      new_value,
+                key_descale, value_descale, left_padding, score_descale};
     cache.rotary_cos = rotary_cos, cache.rotary_sin = rotary_sin;
     cache.rotary_interleaved = rotary_interleaved;
-    return attend_with_lse(
-        {std::move(arguments)..., invariant, summary, std::nullopt, std::move(cache)});
+    return attend_with_lse({std::move(arguments)..., std::nullopt, std::move(cache)});
   }
 
   // The same for packed queries. It writes `out`, and returns the LSE.
   static Tensor paged(Tensor query_offsets, int64_t longest_query, Optional drafts, Tensor out,
                       Tensor counts, Optional pages, Optional new_key, Optional new_value,
-                      Arguments... arguments, bool invariant, Optional summary,
-                      Optional key_descale, Optional value_descale, Optional left_padding) {
-    Cache cache{counts,        pages,        new_key,       new_value, key_descale,
-                value_descale, left_padding, query_offsets, drafts,    longest_query};
-    return std::get<1>(attend_with_lse(
-        {std::move(arguments)..., invariant, summary, std::nullopt, std::move(cache)}, &out));
+                      Arguments... arguments, Optional key_descale, Optional value_descale,
+                      Optional left_padding, Optional score_descale) {
+    Cache cache{counts,       pages,         new_key,       new_value, key_descale,  value_descale,
+                left_padding, score_descale, query_offsets, drafts,    longest_query};
+    return std::get<1>(
+        attend_with_lse({std::move(arguments)..., std::nullopt, std::move(cache)}, &out));
   }
 };
 
@@ -271,7 +278,7 @@ std::tuple<Tensor, Tensor, Tensor> plain_backward(Tensor grad_out, Tensor out, T
   return {std::move(grads.query), std::move(grads.key), std::move(grads.value)};
 }
 
-using Ops = Call::WithTypes<OpsOver>;
+using Ops = Call::WithAllTypes<OpsOver>;
 
 }  // namespace
 
@@ -297,6 +304,8 @@ STABLE_TORCH_LIBRARY(cute_attn, library) {
   const std::string sparsity = std::string(Sparsity::kSchema) + ", ";
   library.def(("sparse_forward(" + sparsity + forward).c_str());
   library.def(("sparse_backward(" + sparsity + backward).c_str());
+  library.def(
+      ("fp8_forward(Tensor? q_descale, Tensor? k_descale, Tensor? v_descale, " + forward).c_str());
   const std::string cached =
       "Tensor cache_seqlens, Tensor? block_table, Tensor? new_key, Tensor? new_value, "
       "Tensor query, Tensor(a!) key, Tensor(b!) value, " +
@@ -323,6 +332,7 @@ STABLE_TORCH_LIBRARY_IMPL(cute_attn, CUDA, library) {
   library.impl("varlen_backward", TORCH_BOX(&Ops::varlen_backward));
   library.impl("sparse_forward", TORCH_BOX(&Ops::sparse_forward));
   library.impl("sparse_backward", TORCH_BOX(&Ops::sparse_backward));
+  library.impl("fp8_forward", TORCH_BOX(&Ops::fp8_forward));
   library.impl("cached", TORCH_BOX(&Ops::cached));
   library.impl("paged", TORCH_BOX(&Ops::paged));
 }

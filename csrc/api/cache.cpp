@@ -28,17 +28,6 @@ Lengths lengths_of(const Cache& cache, int64_t batch, const Tensor& key) {
   return result;
 }
 
-Descale checked_descale(const char* name, const std::optional<Tensor>& tensor, int64_t batch,
-                        const Tensor& key) {
-  if (!tensor) return {};
-  require_tensor(name, *tensor, key, ScalarType::Float, {batch, key.size(1)});
-  require_supported(
-      tensor->stride(0) * (batch - 1) + tensor->stride(1) * (key.size(1) - 1) < INT32_MAX, name,
-      " has too large strides");
-  return {static_cast<const float*>(tensor->data_ptr()), int(tensor->stride(0)),
-          int(tensor->stride(1))};
-}
-
 DraftMask checked_drafts(const Tensor& tensor, const Problem& problem, const Tensor& key) {
   require(tensor.dim() == 2 && tensor.size(1) >= problem.queries,
           "the op takes a 2-d draft_mask with a column for each query of a sequence");
@@ -69,6 +58,17 @@ passes::Rotary checked_rotary(const Cache& cache, const Tensor& query) {
 }
 
 }  // namespace
+
+Descale checked_descale(const char* name, const std::optional<Tensor>& tensor, int64_t batch,
+                        const Tensor& key) {
+  if (!tensor) return {};
+  require_tensor(name, *tensor, key, ScalarType::Float, {batch, key.size(1)});
+  require_supported(
+      tensor->stride(0) * (batch - 1) + tensor->stride(1) * (key.size(1) - 1) < INT32_MAX, name,
+      " has too large strides");
+  return {static_cast<const float*>(tensor->data_ptr()), int(tensor->stride(0)),
+          int(tensor->stride(1))};
+}
 
 void Cache::pose(Problem& problem, const Tensor& key) const {
   require(new_key.has_value() == new_value.has_value() && (!new_key || new_key->dim() == 4),

@@ -10,12 +10,15 @@ namespace cute_attn::api {
 // size, dim).
 struct Cache {
   static constexpr const char* kOptionsSchema =
-      "Tensor? k_descale=None, Tensor? v_descale=None, Tensor? left_padding=None";
+      "Tensor? k_descale=None, Tensor? v_descale=None, Tensor? left_padding=None, "
+      "Tensor? score_descale=None";
 
   Tensor counts;
   std::optional<Tensor> pages;
   std::optional<Tensor> new_key, new_value;
   std::optional<Tensor> key_descale, value_descale, left_padding;
+  // It is the product of the queries' and the keys' descales. New keys are still divided by theirs.
+  std::optional<Tensor> score_descale;
 
   // These are for packed queries.
   std::optional<Tensor> query_offsets = {}, drafts = {};
@@ -28,6 +31,10 @@ struct Cache {
   // Adds the cache to a problem that has its queries. Throws unless they go together.
   void pose(Problem& problem, const Tensor& key) const;
 };
+
+// Throws unless a tensor is float32 of (batch, K/V heads).
+Descale checked_descale(const char* name, const std::optional<Tensor>& tensor, int64_t batch,
+                        const Tensor& key);
 
 // Writes the new keys and values, and rotates the queries.
 class Append {

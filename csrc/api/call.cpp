@@ -111,7 +111,8 @@ bool is_first_columns_of(const Tensor& key, const Tensor& value) {
 Problem Call::problem() const {
   require(query.dim() == 4 && key.dim() == 4 && value.dim() == 4, "the op takes 4-d tensors");
   require(query.is_cuda(), "query is not on the CUDA device of the others");
-  const Dtype kernel_dtype = checked_dtype("query", query);
+  const bool has_fp8_query = !cache && query.scalar_type() == ScalarType::Float8_e4m3fn;
+  const Dtype kernel_dtype = has_fp8_query ? Dtype::e4m3 : checked_dtype("query", query);
   const int64_t batch = query.size(0), heads = query.size(1), kv_heads = key.size(1);
   const bool is_fp8 = cache && key.scalar_type() == ScalarType::Float8_e4m3fn;
   const ScalarType dtype = (is_fp8 ? key : query).scalar_type();
@@ -138,6 +139,7 @@ Problem Call::problem() const {
                  .batch_invariant = batch_invariant,
                  .value_is_in_key = is_first_columns_of(key, value)};
   if (is_fp8) result.dtypes.key_value = Dtype::e4m3;
+  if (has_fp8_query) result.dtypes.output = Dtype::bf16;
   require(!mask || !(packing || cache), "packed sequences and caches take no mask");
   if (packing) {
     unpack_queries(result, packing->query_offsets, packing->longest_query, query);
@@ -178,7 +180,10 @@ void Call::pose_masks(Problem& problem) const {
 }
 
 Request Call::forward_request(bool infers) const {
-  return {.pass = Pass::forward, .family = forced_family(family), .infers = infers};
+  return {.pass = Pass::forward,
+          .family = forced_family(family),
+          .infers = infers,
+          .allows_8bit = allows_8bit};
 }
 
 Request Call::backward_request(bool mask_needs_grad) const {

@@ -22,13 +22,16 @@ struct Call {
       "Tensor? seed, float scale, float softcap, float dropout_p, int left, int right, "
       "bool bottom_right, bool? deterministic, int family";
   // These were added to released ops, so they come after an op's other arguments.
-  static constexpr const char* kLaterSchema = "bool batch_invariant=False, Tensor? summary=None";
+  static constexpr const char* kLaterSchema =
+      "bool batch_invariant=False, Tensor? summary=None, bool allows_8bit=False";
 
-  // Instantiates Ops with the C++ types of kSchema.
-  template <template <class...> class Ops>
+  // Instantiates Ops with the C++ types of kSchema, and then `Later`.
+  template <template <class...> class Ops, class... Later>
   using WithTypes = Ops<Tensor, Tensor, Tensor, std::optional<Tensor>, std::optional<Tensor>,
                         std::optional<Tensor>, std::optional<Tensor>, double, double, double,
-                        int64_t, int64_t, bool, std::optional<bool>, int64_t>;
+                        int64_t, int64_t, bool, std::optional<bool>, int64_t, Later...>;
+  template <template <class...> class Ops>
+  using WithAllTypes = WithTypes<Ops, bool, std::optional<Tensor>, bool>;
 
   Tensor query, key, value;
   std::optional<Tensor> mask, slopes, sinks, seed;
@@ -39,6 +42,7 @@ struct Call {
   int64_t family;  // 0 leaves the choice to the plan.
   bool batch_invariant = false;
   std::optional<Tensor> summary = {};  // The `summarize` op has made it of this call.
+  bool allows_8bit = false;  // Over an FP8 cache, it also says that e4m3 holds the queries.
 
   // Some ops have one of these too.
   std::optional<Packing> packing = {};

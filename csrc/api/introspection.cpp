@@ -96,7 +96,8 @@ std::string explained(const Call& call, bool mask_needs_grad, bool infers) {
   if (!has_no_scores(problem)) {
     const Planner planner = planner_for(call.query.get_device_index());
     add_passes(passes, planner, problem, call.forward_request(infers));
-    add_passes(passes, planner, problem, call.backward_request(mask_needs_grad));
+    if (!call.allows_8bit)
+      add_passes(passes, planner, problem, call.backward_request(mask_needs_grad));
     if (!is_addressable(call.query)) copies.add(std::quoted("query"));
     if (!is_addressable(call.key)) copies.add(std::quoted("key"));
     if (!is_addressable(call.value)) copies.add(std::quoted("value"));
@@ -109,9 +110,9 @@ std::string explained(const Call& call, bool mask_needs_grad, bool infers) {
 template <class... Arguments>
 struct ExplainOver {
   static std::string explain(bool mask_needs_grad, Arguments... arguments, bool infers,
-                             bool invariant, std::optional<Tensor> summary,
+                             bool invariant, std::optional<Tensor> summary, bool allows_8bit,
                              std::optional<Tensor> blocks, std::optional<Tensor> patterns) {
-    Call call{std::move(arguments)..., invariant, summary};
+    Call call{std::move(arguments)..., invariant, summary, allows_8bit};
     require(blocks.has_value() == patterns.has_value(), "blocks and patterns go together");
     if (blocks) call.sparsity = Sparsity{*blocks, *patterns};
     return explained(call, mask_needs_grad, infers);

@@ -121,7 +121,8 @@ Tensor empty_in_order_of(const Tensor& like, int64_t dim) {
     strides[i] = stride;
     stride *= std::max<int64_t>(sizes[i], 1);
   }
-  return allocate(like, dtype_code(like), sizes, strides);
+  const bool is_fp8 = like.scalar_type() == ScalarType::Float8_e4m3fn;
+  return allocate(like, is_fp8 ? aoti_torch_dtype_bfloat16() : dtype_code(like), sizes, strides);
 }
 
 Tensor with_aligned_rows(const Tensor& tensor) {

@@ -91,7 +91,8 @@ const Value* checked_vector(const char* name, const Tensor& tensor, const Tensor
   return static_cast<const Value*>(tensor.data_ptr());
 }
 
-// A (B, H, S, dim) tensor whose first three dims lie in memory in the same order as `like`'s.
+// A (B, H, S, dim) tensor whose first three dims lie in memory in the same order as `like`'s. It
+// has that one's dtype, or bfloat16 for FP8.
 Tensor empty_in_order_of(const Tensor& like, int64_t dim);
 
 // Copies a 4-d tensor, so that its rows start at multiples of 16 bytes.

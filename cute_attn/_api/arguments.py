@@ -55,6 +55,23 @@ def checked_operands(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor,
     return query, key, value
 
 
+def refuse_gradients(what: str, given: dict[str, Any]) -> None:
+    if name := needing_gradient(given):
+        raise UnsupportedError(
+            f"cute_attn: {what} has no gradient, but {name} requires one; "
+            "call it under torch.no_grad()"
+        )
+    refuse_tangents(*given.values())
+
+
+def needing_gradient(given: dict[str, Any]) -> str | None:
+    if torch.is_grad_enabled():
+        for name, tensor in given.items():
+            if isinstance(tensor, Tensor) and tensor.requires_grad:
+                return name
+    return None
+
+
 def indices(name: str, tensor: Tensor, query: Tensor, shape: Sequence[int | None]) -> Tensor:
     """Lengths, offsets or pages, in int32. None in `shape` stands for any size."""
     require_tensor(name, tensor, query)

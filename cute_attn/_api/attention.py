@@ -7,11 +7,12 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from cute_attn import _torch
-from cute_attn._api import arguments, masks, shapes
+from cute_attn._api import arguments, fp8, masks, shapes
 from cute_attn._api.keywords import SdpaKeywords
 from cute_attn._api.options import Options, causal_bias, checked_call, checked_scale
 from cute_attn._api.packed import jagged_sdpa
-from cute_attn._call import Call, Sparsity
+from cute_attn._api.precision import check_precision
+from cute_attn._call import FP8, Call, Sparsity
 from cute_attn._ops import attention as ops
 from cute_attn._ops import plain
 from cute_attn._sparse.mask import SparseMask
@@ -73,6 +74,10 @@ def sdpa(
     kernel: str = "auto",
     batch_invariant: bool = False,
     bias: Tensor | None = None,
+    precision: str | None = None,
+    q_descale: Tensor | float | None = None,
+    k_descale: Tensor | float | None = None,
+    v_descale: Tensor | float | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """softmax(scale * query @ key^T + attn_mask) @ value, with the arguments of torch's function.
 
@@ -96,6 +101,11 @@ def sdpa(
         kernel: "sm80" (mma.sync) or "sm90" (wgmma) forces a family of kernels.
         batch_invariant: a query's result has the same bits, whatever else is in the call.
         bias: added to the scores, beside any mask. Broadcasts to them by itself; differentiable.
+        precision: "8bit" lets a forward on 16-bit tensors multiply in 8 bits, where that is faster.
+        q_descale: if all three tensors are float8_e4m3fn, a query stands for itself times this: a
+            number, or a tensor that broadcasts to (batch, K/V heads). The output is bfloat16.
+        k_descale: the same for keys.
+        v_descale: the same for values.
 
     Returns:
         (..., heads, queries, dim_v), laid out in memory like `query`; or that and the LSE.
@@ -106,12 +116,15 @@ def sdpa(
         attn_mask is bias is alibi_slopes is sinks is window is softcap is deterministic is None  # type: ignore[comparison-overlap]
         and (dropout_p, causal_align, return_lse, kernel) == (0, "top_left", False, "auto")
         and not batch_invariant
+        and precision is None
+        and q_descale is k_descale is v_descale is None
         and (out := plain_sdpa(query, key, value, is_causal, scale, enable_gqa)) is not None
     ):
         return out
     options = Options(
         dropout_p, is_causal, scale, enable_gqa, causal_align, window, softcap, alibi_slopes, sinks,
-        return_lse, deterministic, kernel, batch_invariant,
+        return_lse, deterministic, kernel, batch_invariant, precision, q_descale, k_descale,
+        v_descale,
     )  # fmt: skip
     return _attend(query, key, value, attn_mask, bias, options)
 
@@ -123,6 +136,7 @@ def plain_sdpa(
     if not (
         type(query) is type(key) is type(value) is Tensor
         and query.is_cuda is key.is_cuda is value.is_cuda is True
+        and query.dtype is not FP8
         and not _torch.is_intercepted()
         and not _torch.is_any_autocast_enabled()
     ):
@@ -150,6 +164,12 @@ def _attend(
             from cute_attn._api.sharded import on_shards  # DTensor takes long to import.
 
             return on_shards(_attend, query, key, value, mask, bias, options)
+    if fp8.is_meant(query, key, value, options):
+        operands = fp8.Operands.checked(query, key, value, mask, bias, options)
+        if call := operands.call():
+            out, lse = ops.FP8_FORWARD(*operands.descales, *call)
+            return (out, ops.whole_lse(call, lse)) if options.return_lse else out
+        query, key, value, options = operands.dequantized()
     call, sparsity, folding = bind(query, key, value, mask, options, bias)
     if not options.return_lse:
         out = ops.output(call, sparsity)
@@ -165,6 +185,7 @@ def bind(
     if mask is not None and (align := causal_bias(mask, options.is_causal, options.causal_align)):
         mask, options = None, options._replace(is_causal=True, causal_align=align)
     query, key, value = arguments.checked_operands(query, key, value)
+    check_precision(query, key, value, mask, bias, options)
     sparsity = None
     if mask is not None or bias is not None:
         mask, sparsity = masks.for_ops(mask, bias, (query, key, value), options.enable_gqa)

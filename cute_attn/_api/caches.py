@@ -6,10 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_attn._api import arguments, shapes
-from cute_attn._call import CacheOptions
-from cute_attn._errors import UnsupportedError
-from cute_attn._ops.registration import refuse_tangents
+from cute_attn._api import arguments, fp8, shapes
+from cute_attn._api.options import Options
+from cute_attn._call import FP8, CacheOptions
+
+
+def widened(
+    query: Tensor, key_cache: Tensor, key: Tensor | None, out: Any, options: Options
+) -> tuple[Tensor, Options]:
+    """Either 16-bit type holds FP8 queries exactly. Over an FP8 cache they allow 8-bit products."""
+    if not fp8.are_fp8(query):
+        return query, options
+    others = (x.dtype for x in (key_cache, key, out) if isinstance(x, Tensor))
+    dtype = next((x for x in others if x != FP8), torch.bfloat16)
+    return query.to(dtype), options._replace(precision="8bit" if fp8.are_fp8(key_cache) else None)
 
 
 def checked_tensors(
@@ -24,7 +34,7 @@ def checked_tensors(
         others |= {"key": key, "value": value}
     for name, tensor in (others | caches).items():
         arguments.require_tensor(name, tensor, query)
-    is_fp8 = key_cache.dtype == torch.float8_e4m3fn
+    is_fp8 = key_cache.dtype == FP8
     dtype = query.dtype if is_fp8 else key_cache.dtype
     if (lowered := arguments.autocast_dtype(query)) is not None:
         dtype = lowered if is_fp8 else dtype
@@ -43,14 +53,7 @@ def checked_tensors(
 
 
 def refuse_gradients(**given: Any) -> None:
-    if torch.is_grad_enabled():
-        for name, tensor in given.items():
-            if isinstance(tensor, Tensor) and tensor.requires_grad:
-                raise UnsupportedError(
-                    f"cute_attn: attention over a cache has no gradient, but {name} requires one; "
-                    "call it under torch.no_grad()"
-                )
-    refuse_tangents(*given.values())
+    arguments.refuse_gradients("attention over a cache", given)
 
 
 def check_appended(
@@ -62,38 +65,20 @@ def check_appended(
         shapes.check_written(f"{name}_cache", cache, cache.shape)
 
 
-def descale(name: str, given: Any, query: Tensor, shape: tuple[int, int]) -> Tensor | None:
-    """`shape` is (sequences, K/V heads)."""
-    if given is None:
-        return None
-    if not isinstance(given, Tensor) or (given.dim() == 0 and given.device != query.device):
-        given = query.new_full((), arguments.real(name, given), dtype=torch.float32)
-    arguments.require_tensor(name, given, query)
-    if not given.is_floating_point():
-        raise TypeError(f"cute_attn: {name} is {given.dtype}; floating types are accepted")
-    if not shapes.broadcasts_to(given.shape, shape):
-        raise ValueError(
-            f"cute_attn: {name} has shape {tuple(given.shape)}; it must broadcast to {shape}"
-        )
-    refuse_gradients(**{name: given})
-    expanded: Tensor = given.float().expand(shape)
-    return expanded
-
-
-def checked_options(given: CacheOptions, query: Tensor, batch: int, kv_heads: int) -> CacheOptions:
+def checked_options(
+    given: CacheOptions, q_descale: Any, query: Tensor, batch: int, kv_heads: int
+) -> CacheOptions:
     padding, cos, sin = given.left_padding, given.rotary_cos, given.rotary_sin
     if padding is not None:
         padding = arguments.indices("cache_leftpad", padding, query, (batch,))
     if cos is not None and sin is not None:
         cos, sin = _rotary_tables(cos, sin, query)
-    return CacheOptions(
-        descale("k_descale", given.key_descale, query, (batch, kv_heads)),
-        descale("v_descale", given.value_descale, query, (batch, kv_heads)),
-        padding,
-        cos,
-        sin,
-        bool(given.rotary_interleaved),
+    of_queries, of_keys, of_values = fp8.checked_descales(
+        (q_descale, given.key_descale, given.value_descale), query, (batch, kv_heads)
     )
+    of_scores = of_queries if of_queries is None or of_keys is None else of_queries * of_keys
+    interleaved = bool(given.rotary_interleaved)
+    return CacheOptions(of_keys, of_values, padding, of_scores, cos, sin, interleaved)
 
 
 def _rotary_tables(cos: Tensor, sin: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:

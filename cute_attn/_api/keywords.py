@@ -15,13 +15,20 @@ class ScoreKeywords(TypedDict, total=False):
     batch_invariant: bool
 
 
+class DescaleKeywords(TypedDict, total=False):
+    q_descale: Tensor | float | None
+    k_descale: Tensor | float | None
+    v_descale: Tensor | float | None
+
+
 class TrainingKeywords(ScoreKeywords, total=False):
     enable_gqa: bool
     causal_align: str
     deterministic: bool | None
+    precision: str | None
 
 
-class SdpaKeywords(TrainingKeywords, total=False):
+class SdpaKeywords(TrainingKeywords, DescaleKeywords, total=False):
     bias: Tensor | None
 
 
@@ -30,12 +37,10 @@ class VarlenKeywords(TrainingKeywords, total=False):
     is_causal: bool
 
 
-class CacheKeywords(ScoreKeywords, total=False):
+class CacheKeywords(ScoreKeywords, DescaleKeywords, total=False):
     key: Tensor | None
     value: Tensor | None
     is_causal: bool
-    k_descale: Tensor | float | None
-    v_descale: Tensor | float | None
 
 
 class KvcacheKeywords(CacheKeywords, total=False):

@@ -62,6 +62,7 @@ def kvcache_sdpa(
     k_descale: Tensor | float | None = None,
     v_descale: Tensor | float | None = None,
     batch_invariant: bool = False,
+    q_descale: Tensor | float | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Appends to a cache, then attends to it. For inference; one CUDA graph serves all lengths.
 
@@ -80,6 +81,7 @@ def kvcache_sdpa(
         k_descale: a cached key stands for itself times this: a number, or a tensor that broadcasts
             to (batch, K/V heads). The caches may be in float8_e4m3fn.
         v_descale: the same for values.
+        q_descale: the same for queries, which may be in float8_e4m3fn too.
 
     Returns:
         (batch, heads, queries, dim_v), laid out in memory like `query`; or that and the LSE.
@@ -87,7 +89,9 @@ def kvcache_sdpa(
     options = Options(
         is_causal=is_causal, scale=scale, window=window, softcap=softcap, alibi_slopes=alibi_slopes,
         sinks=sinks, return_lse=return_lse, kernel=kernel, batch_invariant=batch_invariant,
+        q_descale=q_descale,
     )  # fmt: skip
+    query, options = caches.widened(query, key_cache, key, None, options)
     descales: Any = k_descale, v_descale
     cache = Cache(cache_seqlens, block_table, key, value)
     return attend_cached(query, key_cache, value_cache, cache, CacheOptions(*descales), options)
@@ -116,7 +120,7 @@ def attend_cached(
     counts = arguments.indices("cache_seqlens", counts, query, (batch,))
     if pages is not None:
         pages = arguments.indices("block_table", pages, query, (batch, None))
-    cache_options = caches.checked_options(cache_options, query, batch, kv_heads)
+    cache_options = caches.checked_options(cache_options, options.q_descale, query, batch, kv_heads)
     options = options._replace(causal_align="bottom_right")
     call = checked_call(query, key_cache, value_cache, None, None, options)
     out, lse = ops.CACHED(counts, pages, key, value, *call, *cache_options)

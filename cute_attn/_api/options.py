@@ -33,6 +33,14 @@ class Options(NamedTuple):
     deterministic: bool | None = None
     kernel: str = "auto"
     batch_invariant: bool = False
+    precision: str | None = None
+    q_descale: Tensor | float | None = None
+    k_descale: Tensor | float | None = None
+    v_descale: Tensor | float | None = None
+
+    @property
+    def has_descales(self) -> bool:
+        return not self.q_descale is self.k_descale is self.v_descale is None
 
 
 def checked_scale(given: Any, query: Tensor) -> float:
@@ -170,4 +178,6 @@ def checked_call(
         options.deterministic,
         _family(options.kernel, query),
         bool(options.batch_invariant),
+        None,
+        options.precision is not None,
     )

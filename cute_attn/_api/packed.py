@@ -10,6 +10,7 @@ from cute_attn import _torch
 from cute_attn._api import arguments, shapes
 from cute_attn._api.keywords import VarlenKeywords
 from cute_attn._api.options import Options, checked_call
+from cute_attn._api.precision import check_precision
 from cute_attn._call import Packing
 from cute_attn._errors import UnsupportedError
 from cute_attn._ops import attention as ops
@@ -76,6 +77,7 @@ def varlen_sdpa(
     deterministic: bool | None = None,
     kernel: str = "auto",
     batch_invariant: bool = False,
+    precision: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`sdpa` on each packed sequence. The keywords are `sdpa`'s, and nothing waits for the GPU.
 
@@ -106,8 +108,9 @@ def varlen_sdpa(
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
     options = Options(
         dropout_p, is_causal, scale, enable_gqa, causal_align, window, softcap, alibi_slopes, sinks,
-        return_lse, deterministic, kernel, batch_invariant,
+        return_lse, deterministic, kernel, batch_invariant, precision,
     )  # fmt: skip
+    check_precision(query, key, value, None, None, options)
     call = checked_call(
         query, key, value, None, shapes.Folding.of_batch(offsets.shape[0] - 1), options
     )
@@ -120,14 +123,15 @@ def jagged_sdpa(
     query: Any, key: Any, value: Any, attn_mask: Any, bias: Any, options: Options
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`sdpa` on nested tensors of (batch, heads, jagged, dim) or (batch, jagged, dim)."""
-    if attn_mask is not None or bias is not None:
-        raise UnsupportedError("cute_attn: nested tensors take no attn_mask and no bias")
+    if attn_mask is not None or bias is not None or options.has_descales:
+        raise UnsupportedError("cute_attn: nested tensors take no attn_mask, bias or descale")
     (q, q_offsets, q_longest), (k, k_offsets, k_longest), (v, *_) = (
         _unpacked(name, x) for name, x in (("query", query), ("key", key), ("value", value))
     )
     if key.shape[-2] != value.shape[-2]:
         raise ValueError("cute_attn: nested key and value must share their offsets")
-    found = varlen_sdpa(q, k, v, q_offsets, k_offsets, q_longest, k_longest, **options._asdict())
+    keywords = {name: x for name, x in options._asdict().items() if not name.endswith("_descale")}
+    found = varlen_sdpa(q, k, v, q_offsets, k_offsets, q_longest, k_longest, **keywords)
     shortest, longest = _torch.known_lengths(query)
 
     def nested(tokens: Tensor) -> Tensor:

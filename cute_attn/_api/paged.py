@@ -76,6 +76,7 @@ def paged_sdpa(
     return_lse: bool = False,
     kernel: str = "auto",
     batch_invariant: bool = False,
+    q_descale: Tensor | float | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`kvcache_sdpa` for sequences that each have their own number of queries.
 
@@ -105,6 +106,7 @@ def paged_sdpa(
     options = Options(
         is_causal=is_causal, scale=scale, window=window, softcap=softcap, alibi_slopes=alibi_slopes,
         sinks=sinks, return_lse=return_lse, kernel=kernel, batch_invariant=batch_invariant,
+        q_descale=q_descale,
     )  # fmt: skip
     descales: Any = k_descale, v_descale
     return attend_paged(
@@ -128,6 +130,7 @@ def attend_paged(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`paged_sdpa` with all that the op can do. Without pages, each sequence has its own entry."""
     counts, pages, key, value = cache
+    query, options = caches.widened(query, key_cache, key, out, options)
     query, key, value = caches.checked_tensors(query, key_cache, value_cache, key, value)
     shapes.check_paged(query.shape, key_cache.shape, value_cache.shape)
     (tokens, heads, _), kv_heads = query.shape, key_cache.shape[2]
@@ -147,7 +150,7 @@ def attend_paged(
         longest = arguments.longest("max_seqlen_q", longest, query)
     else:
         drafts, longest = _checked_drafts(drafts, longest, query)
-    descales_and_padding = caches.checked_options(cache_options, query, batch, kv_heads)[:3]
+    cache_options = caches.checked_options(cache_options, options.q_descale, query, batch, kv_heads)
 
     def heads_first(tensor: Tensor | None) -> Any:
         return None if tensor is None else tensor.transpose(0, 1)[None]
@@ -157,9 +160,7 @@ def attend_paged(
         shapes.Folding.of_batch(batch), options._replace(causal_align="bottom_right"),
     )  # fmt: skip
     cache = Cache(counts, pages, heads_first(key), heads_first(value))
-    lse = ops.PAGED(
-        offsets, longest, drafts, heads_first(out), *cache, *call, *descales_and_padding
-    )
+    lse = ops.PAGED(offsets, longest, drafts, heads_first(out), *cache, *call, *cache_options[:4])
     return (out, ops.whole_lse(call, lse)[0]) if options.return_lse else out
 
 

@@ -6,8 +6,11 @@ from typing import Any
 
 import torch
 
+from cute_attn import library
+from cute_attn._api import fp8
 from cute_attn._api.attention import bind, sdpa
 from cute_attn._api.options import Options, is_causal_bias
+from cute_attn._call import Call, Sparsity
 from cute_attn._ops import attention as ops
 from cute_attn._sparse.mask import SparseMask
 
@@ -25,6 +28,7 @@ class Launch:
     splits: int
     shared_bytes: int
     workspace_bytes: int
+    precision: str | None = None  # It is "8bit" if the kernel multiplies in 8 bits.
 
     def __str__(self) -> str:
         return (
@@ -32,12 +36,13 @@ class Launch:
             f"{self.blocks} blocks of {self.threads} threads, {self.splits} split(s), "
             f"{self.shared_bytes / 2**10:.0f} KiB shared, "
             f"{self.workspace_bytes / 2**20:.1f} MiB workspace"
+            + (", in 8 bits" if self.precision else "")
         )
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A pass is None if it launches no kernel, as on the CPU or with nothing to compute."""
+    """A pass is None if it launches no kernel, as on the CPU or the backward of an 8-bit call."""
 
     copies: tuple[str, ...]
     forward: Launch | None = None
@@ -54,16 +59,28 @@ class Plan:
 
 
 def _launch(found: dict[str, Any]) -> Launch:
-    sizes = (
-        found[name] for name in ("blocks", "threads", "splits", "shared_bytes", "scratch_bytes")
-    )
-    return Launch(found["name"], (found["queries"], found["keys"]), *sizes)
+    return Launch(
+        found["name"], (found["queries"], found["keys"]), found["blocks"], found["threads"],
+        found["splits"], found["shared_bytes"], found["scratch_bytes"],
+        "8bit" if found["arithmetic"] in library.ARITHMETICS_OF_8_BITS else None,
+    )  # fmt: skip
 
 
 def _is_copy(used: torch.Tensor | None, given: Any) -> bool:
     if used is None or given is None or is_causal_bias(given):
         return False
     return isinstance(given, SparseMask) or used.data_ptr() != given.data_ptr()
+
+
+def _bound(
+    query: Any, key: Any, value: Any, mask: Any, bias: Any, options: Options
+) -> tuple[Call, Sparsity | None]:
+    if fp8.is_meant(query, key, value, options):
+        operands = fp8.Operands.checked(query, key, value, mask, bias, options)
+        if call := operands.call():
+            return call, None
+        query, key, value, options = operands.dequantized()
+    return bind(query, key, value, mask, options, bias)[:2]
 
 
 def explain(*arguments: Any, **keywords: Any) -> Plan:
@@ -75,7 +92,7 @@ def explain(*arguments: Any, **keywords: Any) -> Plan:
     on_gpu = isinstance(given["query"], torch.Tensor) and given["query"].is_cuda
     with torch.random.fork_rng([given["query"].device] if on_gpu else []):  # Dropout draws a seed.
         query, key, value, mask, bias = (given[name] for name in _TENSORS)
-        call, sparsity, _ = bind(query, key, value, mask, options, bias)
+        call, sparsity = _bound(query, key, value, mask, bias, options)
     call = ops.with_determinism(call)
 
     used = (*call[:3], None if sparsity else call.mask, call.mask)

@@ -168,6 +168,16 @@ def of_scores(
     return (*q[:3], k[2]) if are_folded(q, k, v, enable_gqa) else _broadcast(q, k, v, enable_gqa)[0]
 
 
+def of_descales(
+    q: Sequence[int], k: Sequence[int], v: Sequence[int], enable_gqa: bool
+) -> tuple[int, ...]:
+    """The batch dims and the K/V heads."""
+    if are_folded(q, k, v, enable_gqa):
+        return tuple(k[:2])
+    scores, kv_heads = _broadcast(q, k, v, enable_gqa)
+    return (*scores[:-3], kv_heads) if len(scores) > 2 else ()
+
+
 def fold_blocks(blocks: Tensor, folding: Folding | None) -> Tensor:
     """The ops take one entry of a sparse mask's blocks for the whole batch, or one for each."""
     if folding is None:

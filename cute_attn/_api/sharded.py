@@ -12,6 +12,7 @@ from cute_attn._api.options import Options
 from cute_attn._sparse.mask import SparseMask
 
 _BATCH, _HEADS = 0, 1
+_OF_HEADS = ("alibi_slopes", "sinks", "q_descale", "k_descale", "v_descale")
 
 
 def _kept_placements(query: DTensor, key: Tensor, value: Tensor) -> list[Placement]:
@@ -63,10 +64,14 @@ def on_shards(
     if not query.dim() == key.dim() == value.dim() == 4:
         raise ValueError("cute_attn: DTensors must be (batch, heads, rows, dim)")
     mesh, kept = query.device_mesh, _kept_placements(query, key, value)
-    slopes, sinks = (_local(x, 2, mesh, kept) for x in (options.alibi_slopes, options.sinks))
+    of_heads = {
+        name: _local(x, 2, mesh, kept)
+        for name, x in options._asdict().items()
+        if name in _OF_HEADS and isinstance(x, Tensor)
+    }
     found = attend(
         *(_local(x, 4, mesh, kept) for x in (query, key, value, mask, bias)),
-        options._replace(alibi_slopes=slopes, sinks=sinks),
+        options._replace(**of_heads),
     )
     if options.return_lse:
         out, lse = (DTensor.from_local(x, mesh, kept, run_check=False) for x in found)

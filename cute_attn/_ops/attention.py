@@ -14,7 +14,7 @@ from torch import Tensor
 
 import cute_attn._ops.flops  # noqa: F401  (registers the formulas)
 from cute_attn import _torch
-from cute_attn._call import BACKWARD_LEAD, TENSOR_COUNT, Call, Packing, Sparsity
+from cute_attn._call import BACKWARD_LEAD, TENSOR_COUNT, Call, Descales, Packing, Sparsity
 from cute_attn._ops import batching, fakes, seeds
 from cute_attn._ops.registration import Kernel, complete, complete_for_inference, needs_graph
 from cute_attn._ops.summary import with_summary
@@ -26,6 +26,7 @@ PACKED_FORWARD = torch.ops.cute_attn.varlen_forward.default
 PACKED_BACKWARD = torch.ops.cute_attn.varlen_backward.default
 SPARSE_FORWARD = torch.ops.cute_attn.sparse_forward.default
 SPARSE_BACKWARD = torch.ops.cute_attn.sparse_backward.default
+FP8_FORWARD = torch.ops.cute_attn.fp8_forward.default
 CACHED = torch.ops.cute_attn.cached.default
 PAGED = torch.ops.cute_attn.paged.default
 _SEED = Call._fields.index("seed")  # It is the last of the released tensors.
@@ -137,5 +138,8 @@ _infer = complete_for_inference(
     torch.ops.cute_attn.infer.default, lambda *arguments: fakes.forward(*arguments)[0]
 )
 
+complete_for_inference(
+    FP8_FORWARD, fakes.after(len(Descales._fields), fakes.forward), dense.fp8_forward
+)
 complete_for_inference(CACHED, fakes.cached, caches.cached)
 complete_for_inference(PAGED, fakes.paged, caches.paged)

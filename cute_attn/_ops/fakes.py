@@ -5,15 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_attn._call import Call, split_cached, split_paged, working_dtype
+from cute_attn._call import FP8, Call, split_cached, split_paged, working_dtype
 
 
 def _empty_in_order_of(like: Tensor, dim: int) -> Tensor:
     """As csrc/api/tensors.cpp allocates: dims in the order of `like`'s, broadcast ones first."""
     strides = like.stride()
     order = sorted(range(3), key=lambda i: (bool(strides[i] != 0), -strides[i]))
+    dtype = torch.bfloat16 if like.dtype == FP8 else like.dtype
     return torch.empty_permuted(
-        (*like.shape[:3], dim), (*order, 3), dtype=like.dtype, device=like.device
+        (*like.shape[:3], dim), (*order, 3), dtype=dtype, device=like.device
     )
 
 

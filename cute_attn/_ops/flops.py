@@ -12,7 +12,16 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 import cute_attn.library  # noqa: F401  (defines the ops)
-from cute_attn._call import BACKWARD_LEAD, Cache, Call, Packing, Sparsity, split_cached, split_paged
+from cute_attn._call import (
+    BACKWARD_LEAD,
+    Cache,
+    Call,
+    Descales,
+    Packing,
+    Sparsity,
+    split_cached,
+    split_paged,
+)
 from cute_attn._torch import is_fake
 
 _OPS = torch.ops.cute_attn
@@ -48,6 +57,7 @@ def _register_dense(ops: Any, count: Callable[[Tensor, Tensor, int], int], start
 
 _register_dense([_OPS.forward, _OPS.infer, _OPS.plain], _forward, 0)
 _register_dense(_OPS.backward, _backward, BACKWARD_LEAD)
+_register_dense(_OPS.fp8_forward, _forward, len(Descales._fields))
 _register_dense(_OPS.sparse_forward, _forward, len(Sparsity._fields))
 _register_dense(_OPS.sparse_backward, _backward, len(Sparsity._fields) + BACKWARD_LEAD)
 

@@ -10,46 +10,60 @@ import torch
 import torch.nn.functional as F
 
 from cute_attn import _torch
+from cute_attn._api.precision import check_name
 from cute_attn._ops import supervision
 from cute_attn._patch import routing
 
 _lock = threading.Lock()
-_holders: set["Handle"] = set()
+_holders: dict["Handle", str | None] = {}  # Each has a precision, and the newest one's holds.
 _undo = ExitStack()
 
 
 class Handle:
     """Keeps the patch in place until `remove`. It ends when the last holder lets go."""
 
-    def __init__(self) -> None:
+    def __init__(self, precision: str | None = None) -> None:
+        check_name(precision)
         with _lock:
             if not _holders:
                 with ExitStack() as undo:
                     _apply(undo)
                     _undo.push(undo.pop_all())
-            _holders.add(self)
+            _holders[self] = precision
+            _follow_the_newest()
 
     def remove(self) -> None:
         with _lock:
-            _holders.discard(self)
+            if self not in _holders:
+                return
+            del _holders[self]
+            _follow_the_newest()
             if not _holders:
                 _undo.close()
 
 
-def install() -> Handle:
+def _follow_the_newest() -> None:
+    routing.precision = next(reversed(_holders.values()), None)
+    if F.multi_head_attention_forward in routing.MULTI_HEAD.values():
+        F.multi_head_attention_forward = routing.MULTI_HEAD[routing.precision]
+
+
+def install(*, precision: str | None = None) -> Handle:
     """`patch()` for the rest of the process, or until the handle's `remove()`."""
-    return Handle()
+    return Handle(precision)
 
 
 @contextmanager
-def patch() -> Iterator[None]:
+def patch(*, precision: str | None = None) -> Iterator[None]:
     """Within it, in every thread, `F.scaled_dot_product_attention` runs on `sdpa`.
 
     A call that `sdpa` cannot serve goes to torch, with one warning for each reason, and a block
     that meets no call at all warns too. A checkpointed model needs its backward inside the block,
     so that the recomputation matches.
+
+    `precision` is `sdpa`'s. A call for which it would raise runs without it, and warns once.
     """
-    handle = install()
+    handle = install(precision=precision)
     before = supervision.calls, routing.calls_left
     try:
         yield
@@ -84,7 +98,7 @@ def _apply(undo: ExitStack) -> None:
 
 def _tell_the_compilers() -> None:
     _torch.load_dynamo_rules()
-    torch.compiler.allow_in_graph(routing.multi_head_attention_forward)
+    torch.compiler.allow_in_graph(list(routing.MULTI_HEAD.values()))
     for function in routing.RUN_WHILE_TRACING:
         torch.compiler.assume_constant_result(function)
     # A script outlives the patch, so it gets torch's op.

@@ -11,7 +11,8 @@ from torch.backends import cuda as backends
 
 from cute_attn import _torch, library
 from cute_attn._api.attention import sdpa
-from cute_attn._api.options import is_causal_bias
+from cute_attn._api.options import Options, is_causal_bias
+from cute_attn._api.precision import refusal_of_8bit
 from cute_attn._errors import UnsupportedError
 from cute_attn._ops import supervision
 
@@ -30,14 +31,19 @@ _KNOWN_CLASSES = ("FakeTensor", "FunctionalTensor", "DTensor", "NestedTensor")
 
 reasons_given: set[str] = set()
 calls_left = 0
+precision: str | None = None
+
+
+def _warn_once(message: str) -> None:
+    if message not in reasons_given:
+        reasons_given.add(message)
+        warnings.warn(f"cute_attn.patch: {message}", stacklevel=5)
 
 
 def _left_to_torch(reason: str) -> None:
     global calls_left
     calls_left += 1
-    if reason not in reasons_given:
-        reasons_given.add(reason)
-        warnings.warn(f"cute_attn.patch: leaving a call to torch: {reason}", stacklevel=4)
+    _warn_once(f"leaving a call to torch: {reason}")
 
 
 def _prefers_math() -> bool:
@@ -81,7 +87,13 @@ def _refusal_of_class(kind: type) -> str | None:
     return None
 
 
-RUN_WHILE_TRACING = (_left_to_torch, _refusal_of_state, _fact_of_card, _refusal_of_class)
+RUN_WHILE_TRACING = (
+    _warn_once,
+    _left_to_torch,
+    _refusal_of_state,
+    _fact_of_card,
+    _refusal_of_class,
+)
 
 
 def _refusal(query: Any, key: Any, value: Any, mask: Any = None, dropout_p: Any = 0) -> str | None:
@@ -108,11 +120,20 @@ def _refusal(query: Any, key: Any, value: Any, mask: Any = None, dropout_p: Any 
     return refusal or _expected_loss(index, query, key, value, mask is None and not dropout_p)
 
 
+def _precision_for(
+    query: Any, key: Any, value: Any, mask: Any = None, dropout_p: Any = 0
+) -> str | None:
+    if precision and (reason := refusal_of_8bit(query, key, value, mask, None, Options(dropout_p))):
+        _warn_once(f"running a call in full precision: {reason}")
+        return None
+    return precision
+
+
 def _routed(otherwise: Any, *arguments: Any, **keywords: Any) -> Any:
     reason = _refusal(*arguments[:5])
     if reason is None:
         try:
-            return sdpa(*arguments, **keywords)
+            return sdpa(*arguments, **keywords, precision=_precision_for(*arguments[:5]))
         # A failed launch is a bare RuntimeError, and must not be hidden.
         except (UnsupportedError, TypeError, ValueError) as error:
             if not str(error).startswith("cute_attn: "):
@@ -159,4 +180,11 @@ def multi_head_attention_forward(*arguments: Any, **keywords: Any) -> Any:
     return _TORCH_MULTI_HEAD(*arguments, **keywords)
 
 
-multi_head_attention_forward.__prepare_scriptable__ = lambda: _TORCH_MULTI_HEAD  # type: ignore[attr-defined]
+def multi_head_attention_forward_8bit(*arguments: Any, **keywords: Any) -> Any:
+    """Nor must that graph be reused at another precision."""
+    return _TORCH_MULTI_HEAD(*arguments, **keywords)
+
+
+MULTI_HEAD = {None: multi_head_attention_forward, "8bit": multi_head_attention_forward_8bit}
+for _function in MULTI_HEAD.values():
+    _function.__prepare_scriptable__ = lambda: _TORCH_MULTI_HEAD  # type: ignore[attr-defined]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cute_attn._call import (
+    FP8,
     OPEN,
     Cache,
     CacheOptions,
@@ -46,7 +47,7 @@ class _Store:
         kept, page, row = self._places(index, range(start, start + fresh.shape[1]))
         if self.descale is not None:
             fresh = fresh / self.descale[index, :, None, None]
-        if self.tensor.dtype == torch.float8_e4m3fn:
+        if self.tensor.dtype == FP8:
             largest = torch.finfo(self.tensor.dtype).max
             fresh = fresh.clamp(-largest, largest)
         self.tensor[page, :, row] = fresh.transpose(0, 1)[kept].to(self.tensor.dtype)
@@ -98,6 +99,8 @@ def _attend(
             keys.write(index, start, _rotated(fresh, start + torch.arange(fresh.shape[1]), options))
             ends[index] = min(start + fresh.shape[1], keys.capacity)
 
+    if options.score_descale is not None:
+        keys.descale = options.score_descale
     out, lse = results_of_no_key(call)
     for index, (entry, queries, _) in enumerate(sequences):
         query = call.query[entry, :, queries]

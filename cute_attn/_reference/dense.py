@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_attn._call import OPEN, Call, working_dtype
+from cute_attn._call import OPEN, Call, Descales, working_dtype
+from cute_attn._reference.descales import dequantized
 
 
 def _widened(call: Call) -> Call:
@@ -84,6 +85,13 @@ def forward(*arguments: Any, visible: Tensor | None = None) -> tuple[Tensor, Ten
     lse = _split_lse(logits, call.batch_invariant)
     weights = _probabilities(scores, lse) * _dropout_gains(call, scores)
     return _product(weights, call.value, call.batch_invariant), lse
+
+
+def fp8_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    lead = len(Descales._fields)
+    call = Call(*arguments[lead:])
+    pairs = zip(call[:3], arguments[:lead], strict=True)
+    return forward(*(dequantized(*pair, torch.float32) for pair in pairs), *call[3:])
 
 
 def backward(

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from cute_attn._api import caches, shapes
+from cute_attn._api import shapes
 from cute_attn._api.attention import sdpa
 from cute_attn._api.options import Options
 from cute_attn._api.packed import varlen_sdpa
@@ -83,16 +82,9 @@ def flash_attn_varlen_func(
         lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
         found = varlen_sdpa(q, k, v, *lengths, deterministic=deterministic or None, **options)
     else:
-        if q.dtype == torch.float8_e4m3fn:  # Either 16-bit type holds its values exactly.
-            q = q.to(torch.bfloat16 if out is None else out.dtype)
-        if q_descale is not None:
-            shape = len(cu_seqlens_q) - 1, k.shape[-2]
-            of_keys = caches.descale("k_descale", k_descale, q, shape)
-            k_descale = caches.descale("q_descale", q_descale, q, shape)
-            k_descale = k_descale if of_keys is None else of_keys * k_descale  # type: ignore[operator]
         found = varlen_over_cache(
             q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, seqused_k, block_table,
-            CacheOptions(k_descale, v_descale), Options(**options), out,
+            CacheOptions(k_descale, v_descale), Options(**options, q_descale=q_descale), out,
         )  # fmt: skip
     result, lse = found if return_lse else (found, None)
     if out is None:

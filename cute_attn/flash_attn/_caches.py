@@ -93,7 +93,7 @@ def flash_attn_with_kvcache(
         v_cache.transpose(1, 2),
         Cache(cache_seqlens, block_table, key, value),
         CacheOptions(
-            k_descale, v_descale, cache_leftpad, rotary_cos, rotary_sin, rotary_interleaved
+            k_descale, v_descale, cache_leftpad, None, rotary_cos, rotary_sin, rotary_interleaved
         ),
         Options(
             return_lse=return_softmax_lse,
