@@ -92,9 +92,22 @@ def test_a_step_of_an_engine_is_checked():
     assert sorted(step.step_lengths) == [(1, 5), (1, 48), (1, 90), (40, 70)]
 
 
+@pytest.mark.parametrize(
+    ("dtype", "layout"), [("fp8", ""), ("bf16", "8bit"), ("fp8", "8bit step 1x40:70 1x1:90")]
+)
+def test_8bit_workloads_are_checked(dtype, layout):
+    sizes = 2, 2, 2, 90, 90, 32, 32
+    workload = workloads.Workload("", "", *sizes, dtype, backward=False, layout=layout)
+    entries = contestants.lineup(["default"])
+    entries["scaled"] = partial(entries["cute_attn"], scale=0.2)
+    outcomes = measure(workload, entries, "cpu")
+    assert outcomes["cute_attn"].microseconds and not outcomes["cute_attn"].wrong
+    assert outcomes["scaled"].wrong and bool(outcomes["default"].refusal) == (dtype == "fp8")
+
+
 def test_listed_workloads():
     rows = {row.name: row for row in workloads.listed()}
-    assert len(rows) == 90
+    assert len(rows) == 102
     assert rows["d128-s4k"].flop("forward") == 4 * 4 * 16 * 4096**2 * 128
     assert rows["d128-s4k-causal"].flop("backward") == 1.25 * rows["d128-s4k"].flop("forward")
 

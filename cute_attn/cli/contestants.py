@@ -14,7 +14,7 @@ import cute_attn
 from cute_attn._torch import aot_config
 from cute_attn.cli import layouts, masks, steps
 from cute_attn.cli.layouts import Attention
-from cute_attn.cli.workloads import DTYPES, Workload
+from cute_attn.cli.workloads import Workload
 
 Entry = Callable[[Workload], Attention]  # Does, outside the timing, what a peer may do in advance.
 
@@ -57,7 +57,7 @@ def _unfused(workload: Workload) -> Attention:
         raise NotImplementedError("runs without masks and dropout only")
     if workload.batch * workload.heads * workload.seq_q * workload.seq_k > _MOST_SCORES:
         raise NotImplementedError("the score matrix is too large")
-    shape, dtype = (workload.seq_q, workload.seq_k), DTYPES[workload.dtype]
+    shape, dtype = (workload.seq_q, workload.seq_k), workload.torch_dtype
     hidden = torch.full(shape, -torch.inf, dtype=dtype, device="cuda").triu(1)
     group = workload.heads // workload.kv_heads
 
@@ -80,15 +80,25 @@ def _ours(workload: Workload, **options: Any) -> Attention:
         return layouts.paged(partial(cute_attn.kvcache_sdpa, **options))
     if workload.layout == "sparse":
         return layouts.sparse(workload, partial(cute_attn.sdpa, **options))
+    if workload.layout == "8bit":
+        return partial(cute_attn.sdpa, precision="8bit", **options)
     return partial(cute_attn.sdpa, **options)
 
 
 def _fa3(workload: Workload) -> Attention:
     """FlashAttention-3 as built from its source, or PyPI's fa3-fwd."""
     name = next(filter(importlib.util.find_spec, ("flash_attn_interface", "fa3_fwd_interface")), "")
-    if not (name and workload.step_lengths):
-        raise NotImplementedError("runs on an engine's steps only, and where it is installed")
-    return steps.contiguous(workload, importlib.import_module(name).flash_attn_with_kvcache)
+    if not (name and (workload.step_lengths or workload.dtype == "fp8")):
+        raise NotImplementedError("runs on an engine's steps and in FP8 only, if it is installed")
+    module = importlib.import_module(name)
+    if workload.step_lengths:
+        return steps.contiguous(workload, module.flash_attn_with_kvcache)
+
+    def attention(*tensors: Tensor, is_causal: bool) -> Any:
+        rows_first = (x.transpose(1, 2) for x in tensors)
+        return module.flash_attn_func(*rows_first, causal=is_causal).transpose(1, 2)
+
+    return attention
 
 
 def _varlen(workload: Workload) -> Attention:
@@ -103,9 +113,9 @@ def _varlen(workload: Workload) -> Attention:
 
 
 def _sdpa(workload: Workload) -> Attention:
-    """Our own, for what packing and paging cost, and what a sparse mask saves."""
+    """Our own, for what packing and paging cost, and what a sparse mask or 8 bits save."""
     if not workload.layout:
-        raise NotImplementedError("runs beside packed, paged and sparse workloads only")
+        raise NotImplementedError("runs beside packed, paged, sparse and 8bit workloads only")
     return cute_attn.sdpa
 
 

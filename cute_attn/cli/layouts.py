@@ -34,6 +34,8 @@ def batched(entry: Callable[[Workload], Attention], workload: Workload) -> Atten
     """Packed sequences of one length are a view of a batch."""
     if workload.layout == "mixed" or workload.step_lengths:
         raise NotImplementedError("takes sequences of one length")
+    if workload.dtype == "fp8":
+        raise NotImplementedError("takes no FP8 tensors")
     on_batches = entry(workload)
 
     def attention(*tensors: Tensor, **options: Any) -> Tensor:

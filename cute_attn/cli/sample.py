@@ -29,7 +29,7 @@ class Sample:
         entries = wanted // self._kv_heads
         self._entries = slice(None if workload.has_bias else -entries, None)
         self._exact = self._unfused(torch.float64)
-        baseline = self._unfused(inputs.query.dtype)
+        baseline = {} if workload.allows_8bit else self._unfused(inputs.query.dtype)
         self._baseline = {name: x.to(inputs.query.dtype) for name, x in baseline.items()}
 
     def _unfused(self, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -84,4 +84,6 @@ class Sample:
                 attention, inputs.leaves, grad_out, **options
             ).items()
         }
+        if self._workload.allows_8bit:
+            return [accuracy.error_of_8_bits(found["out"], self._exact["out"])]
         return accuracy.errors(found, self._exact, self._baseline)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from cute_attn import accuracy
 from cute_attn.cli.layouts import Attention
-from cute_attn.cli.workloads import DTYPES, PAGE_SIZE, Inputs, Workload
+from cute_attn.cli.workloads import PAGE_SIZE, Inputs, Workload
 
 _LATENT_PAGE_SIZE = 64
 _DESCALE = 0.5  # That of an FP8 cache.
@@ -27,7 +27,7 @@ def _is_latent(workload: Workload) -> bool:
 def inputs(workload: Workload, device: str) -> Inputs:
     generator = torch.Generator(device).manual_seed(0)
     is_fp8 = workload.dtype == "fp8"
-    dtype = torch.float8_e4m3fn if is_fp8 else DTYPES[workload.dtype]
+    dtype = workload.torch_dtype
     queries, keys = map(sum, zip(*workload.step_lengths, strict=True))
 
     def normal(*shape: int) -> Tensor:
@@ -45,6 +45,7 @@ class Sample:
 
     def __init__(self, workload: Workload, inputs: Inputs) -> None:
         self._inputs, self._group = inputs, workload.heads // workload.kv_heads
+        self._allows_8bit = workload.allows_8bit
         self._descale = _DESCALE if workload.dtype == "fp8" else 1
         lengths = workload.step_lengths
         queries, keys = (
@@ -73,6 +74,8 @@ class Sample:
         out = attention(*self._inputs.leaves)
         found = torch.cat([out[rows, -self._group :] for rows in self._rows])
         found += 0 if out.isfinite().all() else torch.nan
+        if self._allows_8bit:
+            return [accuracy.error_of_8_bits(found, self._exact["out"])]
         return accuracy.errors({"out": found}, self._exact, self._baseline)
 
 
@@ -119,6 +122,7 @@ def paged(workload: Workload, paged_sdpa: Attention) -> Attention:
         table = torch.full_like(is_used, -1, dtype=torch.int32)
         table[is_used] = torch.randperm(int(is_used.sum()), device=key.device).int()
         caches = _dealt(workload, key, value, table, size)
+        query = query.to(key.dtype) if workload.allows_8bit else query
         return partial(paged_sdpa, query, *caches, block_table=table, **lengths)
 
     return lambda *tensors: prepared(*tensors)()

@@ -51,7 +51,8 @@ class Workload:
     backward: bool = True
     # It is "paged"; "sparse", for a SparseMask that is made in advance; packed sequences, of
     # "equal" or "mixed" lengths; or an engine's "step", followed by terms such as 8x1:500..4000 for
-    # 8 sequences of 1 query, with keys in that range.
+    # 8 sequences of 1 query, with keys in that range. "8bit" asks for that precision, and before a
+    # step for FP8 queries.
     layout: str = ""
     rows_first: bool = False  # The tensors are views of (batch, rows, heads, dim), as in a model.
 
@@ -62,6 +63,14 @@ class Workload:
     @property
     def has_bias(self) -> bool:
         return self.mask.endswith("bias")
+
+    @property
+    def allows_8bit(self) -> bool:
+        return self.layout.startswith("8bit") or (self.dtype == "fp8" and not self.step_lengths)
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return torch.float8_e4m3fn if self.dtype == "fp8" else DTYPES[self.dtype]
 
     @property
     def mask_sizes(self) -> masks.Sizes:
@@ -101,7 +110,7 @@ class Workload:
         generator = torch.Generator(device).manual_seed(0)
 
         def normal(*shape: int, is_bias: bool = False) -> Tensor:
-            batch, dtype = 1 if is_bias else self.batch, DTYPES[self.dtype]
+            batch, dtype = 1 if is_bias else self.batch, DTYPES.get(self.dtype, torch.float32)
             if self.packed_lengths:  # (1, heads, tokens, dim), as a view of (tokens, heads, dim).
                 sizes = (1, sum(self.packed_lengths), shape[0], shape[2])
                 return torch.randn(
@@ -112,7 +121,8 @@ class Workload:
                 return torch.randn(
                     sizes, dtype=dtype, device=device, generator=generator
                 ).transpose(1, 2)
-            return torch.randn(batch, *shape, dtype=dtype, device=device, generator=generator)
+            drawn = torch.randn(batch, *shape, dtype=dtype, device=device, generator=generator)
+            return drawn.to(self.torch_dtype)
 
         options: dict[str, Any] = {"is_causal": self.causal}
         if self.heads != self.kv_heads:
