@@ -76,8 +76,9 @@ double time_to_quantize(const Job& job) {
     return cost::model.time_of_a_pass + cost::time_of_bytes(job.card, 2 * values);
   // An element is read in 16 bits and written in 8, and V is read once more for its peaks.
   const double bytes = 3 * (problem.query_count() + keys) * problem.dim + 5 * values;
-  return (3 + has_fp8_values(job)) * cost::model.time_of_a_pass +
-         cost::time_of_bytes(job.card, bytes);
+  // A block of these passes waits for memory several times in a row, so each counts twice.
+  const int passes = 3 + has_fp8_values(job);
+  return 2 * passes * cost::model.time_of_a_pass + cost::time_of_bytes(job.card, bytes);
 }
 
 }  // namespace cute_attn::passes
