@@ -124,7 +124,9 @@ def jagged_sdpa(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`sdpa` on nested tensors of (batch, heads, jagged, dim) or (batch, jagged, dim)."""
     if attn_mask is not None or bias is not None or options.has_descales:
-        raise UnsupportedError("cute_attn: nested tensors take no attn_mask, bias or descale")
+        raise UnsupportedError(
+            "cute_attn: nested tensors take no attn_mask, no bias and no descale"
+        )
     (q, q_offsets, q_longest), (k, k_offsets, k_longest), (v, *_) = (
         _unpacked(name, x) for name, x in (("query", query), ("key", key), ("value", value))
     )
