@@ -30,6 +30,9 @@ from support import (
 import cute_attn
 from cute_attn import SparseMask, accuracy
 
+if not VARIANTS_OF_8_BITS:
+    pytest.skip("needs a build with CUTE_ATTN_8BIT=ON", allow_module_level=True)
+
 pytestmark = pytest.mark.gpu
 
 takes_masks = having(lambda x: "any_bool_mask" in x["features"])
