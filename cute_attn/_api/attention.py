@@ -12,7 +12,7 @@ from cute_attn._api.keywords import SdpaKeywords
 from cute_attn._api.options import Options, causal_bias, checked_call, checked_scale
 from cute_attn._api.packed import jagged_sdpa
 from cute_attn._api.precision import check_precision
-from cute_attn._call import FP8, Call, Sparsity
+from cute_attn._call import FP8, Call, Descales, Sparsity
 from cute_attn._ops import attention as ops
 from cute_attn._ops import plain
 from cute_attn._sparse.mask import SparseMask
@@ -164,18 +164,27 @@ def _attend(
             from cute_attn._api.sharded import on_shards  # DTensor takes long to import.
 
             return on_shards(_attend, query, key, value, mask, bias, options)
-    if fp8.is_meant(query, key, value, options):
-        operands = fp8.Operands.checked(query, key, value, mask, bias, options)
-        if call := operands.call():
-            out, lse = ops.FP8_FORWARD(*operands.descales, *call)
-            return (out, ops.whole_lse(call, lse)) if options.return_lse else out
-        query, key, value, options = operands.dequantized()
-    call, sparsity, folding = bind(query, key, value, mask, options, bias)
+    call, sparsity, folding, descales = bind_any_dtype(query, key, value, mask, options, bias)
+    if descales is not None:
+        out, lse = ops.FP8_FORWARD(*descales, *call)
+        return (out, ops.whole_lse(call, lse)) if options.return_lse else out
     if not options.return_lse:
         out = ops.output(call, sparsity)
         return folding.unfold(out) if folding else out
     out, lse = ops.output_and_lse(call, sparsity)
     return (folding.unfold(out), folding.unfold(lse)) if folding else (out, lse)
+
+
+def bind_any_dtype(
+    query: Any, key: Any, value: Any, mask: Any, options: Options, bias: Any
+) -> tuple[Call, Sparsity | None, shapes.Folding | None, Descales | None]:
+    """`bind` for FP8 tensors too. There are descales only if the call is for their own op."""
+    if fp8.is_meant(query, key, value, options):
+        operands = fp8.Operands.checked(query, key, value, mask, bias, options)
+        if call := operands.call():
+            return call, None, None, operands.descales
+        query, key, value, options = operands.dequantized()
+    return *bind(query, key, value, mask, options, bias), None
 
 
 def bind(

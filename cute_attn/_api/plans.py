@@ -7,10 +7,8 @@ from typing import Any
 import torch
 
 from cute_attn import library
-from cute_attn._api import fp8
-from cute_attn._api.attention import bind, sdpa
+from cute_attn._api.attention import bind_any_dtype, sdpa
 from cute_attn._api.options import Options, is_causal_bias
-from cute_attn._call import Call, Sparsity
 from cute_attn._ops import attention as ops
 from cute_attn._sparse.mask import SparseMask
 
@@ -72,17 +70,6 @@ def _is_copy(used: torch.Tensor | None, given: Any) -> bool:
     return isinstance(given, SparseMask) or used.data_ptr() != given.data_ptr()
 
 
-def _bound(
-    query: Any, key: Any, value: Any, mask: Any, bias: Any, options: Options
-) -> tuple[Call, Sparsity | None]:
-    if fp8.is_meant(query, key, value, options):
-        operands = fp8.Operands.checked(query, key, value, mask, bias, options)
-        if call := operands.call():
-            return call, None
-        query, key, value, options = operands.dequantized()
-    return bind(query, key, value, mask, options, bias)[:2]
-
-
 def explain(*arguments: Any, **keywords: Any) -> Plan:
     """Prints and returns the plan for `sdpa` with these arguments, without running its kernels."""
     bound = inspect.signature(sdpa).bind(*arguments, **keywords)
@@ -92,7 +79,7 @@ def explain(*arguments: Any, **keywords: Any) -> Plan:
     on_gpu = isinstance(given["query"], torch.Tensor) and given["query"].is_cuda
     with torch.random.fork_rng([given["query"].device] if on_gpu else []):  # Dropout draws a seed.
         query, key, value, mask, bias = (given[name] for name in _TENSORS)
-        call, sparsity = _bound(query, key, value, mask, bias, options)
+        call, sparsity, *_ = bind_any_dtype(query, key, value, mask, options, bias)
     call = ops.with_determinism(call)
 
     used = (*call[:3], None if sparsity else call.mask, call.mask)
