@@ -15,11 +15,11 @@ def widened(
     query: Tensor, key_cache: Tensor, key: Tensor | None, out: Any, options: Options
 ) -> tuple[Tensor, Options]:
     """Either 16-bit type holds FP8 queries exactly. Over an FP8 cache they allow 8-bit products."""
-    if not fp8.are_fp8(query):
+    if not fp8.is_fp8(query):
         return query, options
     others = (x.dtype for x in (key_cache, key, out) if isinstance(x, Tensor))
     dtype = next((x for x in others if x != FP8), torch.bfloat16)
-    return query.to(dtype), options._replace(precision="8bit" if fp8.are_fp8(key_cache) else None)
+    return query.to(dtype), options._replace(precision="8bit" if fp8.is_fp8(key_cache) else None)
 
 
 def checked_tensors(

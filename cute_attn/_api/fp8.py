@@ -18,15 +18,15 @@ _BUILT = library.build_info()["variants"]
 _WIDEST = max((x["dim"] for x in _BUILT if x["dtypes"] == ["e4m3"]), default=0)
 
 
-def are_fp8(*tensors: Any) -> bool:
-    return all(isinstance(x, Tensor) and x.dtype == FP8 for x in tensors)
+def is_fp8(tensor: Any) -> bool:
+    return isinstance(tensor, Tensor) and tensor.dtype == FP8
 
 
 def is_meant(query: Any, key: Any, value: Any, options: Options) -> bool:
     """Without descales, autocast casts these tensors as it does any others."""
     if options.has_descales:
         return True
-    return are_fp8(query, key, value) and arguments.autocast_dtype(query) is None
+    return is_fp8(query) and is_fp8(key) and is_fp8(value) and not arguments.autocast_dtype(query)
 
 
 def _descale(name: str, given: Any, query: Tensor, shape: Sequence[int]) -> Tensor | None:
@@ -66,7 +66,7 @@ class Operands(NamedTuple):
         tensors = {"query": query, "key": key, "value": value}
         for name, tensor in tensors.items():
             arguments.require_tensor(name, tensor, query)
-            if not are_fp8(tensor):
+            if not is_fp8(tensor):
                 raise TypeError(
                     f"cute_attn: descales go with float8_e4m3fn, but {name} is {tensor.dtype}"
                 )
