@@ -30,9 +30,6 @@ from support import (
 import cute_attn
 from cute_attn import SparseMask, accuracy
 
-if not VARIANTS_OF_8_BITS:
-    pytest.skip("needs a build with CUTE_ATTN_8BIT=ON", allow_module_level=True)
-
 pytestmark = pytest.mark.gpu
 
 takes_masks = having(lambda x: "any_bool_mask" in x["features"])
@@ -208,6 +205,27 @@ def test_one_huge_channel(variant, side, huge):
         assert accuracy.relative_error(out[..., 6:], others) <= limit(variant)
 
 
+@having(is_int8)
+@pytest.mark.parametrize("outlier", [300, 1e4])
+def test_a_value_that_no_sample_would_find(variant, outlier):
+    query, key, value = inputs_for(variant, 64, 5000, batch=1, heads=1)
+    value[..., 6] = 0
+    value[0, 0, 1001, 5:7] = outlier
+    query[0, 0, 0] = key[0, 0, 1001] * 3
+    out = forced(variant, [query, key, value])[0]
+    torch.testing.assert_close(out[0, 0, 0, 5:7], value[0, 0, 1001, 5:7], rtol=0.07, atol=0)
+
+
+@on_wgmma
+@pytest.mark.parametrize("rest", [1, 50, 100])
+def test_a_last_wave_of_any_size(variant, rest):
+    """Its work tiles go to as many blocks each as that leaves room for."""
+    heads = torch.cuda.get_device_properties().multi_processor_count + rest
+    inputs = inputs_for(variant, variant["queries"] - 3, 2100, batch=heads, heads=1)
+    found, expected = forced(variant, inputs), exact(as_taken(variant, inputs))
+    assert_near(found, expected, limit(variant))
+
+
 @on_wgmma
 def test_no_drift_over_many_keys(variant):
     """An accumulator falls short by 2% at most between promotions, however long the walk."""
@@ -254,7 +272,7 @@ def gpt2_layers():
     ]
 
 
-@having(lambda x: is_int8(x) and x["dim"] == 64)
+@having(lambda x: is_int8(x) and x["dim"] <= 128)
 def test_pretrained_gpt2(variant, gpt2_layers):
     errors = [
         accuracy.relative_error(

@@ -68,9 +68,9 @@ def test_sm80_instructions(listings, kernel, variant):
 def test_sm90_instructions(listings, kernel, variant):
     (code,) = listings[kernel]
     store = "UBLKCP.G.S" if variant["defers"] else "UTMASTG"  # dS is contiguous: it has no map.
-    of_8_bits = {"int8": {"I", "Q"}, "e4m3": {"Q"}}.get(variant["arithmetic"])
+    of_8_bits = {"int8": {"H", "I", "Q"}, "e4m3": {"Q"}}.get(variant["arithmetic"])
     assert set(re.findall(r"(\w)GMMA", code)) == (of_8_bits or {"H"})
-    stores_from_registers = variant["decodes"] or variant["pass"] == "mask_gradient" or of_8_bits
+    stores_from_registers = variant["decodes"] or variant["pass"] == "mask_gradient"
     assert "UTMALDG" in code and (store in code or stores_from_registers)
     roles = 2 + (variant["pass"] == "backward" and variant["threads"] == 512)
     assert code.count("USETMAXREG") == roles * (1 + variant["defers"]), "setmaxnreg was ignored"

@@ -1,4 +1,4 @@
-// The operands of an 8-bit forward, as the quantising passes leave them in scratch.
+// The operands of an 8-bit forward. Passes leave K and V in scratch, and the kernel quantises Q.
 //
 //   query = its scale * int8
 //   key   = K's mean + its tile's centre + its tile's scale * int8
@@ -6,7 +6,7 @@
 //
 // K's mean moves all scores of a query alike, so only the LSE needs it. A centre is an int8 row
 // with a scale of its own, and moves a query's scores in one tile alike. Neighbouring keys of a
-// trained model have much in common, so centres take up to 40% off int8's error in GPT-2.
+// trained model have much in common, so centres take much of the range off int8.
 #pragma once
 
 #include "attention/problem.h"
@@ -14,6 +14,7 @@
 namespace cute_attn {
 
 constexpr int kMostChannels = 256;
+constexpr int kLargestGroup = 16;  // Kernels read the scales of so many tiles at a time.
 constexpr float kLargestInt8 = 127, kLargestE4m3 = 448;
 
 // The product of two such scales is still positive, and so leaves a hidden score at -inf.
@@ -53,29 +54,23 @@ struct Tiling {
   }
 };
 
-struct alignas(8) QueryScale {
-  float scale;
-  float dot_mean;  // This is the query's product with K's mean.
-};
-
 struct alignas(8) KeyScale {
   float keys, centre;
 };
 
 struct alignas(8) ValueChannel {
   float mean;
-  float peak;  // The value that lies furthest from the mean is stored as kLargestE4m3.
+  float peak;  // No value lies further from the mean. This distance is stored as kLargestE4m3.
 };
 
-// The int8 rows of Q and K are ordinary operands. What a kernel does not use is null.
+// The int8 rows of K are an ordinary operand. What a kernel does not use is null.
 struct Quantized {
   Tiling key_tiles;
   int dim;    // An int8 row has so many columns, which is a multiple of 16.
   int dim_v;  // A tile of V has so many channels.
 
-  QueryScale* query_scales;  // They are indexed as Problem::first_query_index says.
-  KeyScale* key_scales;      // (tile)
-  int8_t* centres;           // (tile, dim)
+  KeyScale* key_scales;  // (tile)
+  int8_t* centres;       // (tile, dim)
   // wgmma cannot transpose 8 bits, so each tile is a SwizzledTile of (channel, key). Its keys are
   // in the order of column_at_depth.
   uint8_t* values;

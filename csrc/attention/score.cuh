@@ -81,6 +81,11 @@ class ScoreRule {
     static_cast<void>(apply(scores, coord, mask_tile...));
   }
 
+  // Returns whether `apply` would leave the tile as it is.
+  CUTE_DEVICE bool is_open(int tile, TileKind kind) const {
+    return kind == TileKind::open && unsigned(tile - covered_.begin) < unsigned(covered_.size());
+  }
+
   // One branch on this spares most tiles of a mask the branches of all the options.
   CUTE_DEVICE bool has_band_alone(const TileCoord& coord) const {
     if constexpr (!kGeneral) return kBits ? coord.kind == TileKind::open : !kKeyMask;

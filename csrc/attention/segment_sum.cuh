@@ -8,9 +8,8 @@
 namespace cute_attn {
 
 // Normalises an output, and returns its rows' LSEs.
-template <int kRows, bool kInvariant, WeightType kWeights, class Output>
-CUTE_DEVICE RowLses<kRows> normalized(OnlineSoftmax<kRows, kInvariant, kWeights> softmax,
-                                      const Output& output, float gain) {
+template <class Softmax, class Output, int kRows = Output::kRows>
+CUTE_DEVICE RowLses<kRows> normalized(Softmax softmax, const Output& output, float gain) {
   softmax.normalize(output, gain);
   RowLses<kRows> lses;
   CUTE_UNROLL

@@ -76,51 +76,22 @@ CUTE_DEVICE float positive_row_max(const Scores& scores, int r) {
   return __int_as_float(peak);
 }
 
-// These say what a tile's products still lack to be scores. That is one factor for all rows, or,
-// after quantised operands, a factor and a term for each.
-struct TileScale {
-  static constexpr int kFactors = 1;
-  static constexpr bool kHasTerms = false;
-  float factors[kFactors];
-
-  CUTE_DEVICE float factor(int) const { return factors[0]; }
-  CUTE_DEVICE float score(int, float product) const { return __fmul_rn(product, factors[0]); }
-  CUTE_DEVICE float less_term(int, float score) const { return score; }
-  CUTE_DEVICE float largest_of(int, float score) const { return score; }
-};
-
-template <int kRows>
-struct RowScales {
-  static constexpr int kFactors = kRows;
-  static constexpr bool kHasTerms = true;
-  float factors[kRows], terms[kRows];
-
-  CUTE_DEVICE float factor(int r) const { return factors[r]; }
-  CUTE_DEVICE float score(int r, float product) const {
-    return fmaf(product, factors[r], terms[r]);
+// Completes each row's sum over its quad, and multiplies the output by gain / sum. A row that saw
+// no key stays 0.
+template <class Output, int kRows>
+CUTE_DEVICE void normalize_rows(const Output& output, float (&sums)[kRows], float gain) {
+  float factors[kRows];
+  CUTE_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    sums[r] = lanes_sum<kQuad>(sums[r]);
+    factors[r] = sums[r] == 0 ? 0.f : __fdividef(gain, sums[r]);
   }
-  CUTE_DEVICE float less_term(int r, float score) const { return score - terms[r]; }
-  // A far term would round an offset as badly as a far reference does.
-  CUTE_DEVICE float largest_of(int r, float score) const { return fabsf(score) + fabsf(terms[r]); }
-};
-
-// Returns the scale that is left for the softmax. It applies a positive one at no cost, but any
-// other would reorder the scores, or make NaN of those that are then hidden.
-template <class Scores>
-CUTE_DEVICE float scale_unless_positive(const Scores& scores, float scale) {
-  if (scale >= 0x1p-120f) return scale;
-  scores.scale(scale);
-  return 1;
+  output.scale_rows(factors);
 }
-
-// What the weights will be rounded to. With `exact_fp8` the reference follows every new maximum,
-// whose weight then needs no rounding. That costs rescales, and takes a third off the error of
-// peaked rows. Beside the error of quantised Q and K, the gain hardly shows.
-enum class WeightType { half, fp8, exact_fp8 };
 
 // The running softmax of the kRows rows that a thread holds. With kInvariant, a row's bits depend
 // on that row alone. Otherwise all rows of a warp move their references when one of them must.
-template <int kRows, bool kInvariant = false, WeightType kWeights = WeightType::half>
+template <int kRows, bool kInvariant = false>
 class OnlineSoftmax {
  public:
   using Factors = float[kRows];
@@ -145,22 +116,15 @@ class OnlineSoftmax {
   // multiplied by.
   template <class Scores, class Rescale>
   CUTE_DEVICE void update(const Scores& scores, float scale, Rescale rescale) {
-    update(scores, TileScale{scale}, rescale);
-  }
-
-  template <class Scores, class Scale, class Rescale>
-  CUTE_DEVICE void update(const Scores& scores, const Scale& scale, Rescale rescale) {
     float offset[kRows];
     bool needs_rescale = false;
     CUTE_UNROLL
     for (int r = 0; r < kRows; ++r) {
       needs_rescale |= must_move(r, positive_row_max(scores, r), scale);
-      offset[r] = scale.less_term(r, reference_[r]) * kLog2e;
+      offset[r] = reference_[r] * kLog2e;
     }
 
-    float gain[Scale::kFactors];
-    CUTE_UNROLL
-    for (int r = 0; r < Scale::kFactors; ++r) gain[r] = scale.factor(r) * kLog2e;
+    float gain = scale * kLog2e;
     if (any_lane(needs_rescale)) {
       Factors factors;
       bool far = false;
@@ -168,26 +132,21 @@ class OnlineSoftmax {
       for (int r = 0; r < kRows; ++r) {
         const float old = reference_[r], peak = lanes_max<kQuad>(row_max(scores, r));
         if (!kInvariant || must_move(r, peak, scale))
-          reference_[r] = fmaxf(old, reference_for(scale.score(r, peak)));
+          reference_[r] = fmaxf(old, __fmul_rn(peak, scale));
         factors[r] = reference_[r] == old ? 1.f : fast_exp2((old - reference_[r]) * kLog2e);
         sum_[r] = __fmul_rn(sum_[r], factors[r]);
-        offset[r] = scale.less_term(r, unshifted(r)) * kLog2e;
+        offset[r] = unshifted(r) * kLog2e;
         far |= shift(r) != 0;
-        if constexpr (Scale::kHasTerms) far |= is_far(scale.terms[r]);
       }
       rescale(factors);
       if (any_lane(far)) {
         // Under kInvariant the other rows keep their gain, so a far row is scaled back.
-        const float back = kInvariant ? __frcp_rn(scale.factor(0)) : 1;
+        const float back = kInvariant ? __frcp_rn(scale) : 1;
         scores.for_each([&](int r, int c) {
           if (!kInvariant || shift(r) != 0)
-            scores(r, c) = (scale.score(r, scores(r, c)) - shift(r)) * back;
+            scores(r, c) = shifted(scores(r, c), scale, shift(r)) * back;
         });
-        CUTE_UNROLL
-        for (int r = 0; r < Scale::kFactors; ++r) {
-          if (!kInvariant) gain[r] = kLog2e;
-          if (Scale::kHasTerms) offset[r] = unshifted(r) * kLog2e;
-        }
+        if (!kInvariant) gain = kLog2e;
       }
     }
 
@@ -197,7 +156,7 @@ class OnlineSoftmax {
     for (int r = 0; r < kRows; ++r) {
       CUTE_UNROLL
       for (int c = 0; c < Scores::kColumns; ++c)
-        scores(r, c) = fmaf(scores(r, c), gain[r % Scale::kFactors], -offset[r]);
+        scores(r, c) = fmaf(scores(r, c), gain, -offset[r]);
     }
     scores.for_each([&](int r, int c) {
       scores(r, c) = fast_exp2(scores(r, c));
@@ -205,39 +164,21 @@ class OnlineSoftmax {
     });
   }
 
-  // Multiplies the output by gain / row sum. A row that saw no key stays 0.
   template <class Output>
   CUTE_DEVICE void normalize(const Output& output, float gain) {
-    Factors factors;
-    CUTE_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      sum_[r] = lanes_sum<kQuad>(sum_[r]);
-      factors[r] = sum_[r] == 0 ? 0.f : __fdividef(gain, sum_[r]);
-    }
-    output.scale_rows(factors);
+    normalize_rows(output, sum_, gain);
   }
 
   // Call this after normalize.
   CUTE_DEVICE SplitLse lse(int r) const { return {shift(r), plus_log(unshifted(r), sum_[r])}; }
 
  private:
-  // e4m3 ends at 2^-9, so there the reference lies this far below a new maximum.
-  static constexpr float kLift = (kWeights == WeightType::fp8 ? 6 : 8) / kLog2e;
-
   // The reference trails the row's maximum by up to this much, so most tiles skip the shuffles and
-  // the rescaling. Weights stay below 2^8, well inside fp16, or below e4m3's limit of 448.
-  static constexpr float kHeadroom = kWeights == WeightType::half  ? 5.5f
-                                     : kWeights == WeightType::fp8 ? 6.1f
-                                                                   : kLift + 0.001f;
+  // the rescaling. Weights stay below 2^8, well inside fp16.
+  static constexpr float kHeadroom = 5.5f;
 
-  CUTE_DEVICE static float reference_for(float peak) {
-    return kWeights == WeightType::half ? peak : __fsub_ru(peak, kLift);
-  }
-
-  template <class Scale>
-  CUTE_DEVICE bool must_move(int r, float peak, const Scale& scale) const {
-    return !(fmaf(peak, scale.factor(r), -scale.less_term(r, reference_[r])) <= kHeadroom) ||
-           is_far(scale.largest_of(r, reference_[r]));
+  CUTE_DEVICE bool must_move(int r, float peak, float scale) const {
+    return !(fmaf(peak, scale, -reference_[r]) <= kHeadroom) || is_far(reference_[r]);
   }
   CUTE_DEVICE float shift(int r) const {
     return is_far(reference_[r]) && reference_[r] != -kInfinity ? reference_[r] : 0.f;

@@ -1,14 +1,12 @@
 // How a block of a quantising pass reads rows, and reduces over them channel by channel.
 #pragma once
 
+#include "attention/int8.cuh"
 #include "passes/quantize.h"
-#include "tile/numeric.cuh"
 
 namespace cute_attn::passes {
 
-using Channels = cutlass::Array<float, 8>;  // A thread has so many adjacent ones of a row.
-
-// A row goes to a power of two of lanes, so that shuffles can reduce along it.
+// A row goes to a power of two of lanes, so that a thread always meets the same channels.
 class RowLanes {
  public:
   CUTE_DEVICE explicit RowLanes(int dim)
@@ -17,15 +15,13 @@ class RowLanes {
   CUTE_DEVICE int lanes() const { return 1 << log_lanes_; }
   CUTE_DEVICE int column() const { return (threadIdx.x & (lanes() - 1)) * Channels::kElements; }
 
-  // All threads call use(row, channels) equally often, with zeros where a row or a column is past
-  // the end. find(row) returns the start of one of the `count` rows.
-  template <class Element, class Find, class Use>
+  // Calls use(row, vector of 16-bit values) for the thread's part of `count` rows. find(row)
+  // returns the start of one. Columns past the end read as 0.
+  template <class Find, class Use>
   CUTE_DEVICE void for_each_row(int count, Find find, Use use) const {
-    constexpr int kInFlight = 4;
-    using Loaded = cutlass::AlignedArray<Element, Channels::kElements>;
+    constexpr int kInFlight = 6;
     const int step = kQuantizeThreads >> log_lanes_;
-    for (int first = 0; first < count; first += kInFlight * step) {
-      const int own = first + (threadIdx.x >> log_lanes_);
+    for (int own = threadIdx.x >> log_lanes_; own < count; own += kInFlight * step) {
       uint4 loaded[kInFlight] = {};
       CUTE_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
@@ -34,39 +30,30 @@ class RowLanes {
       }
       CUTE_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
-        use(own + i * step, cutlass::NumericArrayConverter<float, Element, Channels::kElements>{}(
-                                reinterpret_cast<const Loaded&>(loaded[i])));
+        if (own + i * step < count) use(own + i * step, loaded[i]);
       }
     }
   }
 
-  template <class Op>
-  CUTE_DEVICE float along_row(float x, Op op) const {
-    for (int step = 1; step < lanes(); step *= 2) x = op(x, __shfl_xor_sync(kWholeWarp, x, step));
-    return x;
-  }
-
   // The whole block calls this. Thread c gets the result for channel c, or 0 past the last one.
-  template <class Op>
-  CUTE_DEVICE float across_rows(const Channels& own, Op op) const {
-    const float* all = exchanged(own);
-    if (threadIdx.x >= dim_) return 0;
+  template <class Value, class Op>
+  CUTE_DEVICE Value across_rows(const Value (&own)[Channels::kElements], Op op) const {
+    __shared__ __align__(16) Value all[kQuantizeThreads * Channels::kElements];
+    __syncthreads();
+    CUTE_UNROLL
+    for (int c = 0; c < Channels::kElements; ++c)
+      all[threadIdx.x * Channels::kElements + c] = own[c];
+    __syncthreads();
+    if (threadIdx.x >= dim_) return {};
     const int width = lanes() * Channels::kElements;
-    float result = all[threadIdx.x];
+    Value result = all[threadIdx.x];
+#pragma unroll 8
     for (int i = threadIdx.x + width; i < kQuantizeThreads * Channels::kElements; i += width)
       result = op(result, all[i]);
     return result;
   }
 
  private:
-  CUTE_DEVICE static const float* exchanged(const Channels& own) {
-    __shared__ cutlass::AlignedArray<float, Channels::kElements, 16> all[kQuantizeThreads];
-    __syncthreads();
-    static_cast<Channels&>(all[threadIdx.x]) = own;
-    __syncthreads();
-    return all[0].data();
-  }
-
   int dim_, log_lanes_;
 };
 

@@ -10,8 +10,9 @@ constexpr int kQuantizeThreads = kMostChannels;  // Each can stand for one chann
 
 struct QuantizeParams : ForwardCall {
   Quantized quantized;
-  Operand int8_q, int8_k;
-  Tiling query_tiles;
+  Operand int8_k;
+  int* is_outgrown;  // A value lay beyond the peak that its channel was given.
+  bool repeats;      // The pass over V runs a second time, if so.
 };
 
 // Plans the passes that a variant's arithmetic needs. They read the safe offsets of packed
@@ -23,16 +24,15 @@ class QuantizeSetup {
   QuantizedParams params(const Bindings& bind, QueryTileParams given) const;
 
  private:
-  QuantizeParams pass_params(const Bindings& bind) const;
+  QuantizeParams pass_params(const Bindings& bind, bool repeats = false) const;
 
   Quantized layout_;
-  Tiling query_tiles_;
-  Scratch<int8_t> q_, k_, centres_;
-  Scratch<QueryScale> query_scales_;
+  Scratch<int8_t> k_, centres_;
   Scratch<KeyScale> key_scales_;
   Scratch<uint8_t> values_;
   Scratch<float> key_means_;
   Scratch<ValueChannel> channels_;
+  Scratch<int> is_outgrown_;
 };
 
 // Returns the time of those passes.

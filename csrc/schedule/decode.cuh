@@ -1,6 +1,7 @@
 // What all decoding kernels do alike: how they find work, turn products into scores, and store.
 #pragma once
 
+#include "attention/quantized_softmax.cuh"
 #include "attention/score.cuh"
 #include "attention/segment_sum.cuh"
 #include "schedule/decode_tile.h"
@@ -80,10 +81,13 @@ class DecodeRule : public ScoreRule<Element, kGeneral, false> {
   [[nodiscard]] CUTE_DEVICE float apply(const Scores& scores, const TileCoord& coord,
                                         MaskTile mask_tile = {}) const {
     if constexpr (kConfig.spec().is_8bit()) {
-      // Beside products this quick, a further multiplication for each score would show.
-      const float scale = scale_unless_positive(scores, problem_.scale * descale_);
+      // Beside products this quick, a further multiplication for each score would show. But the
+      // softmax can apply only a positive scale.
+      const float scale = problem_.scale * descale_;
+      const bool is_positive = scale >= 0x1p-120f;
+      if (!is_positive) scores.scale(scale);
       this->hide(PackedScores<Scores>(scores, rows_), coord);
-      return scale;
+      return is_positive ? scale : 1;
     }
     if (problem_.cache.key_descale.data) scores.scale(descale_);
     const PackedScores<Scores> packed(scores, rows_);
@@ -167,14 +171,17 @@ class DecodeSoftmax {
   static constexpr bool kFp8 = kConfig.spec().is_8bit();
 
  public:
-  using Running = OnlineSoftmax<2, !kFp8, kFp8 ? WeightType::exact_fp8 : WeightType::half>;
+  using Running =
+      conditional_t<kFp8, QuantizedSoftmax<2, kExactFp8Weights>, OnlineSoftmax<2, true>>;
 
   Running running;
 
   template <class Output>
   CUTE_DEVICE DecodeSoftmax(const DecodeParams& params, const Tile& tile, const Output& output)
       : problem_(params.problem), segments_({params.segment_sums}) {
-    if (problem_.sinks && tile.work.takes_sinks) running.add_sink(sinks(tile, output));
+    if constexpr (!kFp8) {
+      if (problem_.sinks && tile.work.takes_sinks) running.add_sink(sinks(tile, output));
+    }
   }
 
   // Returns the first tile of keys in this one's segment.

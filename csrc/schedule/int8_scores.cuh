@@ -1,93 +1,91 @@
 // From the int8 products of one work tile to its scores; attention/quantized.h has the formats.
 #pragma once
 
-#include "attention/softmax.cuh"
-#include "schedule/quantized_params.h"
+#include "attention/quantized_softmax.cuh"
+#include "schedule/quantized_queries.cuh"
 
 namespace cute_attn {
 
-// One small MMA multiplies the queries by the centres of kGroup tiles of keys. Each warp keeps its
-// own rows of the result.
-template <int kGroup, int kQueries>
-struct CentreProducts {
-  float of_tiles[kGroup][kQueries];
+// One small MMA multiplies the queries by the centres of a group of kGroup tiles of keys. A warp
+// keeps what its steps need of those tiles.
+template <int kGroup, int kRowPairs>
+struct GroupScales {
+  float2 terms[kGroup][kRowPairs][32 / kQuad];
+  float keys[kGroup];
 };
 
-template <class Tile>
-CUTE_DEVICE QueryScale query_scale(const QuantizedParams& params, const Tile& tile, int row) {
-  if (row >= tile.live_rows()) return {};
-  return params.quantized.query_scales[tile.first_index(params.problem) + row];
+// Returns the first tile of a tile's group.
+template <int kGroup>
+CUTE_DEVICE int first_of_group(int tile) {
+  return tile & -kGroup;
 }
 
-// `Rows` is any Matrix that has the thread's queries as its rows.
-template <class Rows, int kGroup, int kQueries>
+// A thread has kRows queries.
+template <int kRows, int kGroup>
 class Int8Scores {
-  static constexpr int kRows = Rows::kRows;
+  static constexpr int kColumns = kGroup / kQuad;
 
  public:
+  using Table = GroupScales<kGroup, kRows / 2>;
+  using Fetched = array<KeyScale, kColumns>;
+
   template <class Tile>
-  CUTE_DEVICE Int8Scores(const QuantizedParams& params, const Tile& tile, const Rows& rows,
-                         CentreProducts<kGroup, kQueries>& centres)
-      : quantized_(params.quantized),
-        first_row_(rows.first_row),
-        centres_(centres),
-        first_tile_(params.first_key_tile(tile)) {
+  CUTE_DEVICE Int8Scores(const QuantizedParams& params, const Tile& tile,
+                         const array<float, kRows>& query_scales, Table& table)
+      : quantized_(params.quantized), table_(table), first_tile_(params.first_key_tile(tile)) {
     CUTE_UNROLL
     for (int r = 0; r < kRows; ++r)
-      scales_[r] = max_or_nan(query_scale(params, tile, rows.row(r)).scale * params.problem.scale,
-                              kLeastScale);
+      gains_[r] = max_or_nan(query_scales[r] * params.problem.scale * kLog2e, kLeastScale);
   }
 
-  CUTE_DEVICE bool needs_centres(int tile) const { return tile_of(tile, kGroup) != group_; }
+  // Returns the number in Quantized of the first tile in this one's group.
+  CUTE_DEVICE int group_of(int tile) const { return first_tile_ + first_of_group<kGroup>(tile); }
 
-  // Returns the row of Quantized::centres at which a tile's group starts.
-  CUTE_DEVICE int first_centre(int tile) const { return first_tile_ + (tile & -kGroup); }
-
-  // A whole warp calls this with the (query, centre) products of a tile's group.
+  // A whole warp enters a tile's group in two halves, so that other work can hide the wait for
+  // memory. `products` is the (query, centre) Matrix.
   template <class Products>
-  CUTE_DEVICE void keep_centres(int tile, const Products& products) {
-    group_ = tile_of(tile, kGroup);
+  CUTE_DEVICE Fetched fetch(int tile, const Products& products) const {
+    const KeyScale* first = quantized_.key_scales + group_of(tile);
+    Fetched fetched;
+    CUTE_UNROLL
+    for (int c = 0; c < kColumns; ++c) fetched[c] = first[products.column(c)];
+    return fetched;
+  }
+
+  // The products of the steps will be too large by `bias`.
+  template <class Products>
+  CUTE_DEVICE void enter(const Fetched& fetched, const Products& products, float bias = 0) {
     __syncwarp();
-    products.for_each([&](int r, int c) {
-      centres_.of_tiles[products.column(c)][products.row(r)] = int(products(r, c)) * scales_[r];
-    });
+    CUTE_UNROLL
+    for (int c = 0; c < kColumns; ++c) {
+      auto term = [&](int r) {
+        return fmaf(-bias, gains_[r] * fetched[c].keys,
+                    int(products(r, c)) * gains_[r] * fetched[c].centre);
+      };
+      CUTE_UNROLL
+      for (int r = 0; r < kRows; r += 2)
+        table_.terms[products.column(c)][r / 2][lane_index() / kQuad] = {term(r), term(r + 1)};
+      if (lane_index() < kQuad) table_.keys[products.column(c)] = fetched[c].keys;
+    }
     __syncwarp();
   }
 
-  // These are two halves, so that the product can run while the first waits for memory.
-  CUTE_DEVICE KeyScale fetch(int tile) const { return quantized_.key_scales[first_tile_ + tile]; }
-  CUTE_DEVICE RowScales<kRows> scales(int tile, KeyScale fetched) const {
+  CUTE_DEVICE RowScales<kRows> scales(int tile) const {
+    const int place = tile & (kGroup - 1);
     RowScales<kRows> found;
     CUTE_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      found.factors[r] = scales_[r] * fetched.keys;
-      found.terms[r] =
-          centres_.of_tiles[tile & (kGroup - 1)][first_row_ + Rows::row_offset(r)] * fetched.centre;
+      const float2 terms = table_.terms[place][r / 2][lane_index() / kQuad];
+      found.gains[r] = gains_[r] * table_.keys[place], found.terms[r] = r % 2 ? terms.y : terms.x;
     }
     return found;
   }
 
  private:
   const Quantized& quantized_;
-  const int first_row_;
-  CentreProducts<kGroup, kQueries>& centres_;
+  Table& table_;
   const int first_tile_;
-  int group_ = -1;
-  float scales_[kRows];  // They include the problem's scale.
+  float gains_[kRows];
 };
-
-// Returns the LSEs of a normalised softmax, with what K's mean would have added to them.
-template <class Tile, class Rows, class Softmax>
-CUTE_DEVICE auto lses_with_mean(const QuantizedParams& params, const Tile& tile, const Rows& rows,
-                                const Softmax& softmax) {
-  RowLses<Rows::kRows> lses;
-  CUTE_UNROLL
-  for (int r = 0; r < Rows::kRows; ++r) {
-    SplitLse& lse = lses.rows[r] = softmax.lse(r);
-    const float dot_mean = query_scale(params, tile, not_hoisted(rows.row(r))).dot_mean;
-    if (lse.rest != -kInfinity) lse.shift = fmaf(dot_mean, params.problem.scale, lse.shift);
-  }
-  return lses;
-}
 
 }  // namespace cute_attn

@@ -6,7 +6,7 @@
 
 namespace cute_attn {
 
-// Its Q and K are the 8-bit ones.
+// Its K is the 8-bit one.
 struct QuantizedParams : QueryTileParams {
   Quantized quantized;
 

@@ -8,7 +8,7 @@ namespace cute_attn::sm80 {
 
 struct QuantizedForwardConfig {
   using Params = QuantizedParams;
-  static constexpr int kCentres = 16;  // This is the least width of a BlockMma.
+  static constexpr int kGroup = 16;  // See GroupScales. This is the least width of a BlockMma.
   static constexpr int keys = 64, warps = 4;
 
   int dim;
@@ -18,8 +18,8 @@ struct QuantizedForwardConfig {
   int blocks_per_sm = 2;
 
   constexpr KernelSpec spec() const {
-    const int operands = (queries + kCentres + keys * (1 + kHalfBytes)) * dim +
-                         kCentres * queries * int{sizeof(float)};
+    const int operands = (queries + kGroup + keys * (1 + kHalfBytes)) * dim +
+                         kGroup * (queries + warps) * int{sizeof(float)};
     return {.pass = Pass::forward,
             .family = Family::sm80,
             .arithmetic = Arithmetic::int8,

@@ -32,12 +32,13 @@ using Instruction = conditional_t<sizeof(Element) == kHalfBytes,
     using FromShared = CUTE_ATTN_INSTRUCTION(N, SS);       \
     using FromRegisters = CUTE_ATTN_INSTRUCTION(N, RS);    \
   };
-CUTE_ATTN_WGMMA(8)
+CUTE_ATTN_WGMMA(16)
 CUTE_ATTN_WGMMA(32)
 CUTE_ATTN_WGMMA(64)
 CUTE_ATTN_WGMMA(80)
 CUTE_ATTN_WGMMA(96)
 CUTE_ATTN_WGMMA(128)
+CUTE_ATTN_WGMMA(160)
 CUTE_ATTN_WGMMA(192)
 CUTE_ATTN_WGMMA(256)
 #undef CUTE_ATTN_WGMMA
@@ -59,7 +60,16 @@ CUTE_DEVICE auto matrix(Tensor& fragment, unsigned warp) {
 template <class Tensor>
 CUTE_DEVICE void set_zero(Tensor& accumulator) {
   CUTE_UNROLL
-  for (int i = 0; i < kValues<Tensor>; ++i) accumulator.data()[i] = 0;
+  for (int i = 0; i < kValues<Tensor>; ++i) accumulator.data()[i] = typename Tensor::value_type{};
+}
+
+template <class Target, class Source>
+CUTE_DEVICE auto with_same_bits(const Source& source) {
+  Accumulator<2 * kValues<Source>, Target> target;
+  CUTE_UNROLL
+  for (int i = 0; i < kValues<Source>; ++i)
+    target.data()[i] = reinterpret_cast<const Target&>(source.data()[i]);
+  return target;
 }
 
 // Keeps the compiler from moving uses of an accumulator across this point.
@@ -67,6 +77,13 @@ template <class Tensor>
 CUTE_DEVICE void pin(Tensor& accumulator) {
   CUTE_UNROLL
   for (int i = 0; i < kValues<Tensor>; ++i) warpgroup_fence_operand(accumulator.data()[i]);
+}
+
+template <class Tensor>
+CUTE_DEVICE void pin_operand(Tensor& rounded) {
+  CUTE_UNROLL
+  for (int i = 0; i < int{sizeof(Tensor) / 4}; ++i)
+    warpgroup_fence_operand(reinterpret_cast<uint32_t*>(rounded.data())[i]);
 }
 
 // A view of a tile, from row or column `first` of its M or N on, as wgmma addresses it.

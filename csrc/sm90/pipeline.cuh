@@ -129,11 +129,14 @@ class WorkQueue {
     return schedule.deals_first_tiles ? blockIdx.x : draw(schedule, int(blockIdx.x - gridDim.x));
   }
   CUTE_DEVICE static int draw(const Schedule& schedule, int index) {
+    return draw(schedule, index, schedule.size());
+  }
+  CUTE_DEVICE static int draw(const Schedule& schedule, int index, int size) {
     if (!schedule.tile_counter) return index + gridDim.x;
     // Each block draws one index past the end, and the last of those wraps the counter to 0.
     const int dealt = schedule.deals_first_tiles ? gridDim.x : 0;
     return dealt + atomicInc(reinterpret_cast<unsigned*>(schedule.tile_counter),
-                             schedule.size() + gridDim.x - dealt - 1);
+                             size + gridDim.x - dealt - 1);
   }
 
   CUTE_DEVICE void init(int reader_warps) { ring_.init(1, 32 * reader_warps); }

@@ -9,20 +9,27 @@ namespace cute_attn::sm90 {
 namespace {
 
 QuantizedForwardParams with_tensor_maps(const QuantizedForwardConfig& config, const Bindings& bind,
-                                        const QuantizedParams& params, float* sums) {
+                                        const QuantizedParams& params, TailSplit tail) {
   const Quantized& quantized = params.quantized;
   Problem in_bytes = params.problem;
   in_bytes.dtypes = Dtype::e4m3, in_bytes.dim = quantized.dim;
-  const Extents extents(in_bytes, config.dim, config.dim_v);
+  const Extents given(params.problem, config.dim, config.dim_v);
   const Extent centres{1, 1, quantized.key_tiles.count, quantized.dim, config.dim, 1};
   return {params,
-          extents.q.map(bind, params.q, config.queries),
-          extents.k.map(bind, params.k, config.keys),
+          Extents(in_bytes, config.dim, config.dim_v).k.map(bind, params.k, config.keys),
           config.is_int8()
-              ? centres.map(bind, {quantized.centres, 0, 0, quantized.dim}, config.kCentres)
+              ? centres.map(bind, {quantized.centres, 0, 0, quantized.dim}, config.kGroup)
               : TensorMap{},
+          given.out.map(bind, params.out, kWarpRows),
+          given.q.map(bind, params.q, config.queries),
           bind.call.descales,
-          sums};
+          tail};
+}
+
+// Work tiles that differ in length leave a short tail as it is.
+TailSplit tail_of(const QuantizedForwardConfig& config, const Job& job, const WorkEstimate& work) {
+  const bool are_equal = !work.may_differ(job.problem, job.problem.mask.exists());
+  return TailSplit::make(work.count(), job.resident_blocks(), are_equal ? config.consumers() : 1);
 }
 
 }  // namespace
@@ -35,21 +42,24 @@ bool QuantizedForwardConfig::serves(const Job& job) const {
 double QuantizedForwardConfig::cost(const Job& job) const {
   const WorkEstimate work = cost::forward_work(job);
   const double overhead =
-      cost::forward_overhead(job.problem, work) + cost::model.steps_to_store_from_registers;
+      cost::forward_overhead(job.problem, work) + cost::model.steps_to_start_8_bits;
   const double mean = cost::work_tile(job, work, overhead, cost::kForwardProducts, dim + dim_v);
-  return cost::forward(job, work, cost::all_work_tiles(job, work, mean), /*prefetches=*/true) +
+  // A consumer that has an SM to itself takes about half as long.
+  const double saved = mean * (tail_of(*this, job, work).parts - 1) / (consumers() + 1);
+  return cost::forward(job, work, cost::all_work_tiles(job, work, mean) - saved,
+                       /*prefetches=*/true) +
          cost::model.time_to_set_up_tma + passes::time_to_quantize(job);
 }
 
 Summary QuantizedForwardConfig::launches(const Job& job, Plan& plan) const {
   const passes::ForwardSetup setup(job, plan, /*is_persistent=*/true);
   const passes::QuantizeSetup quantize(job, plan);
-  const auto sums =
-      plan.scratch.allocate<float>(sums_in_shared ? 0 : setup.blocks() * queries * dim_v);
-  plan.launch(job.kernel(), setup.blocks(), [=, config = *this](const Bindings& bind) {
-    return with_tensor_maps(config, bind, quantize.params(bind, setup.params(bind)), bind(sums));
+  const TailSplit tail = tail_of(*this, job, cost::forward_work(job));
+  const int blocks = min(tail.size, job.resident_blocks());
+  plan.launch(job.kernel(), blocks, [=, config = *this](const Bindings& bind) {
+    return with_tensor_maps(config, bind, quantize.params(bind, setup.params(bind)), tail);
   });
-  return {setup.blocks()};
+  return {blocks};
 }
 
 }  // namespace cute_attn::sm90

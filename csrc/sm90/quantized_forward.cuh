@@ -1,12 +1,11 @@
 // The 8-bit forward on wgmma. Q K^T is in int8, or in e4m3 if the caller's tensors are, and P V is
 // in e4m3.
 //
-// The schedule is that of forward.cuh: P V runs one step behind, under the next softmax. Quantising
-// pays only on long walks, so one work tile does not overlap the next, and the output leaves from
-// registers. Shared memory has room for the promoted sums instead.
+// As in forward.cuh, P V runs one step behind. But the products are too short to hide a softmax, so
+// the pace is set by each warp's own chain of instructions, and a step has as few as it can: one
+// ring, no ping-pong, and all that is needed only now and then in an outer loop.
 #pragma once
 
-#include "attention/promotion.cuh"
 #include "attention/score.cuh"
 #include "sm90/gemm.cuh"
 #include "sm90/quantized_loads.cuh"
@@ -14,116 +13,147 @@
 namespace cute_attn::sm90 {
 
 // A consumer warpgroup's part in one work tile.
-template <class Output, QuantizedForwardConfig kConfig>
+template <class Types, QuantizedForwardConfig kConfig>
 class QuantizedConsumer {
   static constexpr bool kInt8 = kConfig.is_int8();
-  static constexpr int kThreads = kConfig.consumers() * kWarpgroupThreads;
-  static constexpr int kStoredColumns = kQuad * kVector<Output>;
-  using Shared = QuantizedShared<kConfig>;
+  // A step waits for the next one's operands while its own products run, if there are buffers
+  // enough.
+  static constexpr bool kWaitsAhead = kConfig.stages > 3;
+  using Query = typename Types::Query;
+  using Output = typename Types::Output;
+  using Shared = QuantizedShared<Output, kConfig>;
   using Tile = QueryTile<kConfig, false>;
   using OutputMatrix = decltype(matrix(std::declval<Accumulator<kConfig.dim_v>&>(), 0));
   // It turns products into scores. Those of a caller's e4m3 tensors lack only a scale.
-  using Scores =
-      conditional_t<kInt8, Int8Scores<OutputMatrix, kConfig.kCentres, kConfig.queries>, float>;
-  using Sums = conditional_t<kConfig.sums_in_shared, SharedSums<kThreads>, GlobalSums<kThreads>>;
+  using Scores = conditional_t<kInt8, Int8Scores<2, kConfig.kGroup>, float>;
 
  public:
   CUTE_DEVICE QuantizedConsumer(const QuantizedForwardParams& params, Shared& shared, unsigned warp,
-                                Work work, unsigned item, unsigned& step)
-      : params_(params), shared_(shared), warp_(warp), item_(item), step_(step), work_(work) {}
+                                WorkPart part, unsigned& step)
+      : params_(params),
+        shared_(shared),
+        warp_(warp),
+        step_(step),
+        work_(part.work),
+        takes_part_(part.consumers >> warp / 4 & 1) {}
 
-  CUTE_DEVICE void run(const PingPong<kConfig.consumers()>& ping_pong) {
-    constexpr int kStepsToPromote = kConfig.keys_to_promote / kConfig.keys;
-    PromotedOutput promoted(sums(), output());
+  CUTE_DEVICE void run() {
     rule_.prefetch(tile_.sequence.batch, tile_.head, (visit_.tile + 1) * kConfig.keys);
-    shared_.q_ring.wait(item_);
-    compute_weights<false>(ping_pong, [](const auto&) {});
-    end_step();
-    set_zero(tOrO_);
-
+    await_stores();
+    PromotedOutput promoted(shared_.outputs[warp_].sums, output());
+    set_zero(tOrO_), set_zero(tSrP_);
+    // This warpgroup's rows see no tile from here on.
+    const int unseen =
+        takes_part_ ? tile_.sequence.band.tiles_seen_by(own_queries(), kConfig.keys).end : 0;
+    // The warpgroups promote in turn, so that the others keep the SM busy.
+    constexpr int kStepsToPromote = kConfig.keys_to_promote / kConfig.keys;
+    unsigned due = step_ + kStepsToPromote - warp_ / 4 * (kStepsToPromote / kConfig.consumers());
+    int first = INT32_MAX;  // This is the first tile that the walk has in its current group.
+    shared_.ring.wait(step_);
     CUTE_NO_UNROLL
-    for (int steps_left = kStepsToPromote; tile_.walk.has(visit_);) {
-      // The output can be rescaled only once its product has stopped running.
-      float factors[2] = {1, 1};
-      bool rescales = false;
-      compute_weights<true>(ping_pong, [&](const auto& needed) {
-        rescales = true, factors[0] = needed[0], factors[1] = needed[1];
-      });
-      finish_output();
-      end_step();
-      if (rescales) promoted.scale_rows(factors);
-      if (--steps_left == 0) promoted.promote(), steps_left = kStepsToPromote;
-    }
-    shared_.q_ring.release(item_);
+    do {
+      if (visit_.tile < first) first = enter_group();
+      if (visit_.tile >= unseen) {
+        skip_step(), ++due;
+        continue;
+      }
+      if (step_ == due) promoted.promote(), due += kStepsToPromote;
+      CUTE_NO_UNROLL
+      do take_step(promoted);
+      while (visit_.tile >= first && step_ != due);
+    } while (tile_.walk.has(visit_));
+    if constexpr (kInt8) prefetch_channels();
+    shared_.ring.wait(step_);
     start_output();
-    finish_output();
+    finish_step();
     promoted.finish();
-    epilogue();
+    if (takes_part_) epilogue();
+    __syncwarp();  // Otherwise the compiler would take the whole loop for divergent.
   }
 
  private:
-  // Computes S = Q K^T for the current tile of keys, turns it into weights, and moves on to the
-  // next tile. If kStartsOutput, it starts the P V of the step before and leaves that running.
-  template <bool kStartsOutput, class Rescale>
-  CUTE_DEVICE void compute_weights(const PingPong<kConfig.consumers()>& ping_pong,
-                                   Rescale rescale) {
-    const int tile = visit_.tile;
-    const TileCoord coord = tile_.coord(visit_);
-    const unsigned stage = shared_.k_ring.stage(step_);
-    const auto q =
-        operand(shared_.q[shared_.q_ring.stage(item_)].view(), warp_ / 4 * kWarpgroupRows);
-    KeyScale key_scale;
-    if constexpr (kInt8) key_scale = scores_.fetch(tile);
-    shared_.k_ring.wait(step_);
+  // Returns the group's first tile that the walk may have. e4m3 has no need of groups.
+  CUTE_DEVICE int enter_group() {
     if constexpr (kInt8) {
-      if (scores_.needs_centres(tile)) {
-        Accumulator<kConfig.kCentres, uint32_t> products;
-        start_multiply(products, q, operand(shared_.centres[stage].view()));
-        finish<0>(products);
-        scores_.keep_centres(tile, matrix(products, warp_));
-      }
+      Accumulator<kConfig.kGroup, uint32_t> products;
+      const auto fetched = scores_.fetch(visit_.tile, matrix(products, warp_));
+      if constexpr (!kWaitsAhead) shared_.ring.wait(step_);
+      start_multiply(products, queries(), operand(shared_.centres[stage()].view()));
+      finish<0>(products);
+      scores_.enter(fetched, matrix(products, warp_), Int8Bias<kConfig.keys>::kValue);
     }
+    return max(kInt8 ? first_of_group<kConfig.kGroup>(visit_.tile) : 0, tile_.walk.tiles().begin);
+  }
 
-    Accumulator<kConfig.keys, conditional_t<kInt8, uint32_t, float>> products;
-    ping_pong.take();
-    start_multiply(products, q, operand(shared_.k[stage].view()));
-    if constexpr (kStartsOutput) start_output();
-    ping_pong.pass();
+  CUTE_DEVICE void take_step(PromotedOutput<OutputMatrix>& promoted) {
+    Accumulator<kConfig.keys> tSrS;  // ((2, 2), 1, keys): the scores, then the weights.
+    auto products = start_products(tSrS);
+    start_output();
+    if constexpr (kWaitsAhead) shared_.ring.wait(step_ + 1);
+
+    const TileCoord coord = tile_.coord(visit_);
+    const auto scales = this->scales();
+    const bool is_open = rule_.is_open(visit_.tile, visit_.kind);
     visit_ = tile_.step_after(visit_);
-    const Matrix scores = matrix(tSrS_, warp_);
+    const Matrix scores = matrix(tSrS, warp_);
     const auto mask_tile = rule_.fetch(scores, coord, NoMaskTile{});
-    finish<kStartsOutput ? 1 : 0>(products);
-    shared_.k_ring.release(step_);
+    finish<1>(products);
+    tSrS = with_same_bits<float>(products);
+    if (!is_open) rule_.hide(scores, coord, mask_tile);
 
-    tSrS_ = as_floats(products);
-    const auto scales = [&] {
-      if constexpr (kInt8) {
-        return scores_.scales(tile, key_scale);
-      } else {
-        return scale_unless_positive(scores, scores_);
-      }
-    }();
-    rule_.hide(scores, coord, mask_tile);
-    softmax_.update(scores, scales, rescale);
-    pin(tSrS_);  // Otherwise the wait for the output would move up among the exponentials.
+    softmax_.update_and(scores, scales, [&](const auto&... factors) {
+      pin(tSrS);
+      finish<0>(tOrO_);
+      (promoted.scale_rows(factors), ...);
+      tSrP_ = as_fp8_operand(tSrS);
+      // Otherwise the compiler would merge the two branches again.
+      pin_operand(tSrP_);
+      if constexpr (sizeof...(factors) > 0) pin(tOrO_);
+    });
+    shared_.ring.release(step_++);
   }
 
-  // Rounds the weights into P. The product that read the last P must have finished.
-  CUTE_DEVICE void end_step() {
-    tSrP_ = as_fp8_operand(tSrS_);
-    ++step_;
+  // Starts Q K^T in the registers of the scores.
+  CUTE_DEVICE auto start_products(Accumulator<kConfig.keys>& tSrS) {
+    if constexpr (kInt8)
+      start_multiply(tSrS, operand(shared_.bias[0].view()), operand(shared_.bias[0].view()));
+    if constexpr (!kWaitsAhead) shared_.ring.wait(step_);
+    Accumulator<kConfig.keys, conditional_t<kInt8, uint32_t, float>> products;
+    if constexpr (kInt8) finish<0>(tSrS), products = with_same_bits<uint32_t>(tSrS);
+    start_multiply_add<kInt8>(products, queries(), operand(shared_.k[stage()].view()));
+    return products;
   }
 
-  // Starts O += P V, for the step that ended last.
+  CUTE_DEVICE void skip_step() {
+    visit_ = tile_.step_after(visit_);
+    shared_.ring.release(step_++);
+    shared_.ring.wait(step_);
+  }
+
+  CUTE_DEVICE void prefetch_channels() const {
+    constexpr int kInALine = 128 / sizeof(ValueChannel);
+    const int batch = not_hoisted(work_.batch),
+              head = params_.problem.kv_head(not_hoisted(work_.head));
+    prefetch_to_l1(params_.quantized.channels + params_.quantized.first_channel(batch, head) +
+                   lane_index() * kInALine % kConfig.dim_v);
+  }
+
+  CUTE_DEVICE auto scales() const {
+    if constexpr (kInt8) {
+      return scores_.scales(visit_.tile);
+    } else {
+      return scores_;
+    }
+  }
+
+  // Starts O += P V, for the weights of the step before.
   CUTE_DEVICE void start_output() {
-    const unsigned last = step_ - 1;
-    shared_.v_ring.wait(last);
-    start_multiply_add(tOrO_, tSrP_, operand(shared_.v[shared_.v_ring.stage(last)].view()));
+    start_multiply_add(tOrO_, tSrP_, operand(shared_.v[stage()].view()));
   }
 
-  CUTE_DEVICE void finish_output() {
+  CUTE_DEVICE void finish_step() {
     finish<0>(tOrO_);
-    shared_.v_ring.release(step_ - 1);
+    shared_.ring.release(step_++);
   }
 
   CUTE_DEVICE void epilogue() {
@@ -131,109 +161,97 @@ class QuantizedConsumer {
     const Tile tile(params_,
                     {not_hoisted(work_.batch), not_hoisted(work_.head), not_hoisted(work_.tile)});
     const OutputMatrix out = matrix(tOrO_, not_hoisted(warp_));
-    softmax_.normalize(out, kInt8 ? 1 / kLargestE4m3
-                                  : params_.descales.value.at(tile.sequence.batch, tile.kv_head));
+    const int batch = tile.sequence.batch;
+    softmax_.normalize(out,
+                       kInt8 ? 1 / kLargestE4m3 : params_.descales.value.at(batch, tile.kv_head));
+    if constexpr (kInt8) {
+      const Quantized& quantized = params_.quantized;
+      const auto* pairs = reinterpret_cast<const float4*>(
+          quantized.channels + quantized.first_channel(batch, tile.kv_head) + out.column(0));
+      out.for_each([&](int r, int c) {
+        const float4 pair = __ldg(pairs + out.column_offset(c) / 2);
+        const auto [mean, peak] =
+            c % 2 ? ValueChannel{pair.z, pair.w} : ValueChannel{pair.x, pair.y};
+        // A row's weights add up to 1 and so bring back all of a mean, unless it saw no key.
+        out(r, c) = softmax_.lse(r).rest == -kInfinity ? 0 : fmaf(out(r, c), peak, mean);
+      });
+    }
+    store_rows_async(tOrO_, shared_.outputs[warp_].out, params_.out_map,
+                     query_origin(tile, warp_ * kWarpRows));
     if (params_.lse) {
       SplitLse* first = params_.lse + tile.first_index(params_.problem);
       if constexpr (kInt8) {
-        store_lse(lses_with_mean(params_, tile, out, softmax_), first, out, tile.live_rows());
+        store_lse(lses_with_mean<Query, kConfig.dim>(params_, tile, out, softmax_), first, out,
+                  tile.live_rows());
       } else {
         store_lse(softmax_, first, out, tile.live_rows());
       }
     }
-    CUTE_UNROLL
-    for (int first = 0; first < kConfig.dim_v; first += kStoredColumns)
-      store_columns(tile, out, first);
-    __syncwarp();  // Otherwise the compiler would take the whole loop for divergent.
   }
 
-  // It takes a few columns at a time, because the channels of all would not fit the registers.
-  CUTE_DEVICE void store_columns(const Tile& tile, const OutputMatrix& out, int first) {
-    const Quantized& quantized = params_.quantized;
-    Accumulator<kStoredColumns> values;
-    const Matrix part = matrix(values, warp_);
-    part.for_each([&](int r, int c) {
-      part(r, c) = out(r, first / kQuad + c);
-      if constexpr (kInt8) {
-        const auto [mean, peak] =
-            quantized.channels[quantized.first_channel(tile.sequence.batch, tile.kv_head) + first +
-                               part.column(c)];
-        // A row's weights add up to 1 and so bring back all of a mean, unless it saw no key.
-        part(r, c) = softmax_.lse(r).rest == -kInfinity ? 0 : fmaf(part(r, c), peak, mean);
-      }
-    });
-    const int column = first + lane_index() % kQuad * kVector<Output>;
-    for_each_row_vector(rounded<Output>(values), [&](int r, int, uint4 vector) {
-      const Origin at = query_origin(tile, out.row(r));
-      Output* row = params_.out.template row<Output>(at.batch, at.head, at.row);
-      if (out.row(r) < tile.live_rows() && column < params_.problem.dim_v)
-        __stcg(reinterpret_cast<uint4*>(row + column), vector);
-    });
-  }
-
-  CUTE_DEVICE Scores make_scores() {
+  CUTE_DEVICE Scores load_queries() {
+    const auto& [query, key, value] = params_.descales;
+    const int batch = tile_.sequence.batch, head = tile_.kv_head;
+    // The softmax needs a positive scale, so e4m3 queries take its sign.
+    const float descale = kInt8 ? 1 : query.at(batch, head) * key.at(batch, head);
+    const auto scales =
+        load_quantized_queries<Query>(params_, tile_, output(), shared_.q, descale < 0);
+    publish_to_async();
     if constexpr (kInt8) {
-      return {params_, tile_, output(), shared_.centre_products[0]};
+      return {params_, tile_, scales, shared_.scales[warp_]};
     } else {
-      const auto& [query, key, value] = params_.descales;
-      const int batch = tile_.sequence.batch, head = tile_.kv_head;
-      return params_.problem.scale * query.at(batch, head) * key.at(batch, head);
+      return max_or_nan(params_.problem.scale * fabsf(descale), kLeastScale);
     }
   }
 
-  CUTE_DEVICE Sums sums() const {
-    if constexpr (kConfig.sums_in_shared) {
-      return {shared_.sums.data()};
-    } else {
-      return {params_.sums};
-    }
+  CUTE_DEVICE auto queries() const { return operand(shared_.q.view(), warp_ / 4 * kWarpgroupRows); }
+  CUTE_DEVICE Range own_queries() const {
+    return tile_.queries(tile_range(warp_ / 4, kWarpgroupRows));
   }
-
+  CUTE_DEVICE unsigned stage() const { return shared_.ring.stage(step_); }
   CUTE_DEVICE OutputMatrix output() { return matrix(tOrO_, warp_); }
 
   const QuantizedForwardParams& params_;
   Shared& shared_;
   const unsigned warp_;
-  const unsigned item_;  // It counts work tiles, which are the items of Q's ring.
-  unsigned& step_;       // It counts tiles of keys, which are the items of K's and V's rings.
+  unsigned& step_;  // It counts the ring's items.
 
-  Accumulator<kConfig.keys> tSrS_;            // ((2, 2), 1, keys): the scores, then the weights.
   Fragment<e4m3, 1, kConfig.keys / 8> tSrP_;  // The last step's weights, as an operand.
   Accumulator<kConfig.dim_v> tOrO_;           // ((2, 2), 1, dim_v)
 
   const Work work_;
+  const bool takes_part_;
   const Tile tile_{params_, work_};
-  const ScoreRule<Output, false, false, kConfig.mask> rule_{
-      params_.problem, tile_.sequence.band, tile_.queries(tile_range(warp_ / 4, kWarpgroupRows)),
-      kConfig.keys};
-  Scores scores_ = make_scores();
+  const ScoreRule<Output, false, false, kConfig.mask> rule_{params_.problem, tile_.sequence.band,
+                                                            own_queries(), kConfig.keys};
+  Scores scores_ = load_queries();
   Visit visit_ = tile_.first_step();
-  OnlineSoftmax<2, false, kInt8 ? WeightType::fp8 : WeightType::exact_fp8> softmax_;
+  QuantizedSoftmax<2, kInt8 ? kFp8Weights : kExactFp8Weights> softmax_;
 };
 
 template <class Types, QuantizedForwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void quantized_forward(const QuantizedForwardParams& params, char* shared_memory) {
   static_assert(!kGeneral, "it has no option but a bool mask");
-  using Shared = QuantizedShared<kConfig>;
+  using Shared = QuantizedShared<typename Types::Output, kConfig>;
   static_assert(sizeof(Shared) <= kConfig.spec().shared_bytes, "the spec counts fewer bytes");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
 
+  if constexpr (kConfig.is_int8()) shared.bias[0].fill();
   specialize<kConfig.consumers(), kConfig.producer_registers()>(
       [&] { shared.init(); },
       [&](unsigned warp) {
-        if (warp == 1) return produce_values(params, shared);
-        if (warp == 0 && elect_one_sync()) produce_factors(params, shared);
+        if (warp == 0 && elect_one_sync())
+          produce_quantized<typename Types::Query, kConfig>(params, shared);
       },
       [&](unsigned warp) {
-        const PingPong<kConfig.consumers()> ping_pong(warp / 4);
         unsigned item = 0, step = 0;
         // Every block has a work tile, and a branch around the first would make the walk divergent.
         Work work = shared.queue.pop(item);
         do {
-          QuantizedConsumer<typename Types::Output, kConfig>(params, shared, warp, work, item, step)
-              .run(ping_pong);
+          QuantizedConsumer<Types, kConfig>(params, shared, warp, WorkPart::of(work), step).run();
           work = shared.queue.pop(++item);
         } while (!WorkQueue::is_end(work));
+        await_stores();
       });
 }
 
