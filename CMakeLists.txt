@@ -2,7 +2,6 @@ cmake_minimum_required(VERSION 3.26)
 project(cute_attn LANGUAGES CXX)
 
 set(CUTE_ATTN_VARIANTS "" CACHE STRING "Build only the variants whose name matches this regex")
-option(CUTE_ATTN_8BIT "Build the 8-bit kernels, which have not run on a GPU")
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()

@@ -46,10 +46,6 @@ file(STRINGS ${csrc}/plan/variants.def kernel_rows REGEX "^KERNEL")
 file(STRINGS ${csrc}/plan/variants.def variant_rows REGEX "^VARIANT")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${csrc}/plan/variants.def)
 
-if(NOT CUTE_ATTN_8BIT)
-  list(FILTER variant_rows EXCLUDE REGEX "_quantized")
-endif()
-
 foreach(row IN LISTS kernel_rows)
   if(NOT row MATCHES "^KERNEL\\(${word},${word},${word},${word},${word}\\)$")
     message(FATAL_ERROR "variants.def: cannot read '${row}'; a row takes one line")

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from serving import FP8, Step, bits, ints
-from support import VARIANTS_OF_8_BITS, operands, patchy_mask
+from support import operands, patchy_mask
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
@@ -168,8 +168,8 @@ def test_a_compiled_graph_is_not_reused_at_another_precision(kind):
 def test_explain_says_which_runs():
     long, short = (operands("cuda", 1, 12, length, 128) for length in (32760, 77))
     plan = cute_attn.explain(*long, precision="8bit")
-    assert plan.forward.precision == ("8bit" if VARIANTS_OF_8_BITS else None)
-    assert ("in 8 bits" in str(plan)) == bool(VARIANTS_OF_8_BITS) and plan.backward is None
+    assert plan.forward.precision == "8bit"
+    assert "in 8 bits" in str(plan) and plan.backward is None
     assert cute_attn.explain(*long).forward.precision is None
     assert cute_attn.explain(*short, precision="8bit").forward.precision is None
     assert sdpa(*short, precision="8bit").equal(sdpa(*short))

@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from support import VARIANTS_OF_8_BITS, run_python
+from support import run_python
 
 SANITIZER = shutil.which("compute-sanitizer")
 
@@ -19,7 +19,7 @@ SANITIZER = shutil.which("compute-sanitizer")
         ("memcheck", "kvcache", ""),
         ("memcheck", "paged", ""),
         ("memcheck", "uneven_work", ""),
-        *([("memcheck", "8bit_kernels", "")] if VARIANTS_OF_8_BITS else []),
+        ("memcheck", "8bit_kernels", ""),
         # In parts that can run side by side.
         ("racecheck", "kernels", "sm90_forward"),
         ("racecheck", "kernels", "sm90_decode"),
