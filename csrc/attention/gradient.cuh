@@ -70,7 +70,7 @@ CUTE_DEVICE void differentiate(const Problem& problem,
       center_all();
     }
     const float scale =
-        rule.apply(products, coord, add_mask_tile, [&](int r, int c, float derivative) {
+        rule.apply(products, coord, add_mask_tile, [&](int r, int c, float derivative, float) {
           if (through_transforms) ds(r, c) *= derivative;
         });
     recompute_probabilities<Element>(p, stats, scale);
@@ -97,7 +97,7 @@ CUTE_DEVICE void weights_and_factors(const Problem& problem,
   factors.for_each([&](int r, int c) { factors(r, c) = 1; });
   const float scale =
       rule.apply(products, coord, NoMaskTile{},
-                 [&](int r, int c, float derivative) { factors(r, c) *= derivative; });
+                 [&](int r, int c, float derivative, float) { factors(r, c) *= derivative; });
   recompute_probabilities<Element>(products, stats, scale);
   factors.for_each([&](int r, int c) { factors(r, c) *= products(r, c); });
   if (kGeneral && problem.dropout.seed) {

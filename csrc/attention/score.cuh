@@ -9,7 +9,7 @@
 namespace cute_attn {
 
 struct IgnoreDerivative {
-  CUTE_DEVICE void operator()(int, int, float) const {}
+  CUTE_DEVICE void operator()(int, int, float, float) const {}
 };
 
 // A MaskTile, and the tile's bits, which a kernel may fetch while its products are still running.
@@ -64,7 +64,7 @@ class ScoreRule {
   }
 
   // Returns what the softmax still has to multiply the scores by, which it does at no cost. The
-  // transforms that come before the additive mask call chain(query, key, derivative).
+  // transforms that come before the additive mask call `chain`; see score_transforms.cuh.
   template <class Scores, class MaskTile = NoMaskTile, class Chain = IgnoreDerivative>
   [[nodiscard]] CUTE_DEVICE float apply(const Scores& scores, const TileCoord& coord,
                                         MaskTile add_mask_tile = {}, Chain chain = {}) const {
@@ -81,7 +81,7 @@ class ScoreRule {
     static_cast<void>(apply(scores, coord, mask_tile...));
   }
 
-  // Returns whether `apply` would leave the tile as it is.
+  // Returns whether `hide` would leave a tile of columns as it is.
   CUTE_DEVICE bool is_open(int tile, TileKind kind) const {
     return kind == TileKind::open && unsigned(tile - covered_.begin) < unsigned(covered_.size());
   }

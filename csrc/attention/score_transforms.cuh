@@ -1,7 +1,8 @@
 // The arithmetic of each score option. A transform changes a (query, key) tile of scores in place.
 //
-// Where its derivative is not 1, it calls chain(r, c, derivative) for each score. The derivative
-// may have either sign, and that call is all that the backward needs.
+// Where its derivative is not 1, it calls chain(r, c, derivative, curvature) for each score. The
+// derivative may have either sign, and the curvature is the second derivative over the first. That
+// call is all that the backward and the tangents need.
 #pragma once
 
 #include "attention/tile_coord.h"
@@ -12,12 +13,12 @@ namespace cute_attn {
 // It takes unscaled products, because the scale folds into its inner factor.
 template <class Element, class Scores, class Chain>
 CUTE_DEVICE void apply_softcap(const Softcap& softcap, const Scores& scores, Chain chain) {
-  const float inner = softcap.inner;
+  const float inner = softcap.inner, bend = __fdividef(-2, softcap.cap);
   scores.for_each([&](int r, int c) {
     const float x = scores(r, c) * inner;
     const float squashed = kIsCoarse<Element> ? fast_tanh(x) : tanhf(x);
     scores(r, c) = squashed * softcap.cap;
-    chain(r, c, 1 - squashed * squashed);
+    chain(r, c, 1 - squashed * squashed, bend * squashed);
   });
 }
 
