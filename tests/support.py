@@ -17,7 +17,8 @@ ROOT = Path(__file__).parent.parent
 HALVES = [torch.float16, torch.bfloat16]
 _BUILT = library.build_info()["variants"]
 VARIANTS_OF_8_BITS = [x for x in _BUILT if x["arithmetic"] in library.ARITHMETICS_OF_8_BITS]
-VARIANTS = [x for x in _BUILT if x not in VARIANTS_OF_8_BITS]
+TANGENT_VARIANTS = [x for x in _BUILT if x["pass"].startswith("tangent")]
+VARIANTS = [x for x in _BUILT if x not in VARIANTS_OF_8_BITS + TANGENT_VARIANTS]
 
 
 def operands(

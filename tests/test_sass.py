@@ -70,7 +70,7 @@ def test_sm90_instructions(listings, kernel, variant):
     store = "UBLKCP.G.S" if variant["defers"] else "UTMASTG"  # dS is contiguous: it has no map.
     of_8_bits = {"int8": {"H", "I", "Q"}, "e4m3": {"Q"}}.get(variant["arithmetic"])
     assert set(re.findall(r"(\w)GMMA", code)) == (of_8_bits or {"H"})
-    stores_from_registers = variant["decodes"] or variant["pass"] == "mask_gradient"
+    stores_from_registers = variant["decodes"] or variant["pass"] not in ("forward", "backward")
     assert "UTMALDG" in code and (store in code or stores_from_registers)
     roles = 2 + (variant["pass"] == "backward" and variant["threads"] == 512)
     assert code.count("USETMAXREG") == roles * (1 + variant["defers"]), "setmaxnreg was ignored"

@@ -2,28 +2,12 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
-#include "api/call.h"
+#include "api/gradients.h"
+#include "api/run.h"
 #include "passes/summarize.h"
-#include "runtime/planners.h"
 
 namespace cute_attn::api {
 namespace {
-
-// It plans first, so that a call that cannot be served launches nothing, not even a copy.
-std::shared_ptr<const Plan> plan_call(Call& call, Problem& problem, const Request& request) {
-  const int device = call.query.get_device_index();
-  auto plan = plan_for(device, problem, request);
-  if (!call.must_copy_mask()) return plan;
-  call.make_mask_readable(problem);
-  return plan_for(device, problem, request);
-}
-
-// torch's allocator keeps freed memory for this stream, so the scratch outlives the launches.
-void run(const Plan& plan, const Tensors& tensors, const Tensor& like, Stream& stream) {
-  if (plan.scratch.bytes() == 0) return plan.run(tensors, nullptr, stream);
-  const Tensor scratch = empty_floats(like, {plan.scratch.bytes() / int64_t{sizeof(float)}});
-  plan.run(tensors, scratch.data_ptr(), stream);
-}
 
 // Fills in `lse` if there is one. The caches stay as they were if the call cannot be served.
 Tensor attend(Call& call, Problem problem, const Tensor* lse, const Tensor* given_out = nullptr,
@@ -82,86 +66,19 @@ Tensor summary_of(Call call) {
   return summary;
 }
 
-float* floats_of(const std::optional<Tensor>& tensor) {
-  return tensor ? static_cast<float*>(tensor->data_ptr()) : nullptr;
-}
-
-// Adds up what a kernel left of a mask's gradient; see MaskPartials.
-void sum_mask_partials(const Tensor& partials, Tensor& grad_mask) {
-  std::vector<int64_t> unsummed{0};
-  if (grad_mask.size(2) == 1) unsummed.push_back(3);
-  if (grad_mask.size(3) == 1) unsummed.push_back(4);
-  const Tensor sum = allocating([&] { return torch::stable::sum(partials, unsummed); });
-  torch::stable::copy_(grad_mask, torch::stable::view(sum, grad_mask.sizes()));
-}
-
-struct Gradients {
-  Tensor query, key, value;
-  std::optional<Tensor> mask;
-  std::optional<Tensor> sink_terms;  // What each query adds to its sink's gradient.
-};
-
-// An op returns empty tensors in the place of those for which there is no use.
-using AllGradients = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
-
-AllGradients as_results(Gradients grads) {
-  const Tensor& like = grads.query;
-  return {
-      like, grads.key, grads.value, grads.mask ? *grads.mask : empty_of_dtype(like, {0, 0, 0, 0}),
-      grads.sink_terms ? *grads.sink_terms : empty_floats(like, {like.size(0), like.size(1), 0})};
-}
-
-Gradients differentiate(Call call, const Tensor& grad_out, std::optional<Tensor> grad_lse,
+Gradients differentiate(Call call, const Tensor& grad_out, const std::optional<Tensor>& grad_lse,
                         const Tensor& out, const Tensor& lse, bool mask_needs_grad) {
   Problem problem = call.problem();
   problem.has_grad_lse = grad_lse.has_value();
-  const Tensor& query = call.query;
-  const int64_t batch = query.size(0), heads = query.size(1), queries = query.size(2);
-  const int64_t dim_v = call.value.size(3);
-  require_tensor("out", out, query, query.scalar_type(), {batch, heads, queries, dim_v});
-  require_tensor("grad_out", grad_out, query, query.scalar_type(), {batch, heads, queries, dim_v});
-  require_tensor("lse", lse, query, ScalarType::Float, {batch, heads, queries, 2});
-  if (grad_lse)
-    require_tensor("grad_lse", *grad_lse, query, ScalarType::Float, {batch, heads, queries});
-  require(!mask_needs_grad || problem.mask.is_additive(), "only a float mask has a gradient");
+  call.require_results(out, lse);
+  DeviceScope scope(call.query);
+  BackwardTensors backward(call, problem, grad_out, grad_lse, mask_needs_grad);
+  if (has_no_scores(problem)) return backward.zeros();
 
-  DeviceScope scope(query);
-  Output grad_q(query, query.size(3)), grad_k(call.key, query.size(3)), grad_v(call.value, dim_v);
-  const Request request = call.backward_request(mask_needs_grad);
-  const MaskShape shape = request.mask_gradient.value_or(MaskShape{});
-  std::optional<Tensor> grad_mask, sink_terms;
-  if (mask_needs_grad)
-    grad_mask = empty_of_dtype(*call.mask, {shape.batch, shape.heads, shape.queries, shape.keys});
-  if (call.sinks) sink_terms = empty_floats(query, {batch, heads, queries});
-  // Some packed tokens may have no sequence.
-  if (sink_terms && (call.packing || has_no_scores(problem))) torch::stable::zero_(*sink_terms);
-  if (has_no_scores(problem)) {
-    if (grad_mask) torch::stable::zero_(*grad_mask);
-    return {grad_q.zeros(), grad_k.zeros(), grad_v.zeros(), grad_mask, sink_terms};
-  }
-
-  const auto plan = plan_call(call, problem, request);
-  const Input q(query), k(call.key), v(call.value), o(out), grad_o(grad_out);
-  const Tensor packed_lse = as_contiguous(lse);
-  if (grad_lse) grad_lse = as_contiguous(*grad_lse);
-  std::optional<Tensor> mask_partials;
-  if (plan->mask_partials) {
-    const auto [splits, rows, columns] = *plan->mask_partials;
-    mask_partials = empty_floats(query, {splits, shape.batch, shape.heads, rows, columns});
-  }
-  const ForwardCall forward{problem,     q.operand(),
-                            k.operand(), v.operand(),
-                            o.operand(), static_cast<SplitLse*>(packed_lse.data_ptr())};
-  const BackwardCall backward{
-      forward,          grad_o.operand(),    grad_q.operand(),     grad_k.operand(),
-      grad_v.operand(), floats_of(grad_lse), floats_of(sink_terms)};
-  run(*plan,
-      {backward, mask_partials ? mask_partials->data_ptr()
-                 : grad_mask   ? grad_mask->data_ptr()
-                               : nullptr},
-      query, scope.stream());
-  if (mask_partials) sum_mask_partials(*mask_partials, *grad_mask);
-  return {grad_q.finish(), grad_k.finish(), grad_v.finish(), grad_mask, sink_terms};
+  const auto plan = plan_call(call, problem, call.backward_request(mask_needs_grad));
+  const ForwardTensors forward(call, out, lse);
+  run(*plan, backward.bind(forward.of(problem), *plan), call.query, scope.stream());
+  return backward.finish();
 }
 
 template <class... Arguments>
@@ -286,9 +203,8 @@ STABLE_TORCH_LIBRARY(cute_attn, library) {
   const std::string call = std::string(Call::kSchema) + ", " + Call::kLaterSchema;
   const std::string packing = std::string(Packing::kSchema) + ", ";
   const std::string forward = call + ") -> (Tensor out, Tensor lse)";
-  const std::string backward =
-      "Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, bool mask_needs_grad, " + call +
-      ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)";
+  const std::string backward = std::string(Call::kBackwardSchema) + ", " + call +
+                               ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)";
   library.def(("forward(" + forward).c_str());
   library.def(("infer(" + call + ") -> Tensor").c_str());
   library.def(("summarize(" + call + ") -> Tensor").c_str());

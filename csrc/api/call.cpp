@@ -51,6 +51,34 @@ int alignment_of(const Tensor& tensor) {
   return offsets & -offsets;
 }
 
+// Turns one long sequence of `longest` rows into those that are packed in it.
+Lengths unpacked(const char* name, const Tensor& offsets, int64_t promised, int64_t batch,
+                 const Tensor& query, int& longest) {
+  const int tokens = longest;
+  longest = std::min<int64_t>(std::max<int64_t>(promised, 1), tokens);
+  return {checked_vector<int>(name, offsets, query, ScalarType::Int, {batch + 1}), tokens};
+}
+
+void unpack_queries(Problem& problem, const Tensor& offsets, int64_t longest, const Tensor& query) {
+  const int64_t count = offsets.numel();
+  require(problem.batch == 1 && count > 0, "the op takes a batch of 1, and at least one offset");
+  require_supported(count * (problem.heads + 1) < INT32_MAX / 16,
+                    "there are too many sequences for one call: ", count - 1);
+  problem.batch = count - 1;
+  problem.query_lengths =
+      unpacked("cu_seqlens_q", offsets, longest, problem.batch, query, problem.queries);
+}
+
+bool is_first_columns_of(const Tensor& key, const Tensor& value) {
+  if (value.data_ptr() != key.data_ptr() || value.size(3) > key.size(3)) return false;
+  for (int dim = 0; dim < 4; ++dim) {
+    if (value.size(dim) > 1 && value.stride(dim) != key.stride(dim)) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
 Mask checked_mask(const Tensor& tensor, const Tensor& query, const Problem& problem) {
   require(tensor.dim() == 4, "the op takes a 4-d mask");
   const ScalarType dtype = tensor.scalar_type();
@@ -79,34 +107,6 @@ Mask checked_mask(const Tensor& tensor, const Tensor& query, const Problem& prob
   mask.size_summary(problem.queries, problem.keys);
   return mask;
 }
-
-// Turns one long sequence of `longest` rows into those that are packed in it.
-Lengths unpacked(const char* name, const Tensor& offsets, int64_t promised, int64_t batch,
-                 const Tensor& query, int& longest) {
-  const int tokens = longest;
-  longest = std::min<int64_t>(std::max<int64_t>(promised, 1), tokens);
-  return {checked_vector<int>(name, offsets, query, ScalarType::Int, {batch + 1}), tokens};
-}
-
-void unpack_queries(Problem& problem, const Tensor& offsets, int64_t longest, const Tensor& query) {
-  const int64_t count = offsets.numel();
-  require(problem.batch == 1 && count > 0, "the op takes a batch of 1, and at least one offset");
-  require_supported(count * (problem.heads + 1) < INT32_MAX / 16,
-                    "there are too many sequences for one call: ", count - 1);
-  problem.batch = count - 1;
-  problem.query_lengths =
-      unpacked("cu_seqlens_q", offsets, longest, problem.batch, query, problem.queries);
-}
-
-bool is_first_columns_of(const Tensor& key, const Tensor& value) {
-  if (value.data_ptr() != key.data_ptr() || value.size(3) > key.size(3)) return false;
-  for (int dim = 0; dim < 4; ++dim) {
-    if (value.size(dim) > 1 && value.stride(dim) != key.stride(dim)) return false;
-  }
-  return true;
-}
-
-}  // namespace
 
 Problem Call::problem() const {
   require(query.dim() == 4 && key.dim() == 4 && value.dim() == 4, "the op takes 4-d tensors");
@@ -164,6 +164,12 @@ Problem Call::problem() const {
         checked_vector<uint64_t>("seed", *seed, query, ScalarType::Long, {1}), dropout_p);
   }
   return result;
+}
+
+void Call::require_results(const Tensor& out, const Tensor& lse) const {
+  const int64_t batch = query.size(0), heads = query.size(1), queries = query.size(2);
+  require_tensor("out", out, query, query.scalar_type(), {batch, heads, queries, value.size(3)});
+  require_tensor("lse", lse, query, ScalarType::Float, {batch, heads, queries, 2});
 }
 
 void Call::pose_masks(Problem& problem) const {

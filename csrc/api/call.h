@@ -24,6 +24,9 @@ struct Call {
   // These were added to released ops, so they come after an op's other arguments.
   static constexpr const char* kLaterSchema =
       "bool batch_invariant=False, Tensor? summary=None, bool allows_8bit=False";
+  // These come before the Call in a backward.
+  static constexpr const char* kBackwardSchema =
+      "Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, bool mask_needs_grad";
 
   // Instantiates Ops with the C++ types of kSchema, and then `Later`.
   template <template <class...> class Ops, class... Later>
@@ -54,12 +57,17 @@ struct Call {
   Request forward_request(bool infers) const;
   Request backward_request(bool mask_needs_grad) const;
 
+  // Throws unless these can be a forward's results.
+  void require_results(const Tensor& out, const Tensor& lse) const;
+
   void pose_masks(Problem& problem) const;
 
   bool must_copy_mask() const;
   // Makes that copy, and points `posed` at it.
   void make_mask_readable(Problem& posed);
 };
+
+Mask checked_mask(const Tensor& tensor, const Tensor& query, const Problem& problem);
 
 bool has_no_scores(const Problem& problem);
 

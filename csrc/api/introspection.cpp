@@ -35,14 +35,13 @@ class Json {
 };
 
 Json described(const Variant& variant) {
-  constexpr const char* kPasses[] = {"forward", "backward", "mask_gradient"};
   constexpr const char* kArithmetics[] = {"half", "split", "bf16x3", "fp64", "int8", "e4m3"};
   Json features, json;
   for (const Feature& feature : variant.features()) {
     if (feature.is_on) features.add(std::quoted(feature.name));
   }
   json.add("name", std::quoted(variant.name)).add("kernel", std::quoted(variant.kernel));
-  json.add("pass", std::quoted(kPasses[int(variant.pass)]));
+  json.add("pass", std::quoted(name_of(variant.pass)));
   json.add("family", std::quoted("sm" + std::to_string(int(variant.family))));
   json.add("arithmetic", std::quoted(kArithmetics[int(variant.arithmetic)]));
   json.add("general", variant.general).add("features", features.list());

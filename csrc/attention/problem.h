@@ -56,6 +56,7 @@ struct Problem {
   bool has_grad_lse = false;
   bool batch_invariant = false;  // See segment.h.
   bool value_is_in_key = false;  // V is a view of K's first columns, as in MLA.
+  bool is_second_order = false;  // A tangent kernel also computes the tangents of the gradients.
   Lengths query_lengths = {}, key_lengths = {};
   // A launch that stands by for another computes only the heads on which that one has given up:
   // so many of the last ones, counted through the batch, and whole GQA groups.

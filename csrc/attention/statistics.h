@@ -19,6 +19,13 @@ struct alignas(16) QueryStats {
 
 constexpr int kStatsPerQuery = sizeof(QueryStats<4>) / sizeof(float) / 4;
 
+// What the tangent kernels need of a query: the members of QueryStats, and the tangents of the LSE
+// and of delta.
+struct alignas(16) TangentStats {
+  float log2_sum, tangent_lse, delta, tangent_delta;
+  float shift;
+};
+
 // The weights of one query in one tile are exp(score - shift) / 2^offset. `sum` is 0 if the query
 // sees none of the tile's keys. The LSE comes from `sum`, and the output's divisor from
 // `stored_sum`; weigh_tile explains the difference.

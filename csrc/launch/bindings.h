@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/call.h"
+#include "attention/tangents.h"
 #include "launch/executor.h"
 #include "launch/scratch.h"
 
@@ -11,6 +12,7 @@ namespace cute_attn {
 struct Tensors : BackwardCall {
   void* grad_mask;  // If the plan has `mask_partials`, it points to those.
   Descales descales;
+  Tangents tangents;
 };
 
 class Bindings {
@@ -34,10 +36,11 @@ class Bindings {
     auto make_ragged = [](Dtype dtype, auto&... operands) {
       ((operands = Lengths::ragged_view(operands, bytes_of(dtype))), ...);
     };
-    make_ragged(problem.dtypes.query, call.q, call.grad_q);
-    make_ragged(problem.dtypes.output, call.out, call.grad_out);
+    make_ragged(problem.dtypes.query, call.q, call.grad_q, call.tangents.q);
+    make_ragged(problem.dtypes.output, call.out, call.grad_out, call.tangents.out);
     if (problem.is_cached()) return;
-    make_ragged(problem.dtypes.key_value, call.k, call.v, call.grad_k, call.grad_v);
+    make_ragged(problem.dtypes.key_value, call.k, call.v, call.grad_k, call.grad_v, call.tangents.k,
+                call.tangents.v);
   }
 
   template <class Value>

@@ -20,7 +20,28 @@ namespace cute_attn {
 struct Job;
 struct Plan;
 
-enum class Pass { forward, backward, mask_gradient };
+// The tangent of a backward takes the last four in turn, and the very last only if the mask has a
+// gradient. That of a forward takes the pass by queries, and the statistics if that needs them.
+enum class Pass {
+  forward,
+  backward,
+  mask_gradient,
+  tangent_statistics,
+  tangent_by_queries,
+  tangent_by_keys,
+  tangent_of_mask_gradient
+};
+
+constexpr std::string_view name_of(Pass pass) {
+  constexpr std::string_view kNames[] = {"forward",
+                                         "backward",
+                                         "mask_gradient",
+                                         "tangent_statistics",
+                                         "tangent_by_queries",
+                                         "tangent_by_keys",
+                                         "tangent_of_mask_gradient"};
+  return kNames[int(pass)];
+}
 
 // sm80 stands for the kernels on mma.sync, which run on every card. sm90 needs wgmma and TMA.
 enum class Family { sm80 = 80, sm90 = 90 };
@@ -47,6 +68,10 @@ struct KernelSpec {
   bool invariant = false;  // It can be batch-invariant.
 
   constexpr bool is_8bit() const { return arithmetic >= Arithmetic::int8; }
+  // Returns whether a work tile is a tile of keys.
+  CUTE_ATTN_HOST_DEVICE constexpr bool owns_keys() const {
+    return pass == Pass::backward || pass == Pass::tangent_by_keys;
+  }
 };
 
 // What `explain` reports of a kernel's launches.

@@ -44,6 +44,8 @@ struct Plan {
   std::optional<MaskPartials> mask_partials;
   Summary mask_summary;
 
+  bool needs_statistics = false;  // A pass of tangents has to follow Pass::tangent_statistics.
+
   // make_params(bindings) returns the kernel's argument. It must capture by value.
   template <class MakeParams>
   void launch(const Kernel& kernel, int64_t blocks, MakeParams make_params) {

@@ -19,10 +19,15 @@ void list_results(const Tensors& given, PackParams& params) {
         of_keys ? problem.kv_heads() : int{problem.heads},
         dim / per_word};
   };
+  const auto grad_q = result(given.grad_q, problem.dtypes.query, false, problem.dim);
+  const Tangents& tangents = given.tangents;
   if (params.pass.by_keys) {
-    params.results[0] = result(given.grad_q, problem.dtypes.query, false, problem.dim);
+    if (!tangents.lse) params.results[0] = grad_q;  // The pass by queries has written its tangent.
     params.results[1] = result(given.grad_k, problem.dtypes.key_value, true, problem.dim);
     params.results[2] = result(given.grad_v, problem.dtypes.key_value, true, problem.dim_v);
+  } else if (tangents.lse) {
+    params.results[0] = result(tangents.out, problem.dtypes.output, false, problem.dim_v);
+    params.results[1] = grad_q;
   } else {
     params.results[0] = result(given.out, problem.dtypes.output, false, problem.dim_v);
     params.results[1] = {.operand = {given.lse, 0, problem.query_lengths.tokens, 1},
@@ -58,7 +63,7 @@ Scratch<int> plan_pack(const Job& job, Plan& plan, PlannedSchedule* schedule) {
     schedule->is_cleared_by_a_pass = true;
   }
   const PlannedSchedule listed = schedule ? *schedule : PlannedSchedule{};
-  const bool by_keys = job.variant.pass == Pass::backward;
+  const bool by_keys = job.variant.owns_keys();
   const int height = by_keys ? job.variant.keys : job.variant.queries;
   plan.launch(pass_kernel("pack", "sequences", kPackThreads), 1 + kClearingBlocks,
               [=](const Bindings& bind) {

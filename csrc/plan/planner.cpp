@@ -105,12 +105,11 @@ const Variant* require_fastest(const Planner& planner, const Problem& problem,
     throw Unsupported("kernel='sm90' needs compute capability 9.0, and this card has " +
                       version_of(card.capability) + "; 'auto' and 'sm80' are accepted");
   }
-  constexpr const char* kPasses[] = {"forward", "backward", "mask gradient"};
   throw Unsupported(
       "no " + (search.family ? "sm" + std::to_string(int(*search.family)) + " " : "") +
-      kPasses[int(search.pass)] + " kernel in this build serves these options at head dims " +
-      std::to_string(problem.dim) + "/" + std::to_string(problem.dim_v) + " in " +
-      std::to_string(card.shared_bytes / 1024) +
+      std::string(name_of(search.pass)) +
+      " kernel in this build serves these options at head dims " + std::to_string(problem.dim) +
+      "/" + std::to_string(problem.dim_v) + " in " + std::to_string(card.shared_bytes / 1024) +
       " KiB of shared memory; `python -m cute_attn info` lists its variants");
 }
 
@@ -118,7 +117,9 @@ const Variant* require_fastest(const Planner& planner, const Problem& problem,
 // arithmetic that is faster for both. Where a call is too small to split, all variants use fp64.
 std::optional<Arithmetic> common_arithmetic(const Planner& planner, const Problem& problem,
                                             const Request& request) {
-  if (!problem.dtypes.is_fp32() || request.infers || problem.is_cached() ||
+  const bool is_paired =
+      request.pass == Pass::backward || (request.pass == Pass::forward && !request.infers);
+  if (!problem.dtypes.is_fp32() || !is_paired || problem.is_cached() ||
       unfused::needs_fp64(problem)) {
     return std::nullopt;
   }
@@ -139,7 +140,8 @@ Choice Planner::choose(const Problem& problem, const Request& request) const {
     search = with_invariant_tiles(*this, problem, search);
   Choice choice{require_fastest(*this, problem, search)};
   // A backward in split products has dS in its scratch, and sums the mask's gradient from there.
-  if (request.mask_gradient && choice.main->arithmetic != Arithmetic::split) {
+  if (request.pass == Pass::backward && request.mask_gradient &&
+      choice.main->arithmetic != Arithmetic::split) {
     // The kernels on mma.sync serve the calls that the one on wgmma does not.
     const auto family = request.family == Family::sm80 ? request.family : std::nullopt;
     choice.mask_gradient = require_fastest(*this, problem,

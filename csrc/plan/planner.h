@@ -9,7 +9,7 @@ namespace cute_attn {
 
 // What the caller says, beyond the problem.
 struct Request {
-  Pass pass;  // It is forward or backward.
+  Pass pass;  // A mask_gradient comes with its backward, and is not requested.
   std::optional<Family> family = {};
   bool infers = false;                          // No backward can follow this forward.
   std::optional<MaskShape> mask_gradient = {};  // It is set if this backward must compute that too.

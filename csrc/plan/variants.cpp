@@ -14,6 +14,7 @@
 #include "sm80/quantized_forward.h"
 #include "sm80/short_backward.h"
 #include "sm80/short_forward.h"
+#include "sm80/tangent.h"
 #include "sm80/unfused.h"
 #include "sm90/backward.h"
 #include "sm90/backward_deferred.h"
@@ -23,6 +24,7 @@
 #include "sm90/latent_decode.h"
 #include "sm90/mask_gradient.h"
 #include "sm90/quantized_forward.h"
+#include "sm90/tangent.h"
 #include "sm90/unfused.h"
 
 namespace cute_attn {

@@ -26,8 +26,9 @@ struct QueryTile {
   int first_query;
   TileWalk walk;
 
-  CUTE_ATTN_HOST_DEVICE QueryTile(const QueryTileParams& params, Work work)
-      : sequence(params.problem.sequence<kRagged>(work.batch)),
+  template <class Params>
+  CUTE_ATTN_HOST_DEVICE QueryTile(const Params& params, Work work)
+      : sequence(params.problem.template sequence<kRagged>(work.batch)),
         head(work.head),
         kv_head(params.problem.kv_head(work.head)),
         first_query(work.tile * kConfig.queries),

@@ -79,6 +79,7 @@ CUTE_DEVICE void pin(Tensor& accumulator) {
   for (int i = 0; i < kValues<Tensor>; ++i) warpgroup_fence_operand(accumulator.data()[i]);
 }
 
+// The same for an A operand in registers.
 template <class Tensor>
 CUTE_DEVICE void pin_operand(Tensor& rounded) {
   CUTE_UNROLL

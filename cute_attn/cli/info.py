@@ -52,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
             variant["name"],
             ", ".join(variant["dtypes"]),
             "any"
-            if variant["kernel"] == "sm80_mask_gradient"
+            if variant["kernel"] in ("sm80_mask_gradient", "sm80_tangent")
             else f"{variant['dim']}/{variant['dim_v']}",
             f"{variant['queries']} x {variant['keys']}",
             str(variant["threads"]),

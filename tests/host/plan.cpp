@@ -361,6 +361,35 @@ void check_8_bits(const Card& card, std::set<const Variant*>& picked) {
          chosen(step, true)->is_8bit() == (card.capability == 90));
 }
 
+// Each pass of a tangent has a kernel on every card, whose grid covers the side that it owns.
+void check_tangents(const Card& card, std::set<const Variant*>& picked) {
+  const Planner planner{card, all_variants()};
+  for (int dim : {8, 64, 72, 128, 136, 1024}) {
+    for (int options = 0; options < 4; ++options) {
+      Problem problem{options & 1 ? Dtype::fp32 : Dtype::bf16, 2, 16, 4, 4096, 1000, dim, dim, 1};
+      const MaskShape shape{1, 1, problem.queries, problem.keys};
+      problem.mask = sweep::mask_of(Mask::Type::element, shape, problem);
+      problem.is_second_order = options & 2;
+      for (Pass pass : {Pass::tangent_statistics, Pass::tangent_by_queries, Pass::tangent_by_keys,
+                        Pass::tangent_of_mask_gradient}) {
+        if (!problem.is_second_order && pass > Pass::tangent_by_queries) continue;
+        const Request request{.pass = pass, .mask_gradient = shape};
+        const Choice choice = planner.choose(problem, request);
+        const Variant& variant = *choice.main;
+        check_fit(variant, problem, card), picked.insert(&variant);
+        if (pass == Pass::tangent_of_mask_gradient) continue;
+        const bool has_wgmma = card.capability == 90 && dim <= 128 && !problem.dtypes.is_fp32() &&
+                               (problem.is_second_order || pass != Pass::tangent_statistics);
+        EXPECT((variant.family == Family::sm90) == has_wgmma);
+        const int tiles = variant.owns_keys() ? 8 * ceil_div(problem.keys, variant.keys)
+                                              : 32 * ceil_div(problem.queries, variant.queries);
+        EXPECT(planner.plan(problem, request, choice).summary.blocks ==
+               tiles * (pass == Pass::tangent_statistics ? 1 : ceil_div(dim, 128)));
+      }
+    }
+  }
+}
+
 // A summary that the call brings is not made again.
 void check_given_summary() {
   Problem problem{Dtype::bf16, 4, 32, 1, 4096, 4096, 128, 128, 1};
@@ -383,6 +412,7 @@ void check_every_variant_is_picked() {
     check_plain_masks(card, picked);
     check_serving(card, picked);
     check_8_bits(card, picked);
+    check_tangents(card, picked);
     check_invariant_tiles(card, picked);
     for (int dim = 8; dim <= 1024; dim += dim < 256 ? 8 : 192) {
       for (int dim_v = 32; dim_v <= 1024; dim_v += dim_v < 256 ? 32 : 248) {
