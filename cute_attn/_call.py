@@ -47,6 +47,16 @@ class Sparsity(NamedTuple):
     patterns: Tensor  # _sparse/layout.py describes the two.
 
 
+class Direction(NamedTuple):
+    """The tangents of a Call's tensors. They lead a tangent op's own arguments."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    sinks: Tensor | None  # (batch, heads, queries)
+
+
 class Descales(NamedTuple):
     """Leads the arguments of the op on FP8 tensors. Each is (batch, K/V heads)."""
 
@@ -97,7 +107,16 @@ def split_paged(arguments: Sequence[Any]) -> tuple[PackedQueries, Cache, Call, C
 
 
 BACKWARD_LEAD = 5  # A backward op has so many arguments of its own before its Call.
+TANGENT_LEAD = len(Direction._fields) + 2  # A tangent op has a Direction, `out` and `lse`.
+BACKWARD_TANGENT_LEAD = len(Direction._fields) + BACKWARD_LEAD
 TENSOR_COUNT = Call._fields.index("scale")
+
+
+def with_determinism(call: Call) -> Call:
+    """With torch's setting, where the caller left determinism to it."""
+    if call.deterministic is not None:
+        return call
+    return call._replace(deterministic=torch.are_deterministic_algorithms_enabled())
 
 
 def working_dtype(tensor: Tensor) -> torch.dtype:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 # Keeps the floor above 0 where the exact result vanishes by cancellation. Inputs are of order 1.
 _LEAST_MAGNITUDE = 1 / 16
@@ -85,6 +86,32 @@ def learned(options: dict[str, Any]) -> list[str]:
     return [name for name, x in options.items() if isinstance(x, Tensor) and x.requires_grad]
 
 
+def _leaves(
+    inputs: Sequence[Tensor], options: dict[str, Any], dtype: torch.dtype | None, need_grad: bool
+) -> dict[str, Tensor]:
+    widen = dtype is not None and dtype != inputs[0].dtype
+    given = dict(zip("QKV", inputs, strict=True)) | {
+        name: options[name] for name in learned(options)
+    }
+    return {
+        name: x.detach().to(dtype if widen else x.dtype).requires_grad_(need_grad)
+        for name, x in given.items()
+    }
+
+
+def _outputs(
+    attention: Callable[..., Any],
+    leaves: dict[str, Tensor],
+    options: dict[str, Any],
+    with_lse: bool,
+) -> dict[str, Tensor]:
+    options = options | {name: leaves[name] for name in learned(options)}
+    if not with_lse:
+        return {"out": attention(leaves["Q"], leaves["K"], leaves["V"], **options)}
+    pair = attention(leaves["Q"], leaves["K"], leaves["V"], return_lse=True, **options)
+    return dict(zip(("out", "lse"), pair, strict=True))
+
+
 def results(
     attention: Callable[..., Any],
     inputs: Sequence[Tensor],
@@ -97,26 +124,51 @@ def results(
 
     A `dtype` other than the inputs' applies to the learned options as well.
     """
-    widen = dtype is not None and dtype != inputs[0].dtype
-    given = dict(zip("QKV", inputs, strict=True)) | {
-        name: options[name] for name in learned(options)
-    }
-    leaves = {
-        name: x.detach().to(dtype if widen else x.dtype).requires_grad_(grad_out is not None)
-        for name, x in given.items()
-    }
-    options |= {name: leaves[name] for name in learned(options)}
-    if grad_lse is None:
-        found = {"out": attention(leaves["Q"], leaves["K"], leaves["V"], **options)}
-    else:
-        pair = attention(leaves["Q"], leaves["K"], leaves["V"], return_lse=True, **options)
-        found = dict(zip(("out", "lse"), pair, strict=True))
+    leaves = _leaves(inputs, options, dtype, need_grad=grad_out is not None)
+    found = _outputs(attention, leaves, options, with_lse=grad_lse is not None)
     if grad_out is not None:
         seeds = [grad_out] if grad_lse is None else [grad_out, grad_lse]
         seeds = [seed.to(result.dtype) for seed, result in zip(seeds, found.values(), strict=True)]
         grads = torch.autograd.grad(list(found.values()), list(leaves.values()), seeds)
         found |= {f"d{name}": grad for name, grad in zip(leaves, grads, strict=True)}
     return {name: result.detach() for name, result in found.items()}
+
+
+def derivatives(
+    attention: Callable[..., Any],
+    inputs: Sequence[Tensor],
+    grad_out: Tensor,
+    direction: Sequence[Tensor],
+    dtype: torch.dtype | None = None,
+    grad_lse: Tensor | None = None,
+    **options: Any,
+) -> dict[str, Tensor]:
+    """The output, its tangent ("tout"), and the results of a double backward ("ddQ", "ddout").
+
+    `direction` has a tensor for Q, K, V and each learned option. It is both their tangent and the
+    gradient of their gradient. The other arguments are those of `results`.
+    """
+    leaves = _leaves(inputs, options, dtype, need_grad=True)
+    along = {name: x.to(leaves[name].dtype) for name, x in zip(leaves, direction, strict=True)}
+    with forward_ad.dual_level():
+        duals = {name: forward_ad.make_dual(x, along[name]) for name, x in leaves.items()}
+        outputs = _outputs(attention, duals, options, with_lse=grad_lse is not None)
+        pairs = {name: forward_ad.unpack_dual(x) for name, x in outputs.items()}
+        found = {f"t{name}": x.tangent.detach() for name, x in pairs.items()}  # type: ignore[union-attr]
+        outputs = {name: x.primal for name, x in pairs.items()}
+    del duals, pairs  # The tangents' graph may hold several score matrices.
+    seeds = {
+        name: seed.detach().to(x.dtype).requires_grad_()
+        for (name, x), seed in zip(outputs.items(), (grad_out, grad_lse), strict=False)
+        if seed is not None
+    }
+    grads = torch.autograd.grad(
+        list(outputs.values()), list(leaves.values()), list(seeds.values()), create_graph=True
+    )
+    leaves |= seeds
+    second = torch.autograd.grad(grads, list(leaves.values()), list(along.values()))
+    found |= {f"dd{name}": x for name, x in zip(leaves, second, strict=True)}
+    return {"out": outputs["out"].detach()} | found
 
 
 @dataclass(frozen=True)

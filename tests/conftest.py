@@ -3,11 +3,11 @@ import torch
 
 from cute_attn import library
 
-pytest.register_assert_rewrite("support", "serving", "eight_bits")
+pytest.register_assert_rewrite("support", "serving", "eight_bits", "second_order")
 
 # The shared memory that a block may use decides a card's tiles.
 KERNEL_SETS = {
-    "sm90": {"variants": "^sm90|mask_gradient"},
+    "sm90": {"variants": "^sm90|mask_gradient|sm80_tangent"},
     "sm80": {"variants": "^sm80"},
     "sm80-163k": {"variants": "^sm80", "shared_kib": 163},
     "sm80-99k": {"variants": "^sm80", "shared_kib": 99},

@@ -188,14 +188,33 @@ def test_a_causal_bias_that_is_left_to_torch():
     torch.testing.assert_close(found, F.scaled_dot_product_attention(*inputs))
 
 
-def test_forward_mode_goes_to_torch():
-    def tangent():
-        return torch.func.jvp(F.scaled_dot_product_attention, inputs, inputs)
+def test_derivatives_stay_with_us(device):
+    def derivatives():
+        tangent = torch.func.jvp(F.scaled_dot_product_attention, inputs, inputs)[1]
+        loss = torch.func.grad(
+            lambda x: F.scaled_dot_product_attention(x, *inputs[1:]).square().sum()
+        )
+        return tangent, torch.func.grad(lambda x: loss(x).square().sum())(inputs[0])
+
+    inputs = tuple(operands(device, 1, 2, 40, 16, dtype=torch.float32))
+    with cute_attn.patch(), calls_to_us() as calls:
+        found = derivatives()
+    assert calls.count("forward") == 2 and "backward_tangent" in calls
+    with sdpa_kernel(SDPBackend.MATH):
+        torch.testing.assert_close(found, derivatives(), atol=1e-4, rtol=1e-4)
+
+
+def test_forward_mode_twice_goes_to_torch():
+    def curvature():
+        def tangent(*primals):
+            return torch.func.jvp(F.scaled_dot_product_attention, primals, inputs)[1]
+
+        return torch.func.jvp(tangent, inputs, inputs)
 
     inputs = tuple(x[0] for x in operands("cpu", 1, 2, 9, 16, dtype=torch.float32))
     with cute_attn.patch(), left_to_torch("forward-mode"):
-        found = tangent()
-    torch.testing.assert_close(found, tangent())
+        found = curvature()
+    torch.testing.assert_close(found, curvature())
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -20,6 +20,7 @@ SANITIZER = shutil.which("compute-sanitizer")
         ("memcheck", "paged", ""),
         ("memcheck", "uneven_work", ""),
         ("memcheck", "8bit_kernels", ""),
+        ("memcheck", "tangent_kernels", ""),
         # In parts that can run side by side.
         ("racecheck", "kernels", "sm90_forward"),
         ("racecheck", "kernels", "sm90_decode"),
@@ -27,6 +28,7 @@ SANITIZER = shutil.which("compute-sanitizer")
         ("racecheck", "kernels", "sm90_backward and not pre_post"),
         ("racecheck", "kernels", "pre_post"),
         ("racecheck", "packed", "pre_post"),
+        ("racecheck", "tangent_kernels", ""),
         ("racecheck", "kernels", "sm90_unfused"),
         ("racecheck", "kernels", "sm80_unfused"),
         ("racecheck", "kernels", "sm80_decode or sm80_fp32"),

@@ -9,7 +9,6 @@ import pytest
 import torch
 import torch.utils.checkpoint
 from support import assert_same, named_results, operands, patchy_mask
-from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import cute_attn
@@ -260,29 +259,6 @@ def test_vmap_with_dropout(device, randomness):
     inputs = [x.expand(2, *x.shape) for x in operands(device, 1, 2, 40, 16)]
     first, second = torch.vmap(cute_attn.sdpa, randomness=randomness)(*inputs, dropout_p=0.5)
     assert first.equal(second) == (randomness == "same")
-
-
-def test_double_backward_is_refused(device):
-    query, key, value = (x.requires_grad_() for x in operands(device, 1, 1, 8, 16))
-    (grad,) = torch.autograd.grad(cute_attn.sdpa(query, key, value).sum(), query, create_graph=True)
-    with pytest.raises(NotImplementedError, match="double backward"):
-        grad.sum().backward()
-    first = torch.func.grad(lambda x: cute_attn.sdpa(x, key, value).sum())
-    with pytest.raises(NotImplementedError, match="double backward"):
-        torch.func.grad(lambda x: first(x).sum())(query)
-
-
-def test_forward_mode_is_refused(device):
-    query, key, value = operands(device, 1, 1, 8, 16)
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(lambda x: cute_attn.sdpa(x, key, value), (query,), (query,))
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        cute_attn.sdpa(forward_ad.make_dual(query, query), key, value)
-    lengths = torch.tensor([8], device=device)
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(lambda x: cute_attn.kvcache_sdpa(x, key, value, lengths), (query,), (query,))
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.hessian(lambda x: cute_attn.sdpa(x, key, value).sum())(query)
 
 
 @pytest.mark.parametrize("masked", [False, True])

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from cute_attn import _torch
 from cute_attn._errors import UnsupportedError, UnsupportedValueError
-from cute_attn._ops.registration import refuse_tangents
 
 _NUMBERS = (float, int, torch.SymFloat, torch.SymInt)
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -61,7 +61,18 @@ def refuse_gradients(what: str, given: dict[str, Any]) -> None:
             f"cute_attn: {what} has no gradient, but {name} requires one; "
             "call it under torch.no_grad()"
         )
-    refuse_tangents(*given.values())
+    refuse_tangents(what, *given.values())
+
+
+def has_tangents(*given: Any) -> bool:
+    return _torch.is_in_forward_ad() and any(
+        isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in given
+    )
+
+
+def refuse_tangents(what: str, *given: Any) -> None:
+    if has_tangents(*given):
+        raise UnsupportedError(f"cute_attn: {what} does not support forward-mode AD")
 
 
 def needing_gradient(given: dict[str, Any]) -> str | None:
@@ -125,7 +136,7 @@ def real(name: str, number: Any) -> float:
     if isinstance(number, Tensor):
         if number.requires_grad and torch.is_grad_enabled():
             raise UnsupportedError(f"cute_attn: {name} gets no gradient; detach it")
-        refuse_tangents(number)
+        refuse_tangents(name, number)
     elif not hasattr(number, "__float__"):
         raise TypeError(f"cute_attn: {name} must be a number, not {type(number).__name__}")
     return float(number)

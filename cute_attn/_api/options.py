@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cute_attn._api.arguments import integer, real, require_tensor
+from cute_attn._api.arguments import integer, real, refuse_tangents, require_tensor
 from cute_attn._api.shapes import Folding, broadcasts_to
 from cute_attn._call import OPEN, Call, working_dtype
 from cute_attn._errors import UnsupportedError
@@ -119,6 +119,7 @@ def _slopes(tensor: Tensor, query: Tensor, folding: Folding | None) -> Tensor:
     tensor = _widened("alibi_slopes", tensor, query)
     if tensor.requires_grad and torch.is_grad_enabled():
         raise UnsupportedError("cute_attn: alibi_slopes gets no gradient; detach it")
+    refuse_tangents("alibi_slopes", tensor)
     folding = folding or Folding.of_batch(query.shape[0])
     whole = (*folding.batch, query.shape[1])
     if tensor.shape[-1:] != whole[-1:] or not broadcasts_to(tensor.shape, whole):

@@ -9,6 +9,7 @@ import torch
 from cute_attn import library
 from cute_attn._api.attention import bind_any_dtype, sdpa
 from cute_attn._api.options import Options, is_causal_bias
+from cute_attn._call import with_determinism
 from cute_attn._ops import attention as ops
 from cute_attn._sparse.mask import SparseMask
 
@@ -80,7 +81,7 @@ def explain(*arguments: Any, **keywords: Any) -> Plan:
     with torch.random.fork_rng([given["query"].device] if on_gpu else []):  # Dropout draws a seed.
         query, key, value, mask, bias = (given[name] for name in _TENSORS)
         call, sparsity, *_ = bind_any_dtype(query, key, value, mask, options, bias)
-    call = ops.with_determinism(call)
+    call = with_determinism(call)
 
     used = (*call[:3], None if sparsity else call.mask, call.mask)
     copies = [name for name, x in zip(_TENSORS, used, strict=True) if _is_copy(x, given[name])]

@@ -21,6 +21,8 @@ def refusal_of_8bit(
     """It depends on neither the card nor the sizes, so a call that passes here does so anywhere."""
     if name := arguments.needing_gradient({"query": query, "key": key, "value": value}):
         return f"precision='8bit' is for inference, but {name} requires a gradient"
+    if arguments.has_tangents(query, key, value):
+        return "precision='8bit' does not go with forward-mode AD"
     is_cast = query.dtype != torch.float64 and arguments.autocast_dtype(query) is not None
     if query.element_size() > 2 and not is_cast:
         return f"precision='8bit' takes float16 and bfloat16, but query is {query.dtype}"

@@ -1,12 +1,11 @@
-"""The attention ops, and their gradients.
+"""The attention ops, and the ways to call them.
 
 Their `lse` is (batch, heads, queries, 2): two parts whose sum is the log-sum-exp. One float would
 lose the logarithm of the sum beside a huge maximum.
 """
 
 import json
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,11 +13,21 @@ from torch import Tensor
 
 import cute_attn._ops.flops  # noqa: F401  (registers the formulas)
 from cute_attn import _torch
-from cute_attn._call import BACKWARD_LEAD, TENSOR_COUNT, Call, Descales, Packing, Sparsity
-from cute_attn._ops import batching, fakes, seeds
-from cute_attn._ops.registration import Kernel, complete, complete_for_inference, needs_graph
+from cute_attn._call import (
+    BACKWARD_LEAD,
+    BACKWARD_TANGENT_LEAD,
+    TANGENT_LEAD,
+    TENSOR_COUNT,
+    Call,
+    Descales,
+    Packing,
+    Sparsity,
+)
+from cute_attn._ops import batching, fakes
+from cute_attn._ops.derivatives import Differentiable, Four
+from cute_attn._ops.registration import complete_for_inference, needs_graph
 from cute_attn._ops.summary import with_summary
-from cute_attn._reference import caches, dense, ragged, sparse
+from cute_attn._reference import caches, dense, ragged, sparse, tangents
 
 FORWARD = torch.ops.cute_attn.forward.default
 BACKWARD = torch.ops.cute_attn.backward.default
@@ -29,7 +38,7 @@ SPARSE_BACKWARD = torch.ops.cute_attn.sparse_backward.default
 FP8_FORWARD = torch.ops.cute_attn.fp8_forward.default
 CACHED = torch.ops.cute_attn.cached.default
 PAGED = torch.ops.cute_attn.paged.default
-_SEED = Call._fields.index("seed")  # It is the last of the released tensors.
+_STARTS = Four(0, BACKWARD_LEAD, TANGENT_LEAD, BACKWARD_TANGENT_LEAD)  # Of the Call, in each op.
 _LATER = Call._fields.index("batch_invariant")
 
 
@@ -77,63 +86,32 @@ def split_lse(lse: Tensor) -> Tensor:
     return torch.stack([shift, lse - shift], dim=-1)
 
 
-def with_determinism(call: Call) -> Call:
-    """With torch's setting, where the caller left determinism to it."""
-    if call.deterministic is not None:
-        return call
-    return call._replace(deterministic=torch.are_deterministic_algorithms_enabled())
+def _register(
+    prefix: str, lead: int, references: Four, batch: Callable[[Any, int], None]
+) -> Differentiable:
+    ops = Four(*(getattr(torch.ops.cute_attn, prefix + name).default for name in Four._fields))
+    for op, start in zip(ops, _STARTS, strict=True):
+        batch(op, start)
+    return Differentiable(lead, ops, references)
 
 
-def _save(lead: int, ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    """A Packing or a Sparsity may lead the Call. Each starts with its two tensors."""
-    leading, call = inputs[:lead], Call(*inputs[lead:])
-    ctx.save_for_backward(*output, *call[:_SEED], call.summary, *leading[:2])
-    # The seed is kept apart from the saved tensors, which checkpointing replaces by recomputed
-    # ones. A seed that was drawn again would not go with an output that was kept.
-    ctx.options, ctx.longest = call._replace(summary=None)[_SEED:], leading[2:]
-    ctx.set_materialize_grads(False)
-    if call.seed is not None:
-        seeds.forbid_redrawing(lead + _SEED)
-
-
-def _differentiate(
-    backward: Kernel, ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None
-) -> tuple[Any, ...]:
-    out, lse, *tensors = ctx.saved_tensors
-    call = with_determinism(Call(*tensors[:_SEED], *ctx.options)._replace(summary=tensors[_SEED]))
-    leading = (*tensors[_SEED + 1 :], *ctx.longest)
-    needs_grad = Call(*ctx.needs_input_grad[len(leading) :])
-    *grads, grad_mask, sink_terms = backward(
-        *leading,
-        torch.zeros_like(out) if grad_out is None else grad_out,
-        None if grad_lse is None else grad_lse[..., 1],  # The other part counts as a constant.
-        *(out, lse, needs_grad.mask, *call),
-    )
-    grad_sinks = sink_terms.sum((0, 2)) if needs_grad.sinks else None
-    of_tensors = (*grads, grad_mask if needs_grad.mask else None, None, grad_sinks)
-    return (None,) * len(leading) + of_tensors + (None,) * len(ctx.options)
-
-
-def _complete_both(lead: int, ops: Sequence[Any], references: Sequence[Kernel]) -> list[Kernel]:
-    """For a forward op and its backward op, in which `lead` more arguments come first."""
-    backward = complete(ops[1], fakes.after(lead, fakes.backward), references[1])
-    gradient = partial(_save, lead), partial(_differentiate, backward)
-    return [complete(ops[0], fakes.after(lead, fakes.forward), references[0], *gradient), backward]
-
-
-forward, backward = _complete_both(0, (FORWARD, BACKWARD), (dense.forward, dense.backward))
-batching.register(FORWARD, 0)
-batching.register(BACKWARD, BACKWARD_LEAD)
-packed_forward, _ = _complete_both(
-    len(Packing._fields),
-    (PACKED_FORWARD, PACKED_BACKWARD),
-    (ragged.packed_forward, ragged.packed_backward),
+_ON_DENSE = Four(dense.forward, dense.backward, tangents.tangent, tangents.backward_tangent)
+_ON_PACKED = Four(
+    ragged.packed_forward,
+    ragged.packed_backward,
+    ragged.packed_tangent,
+    ragged.packed_backward_tangent,
 )
-sparse_forward, _ = _complete_both(
-    len(Sparsity._fields), (SPARSE_FORWARD, SPARSE_BACKWARD), (sparse.forward, sparse.backward)
-)
-batching.register_sparse(SPARSE_FORWARD, 0)
-batching.register_sparse(SPARSE_BACKWARD, BACKWARD_LEAD)
+_ON_SPARSE = Four(*map(sparse.under_mask, _ON_DENSE, _STARTS))
+
+_dense = _register("", 0, _ON_DENSE, batching.register)
+forward, backward = _dense.forward, _dense.backward
+packed_forward = _register(
+    "varlen_", len(Packing._fields), _ON_PACKED, batching.register_packed
+).forward
+sparse_forward = _register(
+    "sparse_", len(Sparsity._fields), _ON_SPARSE, batching.register_sparse
+).forward
 _infer = complete_for_inference(
     torch.ops.cute_attn.infer.default, lambda *arguments: fakes.forward(*arguments)[0]
 )

@@ -54,6 +54,16 @@ def register(op: Any, start: int) -> None:
     torch.library.register_vmap(op, partial(_rule, op, start))
 
 
+def register_packed(op: Any, start: int) -> None:
+    """For an op on packed sequences, whose offsets do not fold into one batch."""
+
+    def rule(info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
+        stacked = [_stacked(info.batch_size, *pair) for pair in zip(arguments, dims, strict=True)]
+        return _sample_by_sample(op, info.batch_size, stacked)
+
+    torch.library.register_vmap(op, rule)
+
+
 def register_sparse(op: Any, start: int) -> None:
     """For an op that has a Sparsity before the arguments that `register` takes."""
 

@@ -5,7 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_attn._call import FP8, Call, split_cached, split_paged, working_dtype
+from cute_attn._call import (
+    BACKWARD_TANGENT_LEAD,
+    FP8,
+    TANGENT_LEAD,
+    Call,
+    Direction,
+    split_cached,
+    split_paged,
+    working_dtype,
+)
 
 
 def _empty_in_order_of(like: Tensor, dim: int) -> Tensor:
@@ -46,6 +55,16 @@ def backward(
         if has_grad_mask
         else out.new_empty((0, 0, 0, 0)),
         lse.new_empty((*lse.shape[:2], 0 if call.sinks is None else lse.shape[2])),
+    )
+
+
+def tangent(*arguments: Any) -> tuple[Tensor, Tensor]:
+    return forward(*arguments[TANGENT_LEAD:])
+
+
+def backward_tangent(*arguments: Any) -> tuple[Tensor, ...]:
+    return *backward(*arguments[len(Direction._fields) :]), *forward(
+        *arguments[BACKWARD_TANGENT_LEAD:]
     )
 
 

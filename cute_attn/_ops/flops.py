@@ -1,7 +1,7 @@
 """Tells `FlopCounterMode`, and the compiler's memory budget, what the attention ops cost.
 
 They count as torch's own attention does: the products over all scores, masked or not, of which the
-backward computes five and the forward two.
+backward computes five and the forward two. Their tangents count as twelve and five.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,8 @@ from torch.utils.flop_counter import register_flop_formula
 import cute_attn.library  # noqa: F401  (defines the ops)
 from cute_attn._call import (
     BACKWARD_LEAD,
+    BACKWARD_TANGENT_LEAD,
+    TANGENT_LEAD,
     Cache,
     Call,
     Descales,
@@ -25,6 +27,7 @@ from cute_attn._call import (
 from cute_attn._torch import is_fake
 
 _OPS = torch.ops.cute_attn
+_Count = Callable[[Tensor, Tensor, int], int]
 
 
 def _has_values(tensor: Tensor) -> bool:
@@ -40,13 +43,17 @@ def _backward(query: Tensor, value: Tensor, scores: int) -> int:
     return 2 * query.shape[1] * scores * (3 * query.shape[3] + 2 * value.shape[3])
 
 
+def _backward_tangent(query: Tensor, value: Tensor, scores: int) -> int:
+    return 2 * query.shape[1] * scores * (7 * query.shape[3] + 5 * value.shape[3])
+
+
 def _packed_scores(packing: Packing) -> int:
     if not _has_values(packing.query_offsets):
         return (len(packing.query_offsets) - 1) * packing.longest_query * packing.longest_key
     return int((packing.query_offsets.diff().long() * packing.key_offsets.diff()).sum())
 
 
-def _register_dense(ops: Any, count: Callable[[Tensor, Tensor, int], int], start: int) -> None:
+def _register_dense(ops: Any, count: _Count, start: int) -> None:
     """For ops whose arguments from `start` on are a query, a key and a value."""
 
     @register_flop_formula(ops, get_raw=True)
@@ -55,23 +62,23 @@ def _register_dense(ops: Any, count: Callable[[Tensor, Tensor, int], int], start
         return count(query, value, query.shape[0] * query.shape[2] * key.shape[2])
 
 
-_register_dense([_OPS.forward, _OPS.infer, _OPS.plain], _forward, 0)
-_register_dense(_OPS.backward, _backward, BACKWARD_LEAD)
+def _register_each_kind(name: str, count: _Count, start: int) -> None:
+    _register_dense(getattr(_OPS, name), count, start)
+    _register_dense(getattr(_OPS, f"sparse_{name}"), count, len(Sparsity._fields) + start)
+    lead = len(Packing._fields)
+
+    @register_flop_formula(getattr(_OPS, f"varlen_{name}"), get_raw=True)
+    def _(*arguments: Any, **unused: Any) -> int:
+        call = Call(*arguments[lead + start :])
+        return count(call.query, call.value, _packed_scores(Packing(*arguments[:lead])))
+
+
+_register_each_kind("forward", _forward, 0)
+_register_each_kind("backward", _backward, BACKWARD_LEAD)
+_register_each_kind("tangent", _backward, TANGENT_LEAD)  # Its five products have the same sizes.
+_register_each_kind("backward_tangent", _backward_tangent, BACKWARD_TANGENT_LEAD)
+_register_dense([_OPS.infer, _OPS.plain], _forward, 0)
 _register_dense(_OPS.fp8_forward, _forward, len(Descales._fields))
-_register_dense(_OPS.sparse_forward, _forward, len(Sparsity._fields))
-_register_dense(_OPS.sparse_backward, _backward, len(Sparsity._fields) + BACKWARD_LEAD)
-
-
-@register_flop_formula(_OPS.varlen_forward, get_raw=True)
-def _(*arguments: Any, **unused: Any) -> int:
-    call = Call(*arguments[4:])
-    return _forward(call.query, call.value, _packed_scores(Packing(*arguments[:4])))
-
-
-@register_flop_formula(_OPS.varlen_backward, get_raw=True)
-def _(*arguments: Any, **unused: Any) -> int:
-    call = Call(*arguments[4 + BACKWARD_LEAD :])
-    return _backward(call.query, call.value, _packed_scores(Packing(*arguments[:4])))
 
 
 def _capacity(cache: Cache, call: Call) -> int:

@@ -1,7 +1,7 @@
 """Gives an op that the library defines its CPU, fake and autograd kernels."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,17 +14,42 @@ from cute_attn._ops.supervision import supervise
 Kernel = Callable[..., tuple[Tensor, ...]]
 
 _LIBRARY = torch.library.Library("cute_attn", "IMPL")
+_has_met_a_dual_level = False
 
 
 def needs_graph(*arguments: Any) -> bool:
     return torch.is_grad_enabled() and _torch.any_requires_grad(*arguments)
 
 
-def refuse_tangents(*arguments: Any) -> None:
-    if _torch.is_in_forward_ad() and any(
-        isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in arguments
-    ):
-        raise UnsupportedError("cute_attn: forward-mode AD is not supported")
+class Rules(NamedTuple):
+    """An op's derivatives. In place of a function, a string says why there is none."""
+
+    save: Callable[[Any, Any, Any], None]  # It takes the context, the arguments and the results.
+    pull_back: Callable[..., Any] | str  # It takes the context, and the results' gradients.
+    # It takes the arguments and the results without their tangents, and the arguments' tangents.
+    push_forward: Callable[[Any, Any, Any], Any] | str
+
+    @staticmethod
+    def refusing(reason: str) -> "Rules":
+        return Rules(lambda *unused: None, reason, reason)
+
+
+def _has_tangents(arguments: tuple[Any, ...]) -> bool:
+    """A compiled graph enters its dual level unknown to Python, so after meeting one, as tracing
+    does, this asks the tensors every time. That takes microseconds, which other programs should not
+    pay.
+    """
+    global _has_met_a_dual_level
+    _has_met_a_dual_level |= _torch.is_in_forward_ad()
+    if not (_has_met_a_dual_level or _torch.is_transformed()):
+        return False
+    return any(_unpacked(x)[1] is not None for x in arguments)
+
+
+def _unpacked(argument: Any) -> tuple[Any, Tensor | None]:
+    if isinstance(argument, Tensor) and argument.is_floating_point():
+        return forward_ad.unpack_dual(argument, level=0)
+    return argument, None
 
 
 def _needs_the_dispatcher(arguments: tuple[Any, ...]) -> bool:
@@ -36,14 +61,6 @@ def _needs_the_dispatcher(arguments: tuple[Any, ...]) -> bool:
         or torch.overrides.has_torch_function(arguments)
         or _torch.is_below_autograd()
     )
-
-
-def _save_nothing(ctx: Any, inputs: Any, output: Any) -> None:
-    """For an op that has no gradient."""
-
-
-def _refuse_double_backward(ctx: Any, *grads: Any) -> Any:
-    raise UnsupportedError("cute_attn: double backward is not supported")
 
 
 def _register_kernels(
@@ -80,11 +97,18 @@ def complete_for_inference(
     return _register_kernels(op, fake, reference)
 
 
-def recorder(run: Kernel, save: Callable[..., None], differentiate: Callable[..., Any]) -> Kernel:
+def recorder(run: Kernel, save: Callable[..., None], pull_back: Callable[..., Any] | str) -> Kernel:
     """Returns `run` as one node of autograd's graph, at the level of torch.func that is current."""
+    apply: Kernel = _node(run, save, pull_back).apply
+    return apply
+
+
+def _node(run: Kernel, save: Callable[..., None], pull_back: Callable[..., Any] | str) -> Any:
+    def refuse(ctx: Any, *grads: Any) -> Any:
+        raise UnsupportedError(f"cute_attn: {pull_back}")
 
     class Recorded(_torch.SingleLevelFunction):
-        backward = staticmethod(differentiate)
+        backward = staticmethod(refuse if isinstance(pull_back, str) else pull_back)
 
         @staticmethod
         def forward(ctx: Any, *arguments: Any) -> Any:
@@ -92,17 +116,39 @@ def recorder(run: Kernel, save: Callable[..., None], differentiate: Callable[...
             save(ctx, arguments, results)
             return results
 
-    apply: Kernel = Recorded.apply  # type: ignore[attr-defined]
+    return Recorded
+
+
+def _dual_recorder(run: Kernel, rules: Rules) -> Kernel:
+    """As `recorder`, for arguments with tangents."""
+    push_forward = rules.push_forward
+
+    def refuse(*arguments: Any) -> Any:
+        raise UnsupportedError(f"cute_attn: {push_forward}")
+
+    def save(ctx: Any, arguments: Any, results: Any) -> None:
+        rules.save(ctx, arguments, results)
+        ctx.set_materialize_grads(False)
+        ctx.primals = arguments, results
+
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        assert callable(push_forward)
+        # autograd has switched forward mode off, and an outer level would then lose its tangents.
+        with _torch.set_forward_ad_enabled(True):
+            arguments, results = (
+                [_unpacked(x)[0] for x in some] for some in vars(ctx).pop("primals")
+            )
+            return push_forward(arguments, results, tangents)
+
+    if isinstance(push_forward, str):
+        return refuse
+    node = _node(run, save, rules.pull_back)
+    node.jvp = staticmethod(jvp)
+    apply: Kernel = node.apply
     return apply
 
 
-def complete(
-    op: Any,
-    fake: Kernel,
-    reference: Kernel,
-    save: Callable[..., None] = _save_nothing,
-    differentiate: Callable[..., Any] = _refuse_double_backward,
-) -> Kernel:
+def complete(op: Any, fake: Kernel, reference: Kernel, rules: Rules) -> Kernel:
     """Registers the kernels, and returns the way to call the op."""
 
     def unrecorded(*arguments: Any) -> Any:
@@ -116,16 +162,16 @@ def complete(
         with torch.enable_grad(), _torch.set_forward_ad_enabled(True):
             return unrecorded(*arguments)
 
-    apply = recorder(within_a_node, save, differentiate)
+    apply = recorder(within_a_node, rules.save, rules.pull_back)
+    apply_to_duals = _dual_recorder(within_a_node, rules)
 
     def recorded(*arguments: Any) -> Any:
         return apply(*arguments) if needs_graph(*arguments) else unrecorded(*arguments)
 
     def autograd_kernel(*arguments: Any) -> Any:
         # What register_autograd makes fails under torch.func.grad, and drops tangents silently.
-        refuse_tangents(*arguments)
         with _torch.enable_single_level_autograd_function():
-            return recorded(*arguments)
+            return (apply_to_duals if _has_tangents(arguments) else recorded)(*arguments)
 
     def call(*arguments: Any) -> Any:
         # The dispatcher would only come back to `recorded`, at the cost of some microseconds.

@@ -1,7 +1,7 @@
 """The ops on dense tensors, and `merge`."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,14 +10,14 @@ from cute_attn._call import OPEN, Call, Descales, working_dtype
 from cute_attn._reference.descales import dequantized
 
 
-def _widened(call: Call) -> Call:
+def widened(call: Call) -> Call:
     """In the working dtype, with a K/V head for each query head."""
     dtype, group = working_dtype(call.query), call.query.shape[1] // max(call.key.shape[1], 1)
     key, value = (x.to(dtype).repeat_interleave(group, dim=1) for x in (call.key, call.value))
     return call._replace(query=call.query.to(dtype), key=key, value=value)
 
 
-def _product(left: Tensor, right: Tensor, in_order: bool = False) -> Tensor:
+def product(left: Tensor, right: Tensor, in_order: bool = False) -> Tensor:
     """Rounded once: in fp32, a long sum's error depends on the order that the CPU's BLAS takes.
 
     That order also depends on the shapes, so batch invariance adds the terms one by one.
@@ -31,20 +31,44 @@ def _product(left: Tensor, right: Tensor, in_order: bool = False) -> Tensor:
     return total.to(dtype)
 
 
-def _scores(call: Call, visible: Tensor | None) -> tuple[Tensor, Tensor | float]:
-    """The scores, and the softcap's derivative."""
-    scores = _product(call.query, call.key.mT, call.batch_invariant) * call.scale
+class Scores(NamedTuple):
+    values: Tensor
+    derivative: Tensor | float  # It is the softcap's.
+    curvature: Tensor | float  # It is the second derivative over the first.
+
+
+def for_each_entry(mask: Tensor, call: Call) -> Tensor:
+    return mask.repeat_interleave(len(call.query) // max(len(mask), 1), dim=0)
+
+
+def summed_for_mask(grad_scores: Tensor, call: Call) -> Tensor:
+    assert call.mask is not None
+    entries = len(call.mask)
+    by_entry = grad_scores.unflatten(0, (entries, len(grad_scores) // max(entries, 1))).sum(1)
+    return by_entry.sum_to_size(call.mask.shape)
+
+
+def summed_over_groups(grads: Tensor, given: Call) -> Tensor:
+    """From a gradient of the widened K or V."""
+    kv_heads = given.key.shape[1]
+    return grads.unflatten(1, (kv_heads, given.query.shape[1] // max(kv_heads, 1))).sum(2)
+
+
+def scores_of(call: Call, visible: Tensor | None) -> Scores:
+    scores = product(call.query, call.key.mT, call.batch_invariant) * call.scale
     derivative: Tensor | float = 1.0
+    curvature: Tensor | float = 0.0
     if call.softcap:
         squashed = (scores / call.softcap).tanh()
         scores, derivative = squashed * call.softcap, 1 - squashed.square()
-    batch, _, queries, keys = scores.shape
+        curvature = -2 * squashed / call.softcap
+    queries, keys = scores.shape[2:]
     diagonal = torch.arange(queries) + (keys - queries if call.bottom_right else 0)
     lead = torch.arange(keys) - diagonal[:, None]
     if call.slopes is not None:
         scores = scores - call.slopes[..., None, None] * lead.abs()
     if call.mask is not None:
-        mask = call.mask.repeat_interleave(batch // max(len(call.mask), 1), dim=0)
+        mask = for_each_entry(call.mask, call)
         scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
     if visible is not None:
         scores = scores.where(visible, -math.inf)
@@ -52,10 +76,10 @@ def _scores(call: Call, visible: Tensor | None) -> tuple[Tensor, Tensor | float]
         scores = scores.where(-lead <= call.left, -math.inf)
     if call.right != OPEN:
         scores = scores.where(lead <= call.right, -math.inf)
-    return scores, derivative
+    return Scores(scores, derivative, curvature)
 
 
-def _dropout_gains(call: Call, like: Tensor) -> Tensor | float:
+def dropout_gains(call: Call, like: Tensor) -> Tensor | float:
     if call.seed is None:
         return 1.0
     draws = torch.rand(like.shape, generator=torch.Generator().manual_seed(int(call.seed)))
@@ -68,23 +92,28 @@ def _split_lse(logits: Tensor, in_order: bool = False) -> Tensor:
     shift = torch.where(peak == -math.inf, 0, peak)
     if not in_order:
         return torch.cat([shift, (logits - shift).logsumexp(-1, keepdim=True)], dim=-1)
-    total = _product((logits - shift).exp(), logits.new_ones(logits.shape[-1], 1), in_order)
+    total = product((logits - shift).exp(), logits.new_ones(logits.shape[-1], 1), in_order)
     return torch.cat([shift, total.log()], dim=-1)
 
 
-def _probabilities(logits: Tensor, lse: Tensor) -> Tensor:
+def probabilities_of(logits: Tensor, lse: Tensor) -> Tensor:
     shift, rest = lse.split(1, dim=-1)
     return torch.where(rest == -math.inf, 0, (logits - shift - rest).exp())
 
 
+def sink_probabilities(call: Call, lse: Tensor) -> Tensor:
+    assert call.sinks is not None
+    return probabilities_of(call.sinks[:, None, None], lse)
+
+
 def forward(*arguments: Any, visible: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    call = _widened(Call(*arguments))
-    logits = scores = _scores(call, visible)[0]
+    call = widened(Call(*arguments))
+    logits = scores = scores_of(call, visible).values
     if call.sinks is not None:
         logits = torch.cat([scores, call.sinks[:, None, None].expand(*scores.shape[:3], 1)], dim=-1)
     lse = _split_lse(logits, call.batch_invariant)
-    weights = _probabilities(scores, lse) * _dropout_gains(call, scores)
-    return _product(weights, call.value, call.batch_invariant), lse
+    weights = probabilities_of(scores, lse) * dropout_gains(call, scores)
+    return product(weights, call.value, call.batch_invariant), lse
 
 
 def fp8_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -103,16 +132,15 @@ def backward(
     *arguments: Any,
     visible: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    call = Call(*arguments)
-    groups = (call.key.shape[1], call.query.shape[1] // max(call.key.shape[1], 1))
-    call = _widened(call)
+    given = Call(*arguments)
+    call = widened(given)
     grad_out = grad_out.to(call.query.dtype)
-    scores, derivative = _scores(call, visible)
-    probabilities, gains = _probabilities(scores, lse), _dropout_gains(call, scores)
-    delta = _product(grad_out[..., None, :], out[..., None])[..., 0, 0]
+    scores, derivative, _ = scores_of(call, visible)
+    probabilities, gains = probabilities_of(scores, lse), dropout_gains(call, scores)
+    delta = product(grad_out[..., None, :], out[..., None])[..., 0, 0]
     delta = delta - (0 if grad_lse is None else grad_lse)
     delta = delta.where(lse[..., 1] != -math.inf, 0)[..., None]
-    grad_scores = probabilities * (_product(grad_out, call.value.mT) * gains - delta)
+    grad_scores = probabilities * (product(grad_out, call.value.mT) * gains - delta)
     if call.seed is not None and grad_lse is None:
         # See zero_saturated in csrc/attention/gradient.cuh.
         saturated = probabilities >= 1 - torch.finfo(out.dtype).eps / 8
@@ -121,15 +149,13 @@ def backward(
 
     grad_mask = sink_terms = torch.zeros(())
     if mask_needs_grad and call.mask is not None:
-        entries = len(call.mask)
-        by_entry = grad_scores.unflatten(0, (entries, len(scores) // max(entries, 1))).sum(1)
-        grad_mask = by_entry.sum_to_size(call.mask.shape)
+        grad_mask = summed_for_mask(grad_scores, call)
     if call.sinks is not None:
-        sink_terms = -(_probabilities(call.sinks[:, None, None], lse) * delta)[..., 0]
+        sink_terms = -(sink_probabilities(call, lse) * delta)[..., 0]
     return (
-        _product(grad_products, call.key),
-        _product(grad_products.mT, call.query).unflatten(1, groups).sum(2),
-        _product((probabilities * gains).mT, grad_out).unflatten(1, groups).sum(2),
+        product(grad_products, call.key),
+        summed_over_groups(product(grad_products.mT, call.query), given),
+        summed_over_groups(product((probabilities * gains).mT, grad_out), given),
         grad_mask,
         sink_terms,
     )
@@ -138,7 +164,7 @@ def backward(
 def _weights(lses: Tensor) -> tuple[Tensor, Tensor]:
     """Each part's weight in each row, (parts, rows, 1), and the rows' LSE."""
     lse = _split_lse(lses.T)
-    return _probabilities(lses.T, lse).T[..., None], lse.sum(-1)
+    return probabilities_of(lses.T, lse).T[..., None], lse.sum(-1)
 
 
 def merge(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """The ops on packed sequences: `dense`, sequence by sequence."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cute_attn._call import Call, Packing, working_dtype
-from cute_attn._reference import dense
+from cute_attn._reference import dense, tangents
 
 
 def spans(offsets: Tensor, longest: int, tokens: int) -> list[slice]:
@@ -45,13 +45,44 @@ def packed_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
+def _on_each_sequence(
+    reference: Callable[..., Any], takes: str, returns: str, arguments: Sequence[Any]
+) -> tuple[Tensor, ...]:
+    """`takes` has a letter for each argument between the Packing and the Call, and `returns` one
+    for each result: "q" or "k" for a row for each query or key, and "-" for neither.
+    """
+    start = len(Packing._fields)
+    own, call = arguments[start : start + len(takes)], Call(*arguments[start + len(takes) :])
+
+    def run(rows: dict[str, slice], sequence: Call) -> Any:
+        pairs = zip(own, takes, strict=True)
+        parts = (x if x is None or side == "-" else x[:, :, rows[side]] for x, side in pairs)
+        return zip(reference(*parts, *sequence), returns, strict=True)
+
+    # A sequence with no rows shows the results' shapes. Tokens that are in none get zeros.
+    tokens = {"q": call.query.shape[2], "k": call.key.shape[2]}
+    nothing = call._replace(
+        slopes=None, **{x: getattr(call, x)[:, :, :0] for x in Call._fields[:3]}
+    )
+    results = tuple(
+        x.new_zeros(*x.shape[:2], tokens[side], *x.shape[3:]) if x.dim() else x
+        for x, side in run({"q": slice(0), "k": slice(0)}, nothing)
+    )
+    for q, k, sequence in _sequences(Packing(*arguments[:start]), call):
+        rows = {"q": q, "k": k}
+        for whole, (part, side) in zip(results, run(rows, sequence), strict=True):
+            if part.dim():
+                whole[:, :, rows[side]] = part
+    return results
+
+
 def packed_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    by_query, call = arguments[4:8], Call(*arguments[9:])
-    grad_q, grad_k, grad_v = map(torch.zeros_like, call[:3])
-    sink_terms = torch.zeros(call.query.shape[:3], dtype=working_dtype(call.query))
-    for q, k, sequence in _sequences(Packing(*arguments[:4]), call):
-        grad_out, grad_lse, out, lse = (None if x is None else x[:, :, q] for x in by_query)
-        found = dense.backward(grad_out, grad_lse, out, lse, False, *sequence)  # type: ignore[arg-type]
-        grad_q[:, :, q], grad_k[:, :, k], grad_v[:, :, k], _, sink_terms[:, :, q] = found
-    nothing = torch.zeros(())
-    return grad_q, grad_k, grad_v, nothing, nothing if call.sinks is None else sink_terms
+    return _on_each_sequence(dense.backward, "qqqq-", "qkk-q", arguments)
+
+
+def packed_tangent(*arguments: Any) -> tuple[Tensor, ...]:
+    return _on_each_sequence(tangents.tangent, "qkk-qqq", "qq", arguments)
+
+
+def packed_backward_tangent(*arguments: Any) -> tuple[Tensor, ...]:
+    return _on_each_sequence(tangents.backward_tangent, "qkk-qqqqq-", "qkk-qqq", arguments)

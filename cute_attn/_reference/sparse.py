@@ -1,26 +1,22 @@
 """The ops on a sparse mask: `dense`, under the bool mask that it stands for."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from cute_attn._call import BACKWARD_LEAD, Call
-from cute_attn._reference import dense
 from cute_attn._sparse import layout
 
 
-def _visible(blocks: Tensor, patterns: Tensor, call: Call) -> Tensor:
-    return layout.to_dense(blocks, patterns, (call.query.shape[2], call.key.shape[2]))
+def under_mask(reference: Callable[..., Any], start: int) -> Callable[..., Any]:
+    """For a function on dense tensors whose arguments from `start` on are a Call."""
 
+    def run(blocks: Tensor, patterns: Tensor, *arguments: Any) -> Any:
+        lengths = arguments[start].shape[2], arguments[start + 1].shape[2]
+        return reference(*arguments, visible=layout.to_dense(blocks, patterns, lengths))
 
-def forward(blocks: Tensor, patterns: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    return dense.forward(*arguments, visible=_visible(blocks, patterns, Call(*arguments)))
-
-
-def backward(blocks: Tensor, patterns: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    call = Call(*arguments[BACKWARD_LEAD:])
-    return dense.backward(*arguments, visible=_visible(blocks, patterns, call))
+    return run
 
 
 def to_sparse(mask: Tensor) -> tuple[Tensor, Tensor]:

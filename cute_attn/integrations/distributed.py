@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from cute_attn import _torch
 from cute_attn._api import attention
 from cute_attn._api.options import Options
-from cute_attn._call import OPEN, Call
+from cute_attn._call import OPEN, Call, with_determinism
 from cute_attn._ops import attention as ops
 
 sharded_sdpa = attention.sdpa  # It takes DTensors itself.
@@ -55,7 +55,7 @@ def _balanced(enabled: bool) -> Iterator[None]:
 
 
 def _step(options: tuple[Any, ...], is_causal: bool, *tensors: Any) -> Call:
-    return ops.with_determinism(Call(*tensors, *options)._replace(right=0 if is_causal else OPEN))
+    return with_determinism(Call(*tensors, *options)._replace(right=0 if is_causal else OPEN))
 
 
 class _Ring(torch.autograd.Function):
