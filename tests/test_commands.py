@@ -3,11 +3,13 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 from support import run_python
+from torch.autograd import forward_ad
 
 import cute_attn
 from cute_attn.cli import contestants, info, main, masks, profile, report, steps, sweep, workloads
@@ -105,9 +107,28 @@ def test_8bit_workloads_are_checked(dtype, layout):
     assert outcomes["scaled"].wrong and bool(outcomes["default"].refusal) == (dtype == "fp8")
 
 
+def test_derivatives_are_checked_and_timed(capsys):
+    def lacking_a_tangent(query, key, value, **options):
+        return cute_attn.sdpa(query, key, forward_ad.unpack_dual(value).primal, **options)
+
+    workload = replace(SMALL, layout="derivatives")
+    entries = contestants.lineup(["default", "math"]) | {"lacking": lambda _: lacking_a_tangent}
+    outcomes = measure(workload, entries, "cpu")
+    assert outcomes["lacking"].wrong and not outcomes["cute_attn"].wrong
+    assert list(outcomes["math"].microseconds) == ["forward", "backward", "tangent", "second"]
+    report.print_tables({workload: outcomes}, "CPU")
+    assert capsys.readouterr().out.count(" forwards") == 2
+
+
+@pytest.mark.parametrize("example", ["mean_flow", "gradient_penalty"])
+def test_examples_of_derivatives(example):
+    done = run_python("-m", f"examples.{example}")
+    assert "The losses agree" in done.stdout and " ms" in done.stdout, done.stderr
+
+
 def test_listed_workloads():
     rows = {row.name: row for row in workloads.listed()}
-    assert len(rows) == 102
+    assert len(rows) == 106
     assert rows["d128-s4k"].flop("forward") == 4 * 4 * 16 * 4096**2 * 128
     assert rows["d128-s4k-causal"].flop("backward") == 1.25 * rows["d128-s4k"].flop("forward")
 

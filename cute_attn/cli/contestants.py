@@ -39,6 +39,12 @@ def _forced(backend: SDPBackend) -> Entry:
     return _with_dense_mask(attention)
 
 
+def _math(workload: Workload) -> Attention:
+    if workload.layout != "derivatives":
+        raise NotImplementedError("runs where torch's fused kernels have no derivative only")
+    return _forced(SDPBackend.MATH)(workload)
+
+
 def _flex(workload: Workload) -> Attention:
     """Compiled, and given the mask as a rule."""
     if not workload.hides_scores or workload.has_bias:
@@ -114,7 +120,7 @@ def _varlen(workload: Workload) -> Attention:
 
 def _sdpa(workload: Workload) -> Attention:
     """Our own, for what packing and paging cost, and what a sparse mask or 8 bits save."""
-    if not workload.layout:
+    if workload.layout in ("", "derivatives"):
         raise NotImplementedError("runs beside packed, paged, sparse and 8bit workloads only")
     return cute_attn.sdpa
 
@@ -124,6 +130,7 @@ _ON_BATCHES: dict[str, Entry] = {
     "cudnn": _forced(SDPBackend.CUDNN_ATTENTION),
     "fa2": _forced(SDPBackend.FLASH_ATTENTION),
     "efficient": _forced(SDPBackend.EFFICIENT_ATTENTION),
+    "math": _math,
     "flex": _flex,
     "unfused": _unfused,
     "sdpa": _sdpa,

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -66,6 +67,24 @@ def calls_of(attention: Attention, inputs: Inputs) -> dict[str, Call]:
     return {
         "forward": forward,
         "backward": lambda: torch.autograd.grad(out, leaves, inputs.grad_out, retain_graph=True),
+    } | (_derivative_calls(attention, inputs) if inputs.direction else {})
+
+
+def _derivative_calls(attention: Attention, inputs: Inputs) -> dict[str, Call]:
+    attention = partial(attention, **inputs.options)
+    primals, seed = (
+        tuple(x.detach() for x in inputs.leaves),
+        inputs.grad_out.detach().requires_grad_(),
+    )
+
+    def second() -> object:
+        out = attention(*inputs.leaves)
+        grads = torch.autograd.grad(out, inputs.leaves, seed, create_graph=True)
+        return torch.autograd.grad(grads, [*inputs.leaves, seed], inputs.direction)
+
+    return {
+        "tangent": lambda: torch.func.jvp(attention, primals, inputs.direction),
+        "second": second,
     }
 
 
@@ -124,7 +143,7 @@ def measure(workload: Workload, entries: dict[str, Entry], device: str) -> dict[
             except RuntimeError as error:
                 outcomes[name].refusal = first_line(error)
 
-        for direction in ("forward", "backward") if workload.backward else ("forward",):
+        for direction in workload.passes:
             times = race({name: own[direction] for name, own in calls.items()}, device)
             for name, microseconds in times.items():
                 outcomes[name].microseconds[direction] = microseconds

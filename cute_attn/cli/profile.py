@@ -31,9 +31,7 @@ _STALL = re.compile(r"smsp__average_warps_issue_stalled_(\w+)_per_issue_active\.
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     workloads.add_arguments(parser)
-    parser.add_argument(
-        "--pass", dest="direction", choices=("forward", "backward"), default="forward"
-    )
+    parser.add_argument("--pass", dest="direction", choices=workloads.PRODUCTS, default="forward")
     parser.add_argument("--output", type=Path, help="default: <workload>-<pass>.ncu-rep")
 
 
@@ -97,8 +95,8 @@ def run(options: argparse.Namespace) -> int:
     workload, *others = workloads.selected(options, _DEFAULT_SHAPE)
     if others:
         raise CommandError(f"profile takes one workload, not {1 + len(others)}")
-    if options.direction == "backward" and not workload.backward:
-        raise CommandError(f"{workload.name} has no backward")
+    if options.direction not in workload.passes:
+        raise CommandError(f"{workload.name} has no {options.direction} pass")
     ncu = _find_ncu()
     require_gpu("profile")
     report = str(options.output or f"{workload.name}-{options.direction}")

@@ -9,7 +9,7 @@ from typing import Any
 from cute_attn.cli.console import show, table
 from cute_attn.cli.contestants import OURS
 from cute_attn.cli.measure import Outcome
-from cute_attn.cli.workloads import Workload
+from cute_attn.cli.workloads import PRODUCTS, Workload
 
 Results = dict[Workload, dict[str, Outcome]]
 
@@ -27,7 +27,7 @@ def _ratio(outcomes: dict[str, Outcome], peer: str, direction: str) -> float | N
 
 
 def _rows(results: Results, direction: str) -> Results:
-    return {w: row for w, row in results.items() if w.backward or direction == "forward"}
+    return {w: row for w, row in results.items() if direction in w.passes}
 
 
 def _contestants(results: Results) -> list[str]:
@@ -44,6 +44,13 @@ def _cell(workload: Workload, outcomes: dict[str, Outcome], name: str, direction
     return f"{rate:.{0 if rate >= 10 else 2}f}" + (f" {ratio:5.2f}x" if ratio else "")
 
 
+def _time(outcome: Outcome, direction: str) -> str:
+    if not (time := outcome.microseconds.get(direction)):
+        return "-"
+    forwards = time / outcome.microseconds["forward"]
+    return f"{time:.1f}" + ("" if direction in _DIRECTIONS else f" = {forwards:.1f} forwards")
+
+
 def _summary(rows: list[dict[str, Outcome]], peer: str, direction: str) -> str:
     ratios = [ratio for row in rows if (ratio := _ratio(row, peer, direction))]
     return f"({min(ratios):.2f}) {statistics.geometric_mean(ratios):5.2f}x" if ratios else "-"
@@ -51,16 +58,15 @@ def _summary(rows: list[dict[str, Outcome]], peer: str, direction: str) -> str:
 
 def print_tables(results: Results, card: str) -> None:
     names = _contestants(results)
-    for direction in _DIRECTIONS:
+    for direction in PRODUCTS:
         rows = _rows(results, direction)
         title = f"{direction} on {card}: TFLOP/s, and peer's time / ours"
         figures = table("workload", "us", *names, title=title)
         for group in dict.fromkeys(workload.group for workload in rows):
             members = {w: row for w, row in rows.items() if w.group == group}
             for workload, outcomes in members.items():
-                time = outcomes[OURS].microseconds.get(direction)
                 cells = (_cell(workload, outcomes, name, direction) for name in names)
-                figures.add_row(workload.name, f"{time:.1f}" if time else "-", *cells)
+                figures.add_row(workload.name, _time(outcomes[OURS], direction), *cells)
             if len(members) > 1:
                 means = (_summary(list(members.values()), peer, direction) for peer in names[1:])
                 figures.add_row(f"{group}: (min) mean", "", "", *means, style="bold")

@@ -1,6 +1,8 @@
 """Checks a contestant on a part of a workload that is small enough for float64."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,20 @@ from cute_attn.cli.workloads import Inputs, Workload
 _SCORES_PER_CHUNK = 1 << 25
 # The rule compares two maxima, which chance decides on one short head.
 _LEAST_ELEMENTS = 1 << 18
+
+
+def _results(
+    attention: Attention,
+    tensors: Sequence[Tensor],
+    grad_out: Tensor | None,
+    direction: Sequence[Tensor],
+    dtype: torch.dtype | None = None,
+    **options: Any,
+) -> dict[str, Tensor]:
+    found = accuracy.results(attention, tensors, grad_out, dtype, **options)
+    if direction and grad_out is not None:
+        found |= accuracy.derivatives(attention, tensors, grad_out, direction, dtype, **options)
+    return found
 
 
 class Sample:
@@ -39,8 +55,12 @@ class Sample:
             self._entries,
             slice(-self._kv_heads * (workload.heads // workload.kv_heads), None),
         )
-        query, grad_out = inputs.query[heads], inputs.grad_out[heads]
-        key, value = (x[self._entries, -self._kv_heads :] for x in (inputs.key, inputs.value))
+
+        def sampled(query: Tensor, *by_key: Tensor) -> list[Tensor]:
+            return [query[heads], *(x[self._entries, -self._kv_heads :] for x in by_key)]
+
+        (query, key, value), grad_out = sampled(*inputs.leaves), inputs.grad_out[heads]
+        direction = sampled(*inputs.direction) if inputs.direction else []
         queries, keys = (torch.arange(x.shape[2], device=x.device) for x in (query, key))
 
         lengths = torch.tensor(workload.packed_lengths, dtype=torch.int64, device=query.device)
@@ -57,8 +77,9 @@ class Sample:
             }
             seed = grad_out[:, :, rows] if workload.backward else None
             tensors = [query[:, :, rows], key, value]
-            return accuracy.results(
-                accuracy.unfused, tensors, seed, dtype, enable_gqa=True, **options
+            along = [direction[0][:, :, rows], *direction[1:]] if direction else []
+            return _results(
+                accuracy.unfused, tensors, seed, along, dtype, enable_gqa=True, **options
             )
 
         per_query = query.shape[0] * query.shape[1] * len(keys)
@@ -66,7 +87,7 @@ class Sample:
         by_query: dict[str, list[Tensor]] = {}
         for rows in queries.split(max(_SCORES_PER_CHUNK // per_query, 1)):
             for name, part in chunk(rows).items():
-                if name in ("dK", "dV"):  # Each chunk's are as large as the whole.
+                if name in ("dK", "dV", "ddK", "ddV"):  # Each chunk's are as large as the whole.
                     sums[name] = part.double() + sums.get(name, 0)
                 else:
                     by_query.setdefault(name, []).append(part)
@@ -80,8 +101,8 @@ class Sample:
         found = {
             name: result[self._entries, -self._exact[name].shape[1] :]
             + (0 if result.isfinite().all() else torch.nan)
-            for name, result in accuracy.results(
-                attention, inputs.leaves, grad_out, **options
+            for name, result in _results(
+                attention, inputs.leaves, grad_out, inputs.direction, **options
             ).items()
         }
         if self._workload.allows_8bit:

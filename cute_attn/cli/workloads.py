@@ -16,6 +16,9 @@ from cute_attn.cli.console import CommandError
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 PAGE_SIZE = 16
+# The least number of matrix products in each timed pass. "tangent" is the output and its tangent,
+# and "second" a forward, a backward and a double backward.
+PRODUCTS = {"forward": 2, "backward": 5, "tangent": 6, "second": 2 + 5 + 12}
 _MIXED_LENGTHS = [700, 4096, 64, 3000, 512, 8192, 160, 1500, 4000, 128, 900, 6144, 300, 2048, 1024]
 
 
@@ -26,6 +29,7 @@ class Inputs:
     value: Tensor
     grad_out: Tensor
     options: dict[str, Any]  # The keywords of torch's function, and `bias`.
+    direction: tuple[Tensor, ...] = ()  # Of Q, K and V, if their derivatives are asked for.
 
     @property
     def leaves(self) -> list[Tensor]:
@@ -52,7 +56,7 @@ class Workload:
     # It is "paged"; "sparse", for a SparseMask that is made in advance; packed sequences, of
     # "equal" or "mixed" lengths; or an engine's "step", followed by terms such as 8x1:500..4000 for
     # 8 sequences of 1 query, with keys in that range. "8bit" asks for that precision, and before a
-    # step for FP8 queries.
+    # step for FP8 queries. "derivatives" adds the passes of forward mode and of the second order.
     layout: str = ""
     rows_first: bool = False  # The tensors are views of (batch, rows, heads, dim), as in a model.
 
@@ -67,6 +71,10 @@ class Workload:
     @property
     def allows_8bit(self) -> bool:
         return self.layout.startswith("8bit") or (self.dtype == "fp8" and not self.step_lengths)
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return tuple(PRODUCTS)[: 4 if self.layout == "derivatives" else 1 + self.backward]
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -135,16 +143,18 @@ class Workload:
             options["bias" if self.hides_scores else "attn_mask"] = bias
         if self.dropout:
             options["dropout_p"] = self.dropout
-        return Inputs(
-            normal(self.heads, self.seq_q, self.dim).requires_grad_(self.backward),
-            normal(self.kv_heads, self.seq_k, self.dim).requires_grad_(self.backward),
-            normal(self.kv_heads, self.seq_k, self.dim_v).requires_grad_(self.backward),
-            normal(self.heads, self.seq_q, self.dim_v),
-            options,
-        )
+        shapes = [
+            (self.heads, self.seq_q, self.dim),
+            (self.kv_heads, self.seq_k, self.dim),
+            (self.kv_heads, self.seq_k, self.dim_v),
+        ]
+        query, key, value = (normal(*shape).requires_grad_(self.backward) for shape in shapes)
+        grad_out = normal(self.heads, self.seq_q, self.dim_v)
+        direction = tuple(normal(*shape) for shape in shapes if "tangent" in self.passes)
+        return Inputs(query, key, value, grad_out, options, direction)
 
     def flop(self, direction: str) -> float:
-        """Of the unmasked scores alone. The backward has five products to the forward's two."""
+        """Of the unmasked scores alone."""
         scores = float(self.seq_q * self.seq_k)
         if self.causal:
             side = min(self.seq_q, self.seq_k)
@@ -155,8 +165,7 @@ class Workload:
             scores *= sum(n * n for n in self.packed_lengths) / (self.batch * self.seq_q**2)
         if self.step_lengths:
             scores = sum(q * (k - (q - 1) / 2) for q, k in self.step_lengths) / self.batch
-        forward = 2 * self.batch * self.heads * scores * (self.dim + self.dim_v)
-        return forward if direction == "forward" else 2.5 * forward
+        return PRODUCTS[direction] * self.batch * self.heads * scores * (self.dim + self.dim_v)
 
 
 def listed() -> list[Workload]:
