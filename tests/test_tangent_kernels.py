@@ -193,6 +193,18 @@ def test_packed_sequences(device, dtype, dim):
     assert_near_exact(found, exact, baseline)
 
 
+@dims
+@pytest.mark.parametrize(
+    ("batch", "heads", "kv_heads", "queries", "keys"),
+    [(1, 14, 2, 700, 700), (1, 2, 2, 5000, 77), (1, 6, 1, 3000, 200), (33, 8, 8, 300, 250)],
+    ids=["group", "queries", "both", "neither"],
+)
+def test_split_walks(gpu, dim, batch, heads, kv_heads, queries, keys):
+    inputs = operands(gpu, batch, heads, queries, dim - 8, keys, dim - 16, kv_heads)
+    assert_accurate(inputs, window=(500, 0))
+    assert_accurate(inputs, attn_mask=patchy_mask((heads, queries, keys), gpu), dropout_p=0.2)
+
+
 @dtypes
 def test_results_repeat_to_the_bit(gpu, dtype):
     inputs = operands(gpu, 2, 8, 700, 128, kv_heads=2, dtype=dtype)

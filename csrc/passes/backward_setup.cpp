@@ -17,6 +17,20 @@ bool takes_wide_pass(const Problem& problem, int dim) {
 
 }  // namespace
 
+KeySums::KeySums(const Job& job, Plan& plan, int run, int copies)
+    : grad_v_column_(job.variant.dim) {
+  const Problem by_keys = job.problem.transposed();
+  Workspace& layout = workspace_.layout =
+      Workspace::make(by_keys, job.variant.keys, job.variant.dim + job.variant.dim_v, run);
+  layout.copies = copies;
+  workspace_.grad_q = plan.scratch.allocate<float>(copies * layout.floats_of_a_copy());
+  pre_post_ = PrePost::make(by_keys, layout, 1);
+}
+
+KeyAccumulators KeySums::accumulators(const Bindings& bind) const {
+  return {bind.call.problem.transposed(), workspace(bind), pre_post_, grad_v_column_};
+}
+
 BackwardSetup::BackwardSetup(const Job& job, Plan& plan, BackwardNeeds needs)
     : splits(needs.splits.value_or(WalkSplits{job.problem.group})) {
   const Problem& problem = job.problem;
@@ -26,13 +40,8 @@ BackwardSetup::BackwardSetup(const Job& job, Plan& plan, BackwardNeeds needs)
   workspace.stats = plan.scratch.allocate<float>(int64_t{layout.tiles_of_a_copy} *
                                                  layout.tile_queries * kStatsPerQuery);
   pre_post = PrePost::make(problem, layout, splits.heads);
-  if (splits.count() > 1) {
-    Workspace& keys = key_workspace.layout =
-        Workspace::make(problem.transposed(), variant.keys, variant.dim + variant.dim_v, needs.run);
-    keys.copies = problem.deterministic ? splits.count() : 1;
-    key_workspace.grad_q = plan.scratch.allocate<float>(keys.copies * keys.floats_of_a_copy());
-    key_pre_post_ = PrePost::make(problem.transposed(), keys, 1);
-  }
+  if (splits.count() > 1)
+    key_sums_ = {job, plan, needs.run, problem.deterministic ? splits.count() : 1};
   skip_lists =
       plan_mask(job, plan, {.queries = true, .keys = needs.walks_keys || problem.deterministic});
 }
@@ -74,21 +83,21 @@ void BackwardSetup::preprocess(const Job& job, Plan& plan, bool draws_tiles) {
   plan_pass(in_parts                                  ? "preprocess_bf16x3"
             : takes_wide_pass(problem, problem.dim_v) ? "preprocess_wide"
                                                       : "preprocess",
-            job, plan, key_pre_post_.warp_tiles(), pre_post.warp_tiles_of_a_pass());
+            job, plan, key_sums_.warp_tiles(), pre_post.warp_tiles_of_a_pass());
   plan.workspace = workspace;
   plan.setup_launches = plan.launches.size();
 }
 
 void BackwardSetup::postprocess(const Job& job, Plan& plan) const {
-  if (!workspace.grad_q && !key_workspace.grad_q) return;
+  if (!workspace.grad_q && splits.count() == 1) return;
   const Problem& problem = job.problem;
   plan_pass(takes_wide_pass(problem, problem.dim) ? "postprocess_wide" : "postprocess", job, plan,
-            2 * key_pre_post_.warp_tiles(), workspace.grad_q ? pre_post.warp_tiles_of_a_pass() : 0);
+            2 * key_sums_.warp_tiles(), workspace.grad_q ? pre_post.warp_tiles_of_a_pass() : 0);
 }
 
 KeyTileParams BackwardSetup::params(const Bindings& bind) const {
   return {{bind.call, bind(workspace)}, bind(*schedule),          splits,
-          bind(key_workspace),          bind(skip_lists.queries), bind(skip_lists.keys)};
+          key_sums_.workspace(bind),    bind(skip_lists.queries), bind(skip_lists.keys)};
 }
 
 PrePost BackwardSetup::bound_pre_post(const Bindings& bind) const {
@@ -101,13 +110,10 @@ PrePost BackwardSetup::bound_pre_post(const Bindings& bind) const {
 void BackwardSetup::plan_pass(std::string_view name, const Job& job, Plan& plan, int key_warps,
                               int query_warps) const {
   plan.launch(pass_kernel(name, name_of(job.problem.dtypes.query), 32 * kPrePostWarps),
-              ceil_div(key_warps + query_warps, kPrePostWarps),
-              [=, *this, dim = job.variant.dim](const Bindings& bind) {
-                const KeyAccumulators keys{bind.call.problem.transposed(), bind(key_workspace),
-                                           key_pre_post_, dim};
+              ceil_div(key_warps + query_warps, kPrePostWarps), [=, *this](const Bindings& bind) {
                 return PrePostParams{{bind.call, bind(workspace)},
                                      bound_pre_post(bind),
-                                     keys,
+                                     key_sums_.accumulators(bind),
                                      key_warps,
                                      query_warps,
                                      bind(counters_),

@@ -19,9 +19,25 @@ struct BackwardNeeds {
   bool walks_keys = false;
 };
 
+// The fp32 sums through which split walks reach dK and dV.
+class KeySums {
+ public:
+  KeySums() = default;
+  KeySums(const Job& job, Plan& plan, int run, int copies);
+
+  int warp_tiles() const { return pre_post_.warp_tiles(); }
+  Workspace workspace(const Bindings& bind) const { return bind(workspace_); }
+  KeyAccumulators accumulators(const Bindings& bind) const;
+
+ private:
+  PlannedWorkspace workspace_;
+  PrePost pre_post_ = {};
+  int grad_v_column_ = 0;
+};
+
 class BackwardSetup {
  public:
-  PlannedWorkspace workspace, key_workspace;
+  PlannedWorkspace workspace;
   WalkSplits splits;
   SkipLists skip_lists;
   PrePost pre_post;  // A persistent kernel may fuse it.
@@ -48,7 +64,7 @@ class BackwardSetup {
 
   Scratch<int> counters_, finished_, tile_ends_;
   int counter_count_ = 0;
-  PrePost key_pre_post_ = {};
+  KeySums key_sums_;
 };
 
 // Plans a whole backward that has a block for each work tile, and KeyTileParams as its parameters.

@@ -42,10 +42,10 @@ CUTE_ATTN_HOST_DEVICE OwnRows rows_of(const KeyTile<kConfig, true>& tile) {
   return {tile.sequence.keys, tile.kv_head, tile.keys.begin};
 }
 
-// A tangent kernel's config derives from this, to be that of a QueryTile or a KeyTile. No walk is
-// split and nothing is added to atomically, so the results are always deterministic.
-struct UnsplitWalks {
-  static constexpr bool packed = false, ordered = false, whole_heads = true, all_keys = false;
+// A tangent kernel's config derives from this, to be that of a QueryTile or a KeyTile. Nothing is
+// added to atomically, so the results are always deterministic.
+struct TangentWalks {
+  static constexpr bool packed = false, ordered = false, all_keys = false;
   static constexpr QueryOrder query_order = QueryOrder::descending;
 };
 

@@ -205,6 +205,13 @@ CUTE_DEVICE float4 values_of_atom(const Tensor& accumulator, int atom) {
   return {values[0], values[1], values[2], values[3]};
 }
 
+template <class Tensor>
+CUTE_DEVICE void store_atoms(const Tensor& accumulator, float* global) {
+  CUTE_UNROLL
+  for (int i = 0; i < int{sizeof(Tensor) / sizeof(float4)}; ++i)
+    reinterpret_cast<Atom*>(global)[i].lanes[lane_index()] = values_of_atom(accumulator, i);
+}
+
 // Adds a warp's rows of an accumulator to consecutive atoms in global memory, through
 // `store_buffer`.
 template <class Tensor>

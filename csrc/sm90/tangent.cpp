@@ -1,6 +1,7 @@
 #include "sm90/tangent.h"
 
 #include "passes/tangent_setup.h"
+#include "sm90/backward_loads.h"
 #include "sm90/tensor_maps.h"
 
 namespace cute_attn::sm90 {
@@ -27,11 +28,12 @@ bool TangentConfig::serves(const Job& job) const {
 double TangentConfig::cost(const Job& job) const { return passes::time_of_tangents(job, dim); }
 
 Summary TangentConfig::launches(const Job& job, Plan& plan) const {
-  const passes::TangentSetup setup(job, plan, /*is_persistent=*/true);
+  const passes::TangentSetup setup(job, plan, /*is_persistent=*/true, kVectorRun);
   plan.needs_statistics = second_order;
   plan.launch(job.kernel(), setup.blocks(), [config = *this, setup](const Bindings& bind) {
     return with_tensor_maps(config, bind, setup.params(bind));
   });
+  setup.postprocess(job, plan);
   return {setup.blocks()};
 }
 

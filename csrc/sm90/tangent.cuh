@@ -51,8 +51,8 @@ class TangentConsumer {
 
  private:
   // tL is known only at the end of the walk, so this takes tO = (P T) V + P tV - tL O. Where one
-  // key has most of the weight, the last term cancels the first only if tL has the roundings of P
-  // T.
+  // key has most of the weight, the last term cancels the first only if tL is the sum of the
+  // rounded P T.
   CUTE_DEVICE void run_first_order() {
     Rows rows(params_, own_tile(), first_row());
     Result tOrTangent;
@@ -198,10 +198,17 @@ class TangentConsumer {
       finish<0>(tSrResult, tVrResult);
     });
     const Problem& problem = params_.problem;
-    const OwnRows own = rows_of(own_tile());
+    const auto tile = own_tile();
     matrix(tSrResult, warp_).scale(problem.scale);
-    store(tSrResult, own, of_scores, problem.dim);
     matrix(tVrResult, warp_).scale(problem.dropout.gain);
+    if constexpr (kOwnsKeys) {
+      if (tile.is_split(params_)) {
+        float* rows = tile.grad_k_rows(params_, warp_ * kWarpRows);
+        return store_atoms(tSrResult, rows), store_atoms(tVrResult, rows + tile.kGradVOffset);
+      }
+    }
+    const OwnRows own = rows_of(tile);
+    store(tSrResult, own, of_scores, problem.dim);
     store(tVrResult, own, of_values, problem.dim_v);
   }
 

@@ -15,9 +15,10 @@ struct TmaTangentParams : TangentParams {
   TensorMap grad_out_map;
 };
 
-struct TangentConfig : UnsplitWalks {
+struct TangentConfig : TangentWalks {
   using Params = TmaTangentParams;
   static constexpr int kConsumers = 2, kOwnRows = kConsumers * kWarpgroupRows;
+  static constexpr bool whole_heads = false;
 
   Pass pass;
   bool second_order = true;

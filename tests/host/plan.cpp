@@ -361,7 +361,8 @@ void check_8_bits(const Card& card, std::set<const Variant*>& picked) {
          chosen(step, true)->is_8bit() == (card.capability == 90));
 }
 
-// Each pass of a tangent has a kernel on every card, whose grid covers the side that it owns.
+// Each pass of a tangent has a kernel on every card, whose grid covers the side that it owns. On
+// wgmma, few keys fill the card too.
 void check_tangents(const Card& card, std::set<const Variant*>& picked) {
   const Planner planner{card, all_variants()};
   for (int dim : {8, 64, 72, 128, 136, 1024}) {
@@ -383,8 +384,15 @@ void check_tangents(const Card& card, std::set<const Variant*>& picked) {
         EXPECT((variant.family == Family::sm90) == has_wgmma);
         const int tiles = variant.owns_keys() ? 8 * ceil_div(problem.keys, variant.keys)
                                               : 32 * ceil_div(problem.queries, variant.queries);
-        EXPECT(planner.plan(problem, request, choice).summary.blocks ==
-               tiles * (pass == Pass::tangent_statistics ? 1 : ceil_div(dim, 128)));
+        const Plan plan = planner.plan(problem, request, choice);
+        EXPECT(launches(plan, "postprocess") == (has_wgmma && variant.owns_keys()));
+        if (has_wgmma) {
+          EXPECT(0.9 * min(tiles * 2, card.sms) < plan.summary.blocks &&
+                 plan.summary.blocks <= card.sms);
+        } else {
+          EXPECT(plan.summary.blocks ==
+                 tiles * (pass == Pass::tangent_statistics ? 1 : ceil_div(dim, 128)));
+        }
       }
     }
   }
