@@ -79,7 +79,8 @@ double time_to_quantize(const Job& job) {
   const double time =
       2 * passes * cost::model.time_of_a_pass + cost::time_of_bytes(job.card, bytes);
   // A mask that the estimates take for full may well hide half of the tiles, and of the gain.
-  return time * (problem.mask.exists() && cost::share_of_tiles(job) == 1 ? 2 : 1);
+  return time * (problem.mask.exists() && cost::share_of_tiles(job) == 1 ? 2 : 1) +
+         cost::model.least_gain_of_8_bits;
 }
 
 }  // namespace cute_attn::passes

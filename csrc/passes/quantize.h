@@ -35,7 +35,7 @@ class QuantizeSetup {
   Scratch<int> is_outgrown_;
 };
 
-// Returns the time of those passes.
+// Returns the time of those passes, and for int8 the least that it must save.
 double time_to_quantize(const Job& job);
 
 }  // namespace cute_attn::passes

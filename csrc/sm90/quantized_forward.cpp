@@ -41,8 +41,9 @@ bool QuantizedForwardConfig::serves(const Job& job) const {
 
 double QuantizedForwardConfig::cost(const Job& job) const {
   const WorkEstimate work = cost::forward_work(job);
-  const double overhead =
-      cost::forward_overhead(job.problem, work) + cost::model.steps_to_start_8_bits;
+  const double overhead = cost::forward_overhead(job.problem, work) +
+                          cost::model.steps_to_start_8_bits +
+                          (dim > 128 ? cost::model.steps_to_start_wide_8_bits : 0);
   const double mean = cost::work_tile(job, work, overhead, cost::kForwardProducts, dim + dim_v);
   // A consumer that has an SM to itself takes about half as long.
   const double saved = mean * (tail_of(*this, job, work).parts - 1) / (consumers() + 1);
