@@ -5,9 +5,8 @@ The penalty is on the critic's gradient, so training takes a backward through a 
 
 import torch
 import torch.nn.functional as F
+from beside_math import DEVICE, Attention, compare, feed_forward
 from torch import Tensor, nn
-
-from examples.beside_math import DEVICE, Attention, compare, feed_forward
 
 BATCH, TOKENS, WIDTH, HEADS, LAYERS = (
     (8, 2048, 512, 4, 4) if DEVICE == "cuda" else (2, 32, 32, 2, 2)

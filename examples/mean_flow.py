@@ -6,12 +6,11 @@ and that derivative is a JVP through the whole model.
 
 import torch
 import torch.nn.functional as F
+from beside_math import DEVICE, Attention, compare, feed_forward
 from torch import Tensor, nn
 
-from examples.beside_math import DEVICE, Attention, compare, feed_forward
-
 BATCH, TOKENS, WIDTH, HEADS, LAYERS = (
-    (16, 1024, 384, 6, 6) if DEVICE == "cuda" else (2, 32, 32, 2, 2)
+    (2, 4096, 384, 6, 3) if DEVICE == "cuda" else (2, 32, 32, 2, 2)
 )
 CHANNELS = 16
 

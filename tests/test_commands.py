@@ -1,6 +1,7 @@
 """`python -m cute_attn`, and the example."""
 
 import json
+import os
 import re
 import shutil
 from dataclasses import replace
@@ -8,7 +9,7 @@ from functools import partial
 
 import pytest
 import torch
-from support import run_python
+from support import ROOT, run_python
 from torch.autograd import forward_ad
 
 import cute_attn
@@ -122,7 +123,7 @@ def test_derivatives_are_checked_and_timed(capsys):
 
 @pytest.mark.parametrize("example", ["mean_flow", "gradient_penalty"])
 def test_examples_of_derivatives(example):
-    done = run_python("-m", f"examples.{example}")
+    done = run_python(f"examples/{example}.py", env=os.environ | {"PYTHONPATH": str(ROOT)})
     assert "The losses agree" in done.stdout and " ms" in done.stdout, done.stderr
 
 
