@@ -154,7 +154,7 @@ def derivatives(
         duals = {name: forward_ad.make_dual(x, along[name]) for name, x in leaves.items()}
         outputs = _outputs(attention, duals, options, with_lse=grad_lse is not None)
         pairs = {name: forward_ad.unpack_dual(x) for name, x in outputs.items()}
-        found = {f"t{name}": x.tangent.detach() for name, x in pairs.items()}  # type: ignore[union-attr]
+        found = {f"t{name}": x.tangent.detach() for name, x in pairs.items()}
         outputs = {name: x.primal for name, x in pairs.items()}
     del duals, pairs  # The tangents' graph may hold several score matrices.
     seeds = {

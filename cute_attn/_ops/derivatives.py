@@ -137,7 +137,8 @@ class Differentiable:
         if all(x is None for x in grads):
             return _nothing_flows(ctx)
         leading, own, call = _kept(ctx, BACKWARD_LEAD - 1)
-        direction = _direction(call, *grads[:3], grads[3] if ctx.has_grad_mask else None, grads[4])
+        query, key, value, mask, sinks = grads
+        direction = _direction(call, query, key, value, mask if ctx.has_grad_mask else None, sinks)
         needs_grad = self._split(ctx.needs_input_grad, BACKWARD_LEAD)[2]
         *results, out, lse = self._backward_tangent(
             *leading, *direction, *own, needs_grad.mask, *call

@@ -48,7 +48,8 @@ def _has_tangents(arguments: tuple[Any, ...]) -> bool:
 
 def _unpacked(argument: Any) -> tuple[Any, Tensor | None]:
     if isinstance(argument, Tensor) and argument.is_floating_point():
-        return forward_ad.unpack_dual(argument, level=0)
+        primal, tangent = forward_ad.unpack_dual(argument, level=0)
+        return primal, tangent
     return argument, None
 
 

@@ -44,14 +44,16 @@ def for_each_entry(mask: Tensor, call: Call) -> Tensor:
 def summed_for_mask(grad_scores: Tensor, call: Call) -> Tensor:
     assert call.mask is not None
     entries = len(call.mask)
-    by_entry = grad_scores.unflatten(0, (entries, len(grad_scores) // max(entries, 1))).sum(1)
+    by_entry = torch.unflatten(grad_scores, 0, (entries, len(grad_scores) // max(entries, 1))).sum(
+        1
+    )
     return by_entry.sum_to_size(call.mask.shape)
 
 
 def summed_over_groups(grads: Tensor, given: Call) -> Tensor:
     """From a gradient of the widened K or V."""
     kv_heads = given.key.shape[1]
-    return grads.unflatten(1, (kv_heads, given.query.shape[1] // max(kv_heads, 1))).sum(2)
+    return torch.unflatten(grads, 1, (kv_heads, given.query.shape[1] // max(kv_heads, 1))).sum(2)
 
 
 def scores_of(call: Call, visible: Tensor | None) -> Scores:

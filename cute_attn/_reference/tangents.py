@@ -22,7 +22,7 @@ class _FirstOrder(NamedTuple):
 
     @staticmethod
     def of(call: Call, given: Direction, lse: Tensor, visible: Tensor | None) -> "_FirstOrder":
-        wide = dense.widened(Call(*given[:3], *call[3:]))
+        wide = dense.widened(call._replace(query=given.query, key=given.key, value=given.value))
         call, direction = dense.widened(call), Direction(*wide[:3], *given[3:])
         scores = dense.scores_of(call, visible)
         probabilities = dense.probabilities_of(scores.values, lse)
