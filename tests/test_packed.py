@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import (
     HALVES,
+    VARIANTS,
     assert_near_exact,
     assert_same,
     new_memory_is_nan,
@@ -16,7 +17,7 @@ from support import (
 )
 
 import cute_attn
-from cute_attn import accuracy, library
+from cute_attn import accuracy
 from cute_attn._call import OPEN, Call
 from cute_attn._ops import attention as ops
 
@@ -25,7 +26,7 @@ KINDS += [(torch.float16, 128), (torch.float32, 8), (torch.float32, 64)]
 UNEVEN = [300, 1, 0, 129, 64, 517, 17], [300, 70, 5, 0, 191, 400, 17]
 PLAIN = [
     pytest.param(x, id=x["name"])
-    for x in library.build_info()["variants"]
+    for x in VARIANTS
     if x["packed"] and "only_invariant" not in x["features"]
 ]
 FUSING_PRE_POST = [x for x in PLAIN if "fuses_pre_post" in x.values[0]["features"]]
