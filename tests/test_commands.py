@@ -4,8 +4,10 @@ import json
 import os
 import re
 import shutil
+import time
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 
 import pytest
 import torch
@@ -13,7 +15,18 @@ from support import ROOT, run_python
 from torch.autograd import forward_ad
 
 import cute_attn
-from cute_attn.cli import contestants, info, main, masks, profile, report, steps, sweep, workloads
+from cute_attn.cli import (
+    contestants,
+    info,
+    main,
+    masks,
+    profile,
+    report,
+    steps,
+    sweep,
+    timing,
+    workloads,
+)
 from cute_attn.cli.console import CommandError
 from cute_attn.cli.measure import measure
 
@@ -231,6 +244,20 @@ def test_a_sweep_prints_the_worst_first(capsys):
     # On some processors torch's own fp32 kernel misses the accuracy rule, and is then not timed.
     timed = sum(not row["default"].wrong for row in results.values())
     assert len(ratios) == timed > 10 and ratios == sorted(ratios)
+
+
+def test_sustained_load_runs_each_contestant_in_both_orders():
+    log = []
+
+    def call(name, seconds):
+        log.append(name)
+        time.sleep(seconds)
+
+    calls = {"a": partial(call, "a", 0.05), "b": partial(call, "b", 0.1)}
+    times = timing.sustained_race(calls, "cpu")
+    assert [name for name, _ in groupby(log)][-3:] == ["a", "b", "a"]
+    assert 5e4 <= times["a"] < 1e5 <= times["b"]
+    assert log.count("a") > log.count("b") > 15
 
 
 @pytest.mark.gpu

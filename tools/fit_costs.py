@@ -18,7 +18,7 @@ from cute_attn._api.attention import bind
 from cute_attn._api.options import Options
 from cute_attn._call import Call, Sparsity
 from cute_attn._ops import attention as ops
-from cute_attn.cli import measure, sweep
+from cute_attn.cli import measure, sweep, timing
 from cute_attn.cli.workloads import Workload
 
 _DIRECTIONS = ("forward", "backward")
@@ -69,7 +69,7 @@ def timed(workload: Workload) -> list[Case]:
         for name, estimate in case.estimates.items():
             if estimate < 3 * min(case.estimates.values()) + 10:
                 with library.restricted("|".join(f"^{x}$" for x in [name, *others])):
-                    case.times |= measure.race({name: run}, "cuda")
+                    case.times |= timing.race({name: run}, "cuda")
         cases.append(case)
     return cases
 

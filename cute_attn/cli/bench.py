@@ -9,7 +9,7 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from cute_attn.cli import contestants, info, report, sweep, workloads
+from cute_attn.cli import contestants, info, report, sweep, timing, workloads
 from cute_attn.cli.console import CommandError, require_gpu
 from cute_attn.cli.contestants import OURS, PEERS
 from cute_attn.cli.measure import measure
@@ -27,6 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="time N calls drawn at random, worst first",
     )
     parser.add_argument("--seed", type=int, help="of the sweep; default: 0")
+    parser.add_argument(
+        "--sustained",
+        action="store_true",
+        help="call each contestant back to back, for a second at a time",
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf")
     parser.add_argument(
@@ -68,19 +73,24 @@ def run(options: argparse.Namespace) -> int:
     _check_destinations(options)
     require_gpu("bench")
     lineup = contestants.lineup(options.peers, options.kernel)
+    race = timing.sustained_race if options.sustained else timing.race
     results: report.Results = {}
     with Progress(console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task("", total=len(chosen))
         for workload in chosen:
             progress.update(task, description=f"{workload.name:20}")
-            results[workload] = measure(workload, lineup, "cuda")
+            results[workload] = measure(workload, lineup, "cuda", race)
             torch.cuda.empty_cache()
             progress.advance(task)
 
-    card = torch.cuda.get_device_name()
+    card = torch.cuda.get_device_name() + (", sustained" if options.sustained else "")
     (sweep.print_worst_first if options.sweep else report.print_tables)(results, card)
     if options.json:
-        document = {"environment": info.environment(), "results": report.records(results)}
+        document = {
+            "environment": info.environment(),
+            "sustained": options.sustained,
+            "results": report.records(results),
+        }
         options.json.write_text(json.dumps(document, indent=1) + "\n")
     if options.plot:
         report.plot(results, card, options.plot)

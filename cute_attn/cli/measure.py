@@ -1,9 +1,7 @@
 """Checks and times contestants on one workload."""
 
-import statistics
-import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,19 +10,13 @@ import torch
 from torch import Tensor
 
 from cute_attn import accuracy
-from cute_attn._torch import spin_on_gpu
 from cute_attn.cli import steps
 from cute_attn.cli.console import first_line
 from cute_attn.cli.contestants import OURS, Entry
 from cute_attn.cli.layouts import Attention
 from cute_attn.cli.sample import Sample
+from cute_attn.cli.timing import Call, Race, race
 from cute_attn.cli.workloads import Inputs, Workload
-
-_ROUNDS, _CALLS_PER_ROUND = 3, 5
-_FLUSH_BYTES = 128 << 20
-_SPIN_CYCLES = 1_700_000
-
-Call = Callable[[], object]
 
 
 @dataclass
@@ -88,43 +80,15 @@ def _derivative_calls(attention: Attention, inputs: Inputs) -> dict[str, Call]:
     }
 
 
-def _gpu_times(call: Call, flush: Tensor) -> list[float]:
-    spans = []
-    for _ in range(_CALLS_PER_ROUND):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        flush.sum()  # Empties L2 without leaving dirty lines in it.
-        spin_on_gpu(_SPIN_CYCLES)  # Lets the host get ahead of the device.
-        start.record()
-        call()
-        end.record()
-        spans.append((start, end))
-    torch.cuda.synchronize()
-    return [start.elapsed_time(end) * 1e3 for start, end in spans]
-
-
-def _cpu_time(call: Call) -> float:
-    start = time.perf_counter()
-    call()
-    return (time.perf_counter() - start) * 1e6
-
-
-def race(calls: dict[str, Call], device: str) -> dict[str, float]:
-    """Median microseconds. Contestants take turns, so that a drifting clock slows them alike."""
-    flush = torch.zeros(_FLUSH_BYTES // 4, device=device) if device == "cuda" else None
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(_ROUNDS):
-        for name, call in calls.items():
-            times[name] += [_cpu_time(call)] if flush is None else _gpu_times(call, flush)
-    return {name: statistics.median(samples) for name, samples in times.items()}
-
-
 # A busy host may wake autograd's thread so late that the device would wait for it. And cuBLAS warns
 # if it is the first to use the GPU on that thread.
 def _on_this_thread() -> AbstractContextManager[None]:
     return torch.autograd.set_multithreading_enabled(False)
 
 
-def measure(workload: Workload, entries: dict[str, Entry], device: str) -> dict[str, Outcome]:
+def measure(
+    workload: Workload, entries: dict[str, Entry], device: str, race: Race = race
+) -> dict[str, Outcome]:
     """Checks each contestant, then times those that ran and were right."""
     inputs = inputs_of(workload, device)
     outcomes = {name: Outcome() for name in entries}
