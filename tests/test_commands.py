@@ -4,10 +4,12 @@ import json
 import os
 import re
 import shutil
+import sys
 import time
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
+from types import ModuleType
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from support import ROOT, run_python
 from torch.autograd import forward_ad
 
 import cute_attn
+from cute_attn import flash_attn
 from cute_attn.cli import (
     contestants,
     info,
@@ -140,9 +143,41 @@ def test_examples_of_derivatives(example):
     assert "The losses agree" in done.stdout and " ms" in done.stdout, done.stderr
 
 
+@pytest.mark.parametrize("transform", ["softcap", "alibi"])
+def test_transforms_are_checked_and_timed_beside_the_bare_call(transform):
+    workload = replace(SMALL, dtype="fp32", transform=transform)
+    outcomes = measure(workload, contestants.lineup(["default", "bare"]), "cpu")
+    assert outcomes["cute_attn"].errors and not outcomes["cute_attn"].wrong
+    assert outcomes["bare"].wrong and "backward" in outcomes["bare"].microseconds
+    assert outcomes["default"].refusal
+
+
+@pytest.mark.parametrize(
+    ("peer", "name", "passes"),
+    [
+        ("fa3", "fa3_fwd_interface", 1),
+        ("fa3", "flash_attn_interface", 2),
+        ("fa4", "flash_attn.cute", 2),
+    ],
+)
+def test_flash_attention_runs_the_passes_that_it_has(monkeypatch, peer, name, passes):
+    def flash_attn_func(*tensors, **options):
+        assert passes == 2 or not tensors[0].requires_grad
+        out = flash_attn.flash_attn_func(*tensors, **options)
+        return (out, None) if peer == "fa4" else out
+
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", None)
+    monkeypatch.setitem(sys.modules, name, module := ModuleType(name))
+    module.flash_attn_func = flash_attn_func
+    workload = replace(SMALL, seq_k=48, dim_v=16, transform="softcap")
+    outcome = measure(workload, contestants.lineup([peer]), "cpu")[peer]
+    assert list(outcome.microseconds) == ["forward", "backward"][:passes]
+    assert "bottom right" in measure(SMALL, contestants.lineup([peer]), "cpu")[peer].refusal
+
+
 def test_listed_workloads():
     rows = {row.name: row for row in workloads.listed()}
-    assert len(rows) == 106
+    assert len(rows) == 109
     assert rows["d128-s4k"].flop("forward") == 4 * 4 * 16 * 4096**2 * 128
     assert rows["d128-s4k-causal"].flop("backward") == 1.25 * rows["d128-s4k"].flop("forward")
 

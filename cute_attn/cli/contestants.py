@@ -1,6 +1,5 @@
 """The implementations of attention that the commands compare."""
 
-import importlib.util
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,8 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import cute_attn
 from cute_attn._torch import aot_config
-from cute_attn.cli import layouts, masks, steps
-from cute_attn.cli.layouts import Attention
+from cute_attn.cli import flash_peers, layouts, masks, steps
+from cute_attn.cli.layouts import Attention, Excused
 from cute_attn.cli.workloads import Workload
 
 Entry = Callable[[Workload], Attention]  # Does, outside the timing, what a peer may do in advance.
@@ -91,22 +90,6 @@ def _ours(workload: Workload, **options: Any) -> Attention:
     return partial(cute_attn.sdpa, **options)
 
 
-def _fa3(workload: Workload) -> Attention:
-    """FlashAttention-3 as built from its source, or PyPI's fa3-fwd."""
-    name = next(filter(importlib.util.find_spec, ("flash_attn_interface", "fa3_fwd_interface")), "")
-    if not (name and (workload.step_lengths or workload.dtype == "fp8")):
-        raise NotImplementedError("runs on an engine's steps and in FP8 only, if it is installed")
-    module = importlib.import_module(name)
-    if workload.step_lengths:
-        return steps.contiguous(workload, module.flash_attn_with_kvcache)
-
-    def attention(*tensors: Tensor, is_causal: bool) -> Any:
-        rows_first = (x.transpose(1, 2) for x in tensors)
-        return module.flash_attn_func(*rows_first, causal=is_causal).transpose(1, 2)
-
-    return attention
-
-
 def _varlen(workload: Workload) -> Attention:
     if not workload.packed_lengths:
         raise NotImplementedError("runs on packed sequences only")
@@ -125,6 +108,17 @@ def _sdpa(workload: Workload) -> Attention:
     return cute_attn.sdpa
 
 
+def _bare(workload: Workload) -> Attention:
+    """Our own without the workload's softcap or ALiBi, for what that costs."""
+    if not workload.transform:
+        raise NotImplementedError("runs beside softcap and ALiBi only")
+    without: dict[str, Any] = {"softcap": None, "alibi_slopes": None}
+    return Excused(
+        lambda *tensors, **options: cute_attn.sdpa(*tensors, **options | without),
+        from_accuracy=True,
+    )
+
+
 _ON_BATCHES: dict[str, Entry] = {
     "default": _with_dense_mask(F.scaled_dot_product_attention),
     "cudnn": _forced(SDPBackend.CUDNN_ATTENTION),
@@ -137,7 +131,13 @@ _ON_BATCHES: dict[str, Entry] = {
 }
 PEERS: dict[str, Entry] = {
     name: partial(layouts.batched, entry) for name, entry in _ON_BATCHES.items()
-} | {"varlen": _varlen, "fa3": _fa3, "invariant": partial(_ours, batch_invariant=True)}
+} | {
+    "varlen": _varlen,
+    "fa3": flash_peers.fa3,
+    "fa4": flash_peers.fa4,
+    "bare": _bare,
+    "invariant": partial(_ours, batch_invariant=True),
+}
 
 
 def lineup(peers: list[str], kernel: str = "auto") -> dict[str, Entry]:

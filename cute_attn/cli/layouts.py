@@ -1,6 +1,7 @@
 """Adapts a workload's inputs to functions that take them packed, batched, paged or sparse."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import accumulate
 from typing import Any
@@ -12,6 +13,18 @@ from cute_attn.cli import masks
 from cute_attn.cli.workloads import PAGE_SIZE, Workload
 
 Attention = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Excused:
+    """A contestant that is timed although it has no backward, or fails the check."""
+
+    attention: Attention
+    from_backward: bool = False
+    from_accuracy: bool = False
+
+    def __call__(self, *tensors: Tensor, **options: Any) -> Tensor:
+        return self.attention(*tensors, **options)
 
 
 def packed(workload: Workload, varlen: Attention) -> Attention:
@@ -36,6 +49,8 @@ def batched(entry: Callable[[Workload], Attention], workload: Workload) -> Atten
         raise NotImplementedError("takes sequences of one length")
     if workload.dtype == "fp8":
         raise NotImplementedError("takes no FP8 tensors")
+    if workload.transform:
+        raise NotImplementedError("takes neither softcap nor ALiBi")
     on_batches = entry(workload)
 
     def attention(*tensors: Tensor, **options: Any) -> Tensor:

@@ -12,8 +12,8 @@ from torch import Tensor
 from cute_attn import accuracy
 from cute_attn.cli import steps
 from cute_attn.cli.console import first_line
-from cute_attn.cli.contestants import OURS, Entry
-from cute_attn.cli.layouts import Attention
+from cute_attn.cli.contestants import Entry
+from cute_attn.cli.layouts import Attention, Excused
 from cute_attn.cli.sample import Sample
 from cute_attn.cli.timing import Call, Race, race
 from cute_attn.cli.workloads import Inputs, Workload
@@ -99,16 +99,17 @@ def measure(
         warnings.simplefilter("ignore")  # torch lists each back end that it passed over.
         for name, entry in entries.items():
             try:
-                attention = entry(workload)
-                outcomes[name].errors = sample.judge(attention)
-                # A peer may multiply an FP8 cache in 8 bits, which the rule would never pass.
-                if not outcomes[name].wrong or (workload.dtype == "fp8" and name != OURS):
-                    calls[name] = calls_of(attention, inputs)
+                given = entry(workload)
+                attention = given if isinstance(given, Excused) else Excused(given)
+                own = inputs.for_inference() if attention.from_backward else inputs
+                outcomes[name].errors = sample.judge(attention, own)
+                if attention.from_accuracy or not outcomes[name].wrong:
+                    calls[name] = calls_of(attention, own)
             except RuntimeError as error:
                 outcomes[name].refusal = first_line(error)
 
         for direction in workload.passes:
-            times = race({name: own[direction] for name, own in calls.items()}, device)
-            for name, microseconds in times.items():
+            rivals = {name: x[direction] for name, x in calls.items() if direction in x}
+            for name, microseconds in race(rivals, device).items():
                 outcomes[name].microseconds[direction] = microseconds
     return outcomes

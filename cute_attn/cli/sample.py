@@ -75,6 +75,10 @@ class Sample:
                 for name in ("attn_mask", "bias")
                 if name in inputs.options
             }
+            options["softcap"] = inputs.options.get("softcap")
+            if "alibi_slopes" in inputs.options:  # The rows of a chunk have lost their places.
+                slopes = inputs.options["alibi_slopes"][heads[1], None, None].double()
+                options["bias"] = (slopes * -(rows[:, None] - keys).abs()).to(dtype)
             seed = grad_out[:, :, rows] if workload.backward else None
             tensors = [query[:, :, rows], key, value]
             along = [direction[0][:, :, rows], *direction[1:]] if direction else []
@@ -93,11 +97,10 @@ class Sample:
                     by_query.setdefault(name, []).append(part)
         return {name: torch.cat(parts, dim=2) for name, parts in by_query.items()} | sums
 
-    def judge(self, attention: Attention) -> list[accuracy.Error]:
+    def judge(self, attention: Attention, inputs: Inputs) -> list[accuracy.Error]:
         """The errors on the sample. A value that is not finite counts wherever it is."""
-        inputs = self._inputs
         options = {name: x for name, x in inputs.options.items() if name != "dropout_p"}
-        grad_out = inputs.grad_out if self._workload.backward else None
+        grad_out = inputs.grad_out if inputs.query.requires_grad else None
         found = {
             name: result[self._entries, -self._exact[name].shape[1] :]
             + (0 if result.isfinite().all() else torch.nan)
@@ -107,4 +110,7 @@ class Sample:
         }
         if self._workload.allows_8bit:
             return [accuracy.error_of_8_bits(found["out"], self._exact["out"])]
-        return accuracy.errors(found, self._exact, self._baseline)
+        exact = {
+            name: x for name, x in self._exact.items() if grad_out is not None or name == "out"
+        }
+        return accuracy.errors(found, exact, self._baseline)

@@ -70,8 +70,8 @@ class Sample:
         ]
         return {"out": torch.cat(parts)}
 
-    def judge(self, attention: Attention) -> list[accuracy.Error]:
-        out = attention(*self._inputs.leaves)
+    def judge(self, attention: Attention, inputs: Inputs) -> list[accuracy.Error]:
+        out = attention(*inputs.leaves)
         found = torch.cat([out[rows, -self._group :] for rows in self._rows])
         found += 0 if out.isfinite().all() else torch.nan
         if self._allows_8bit:

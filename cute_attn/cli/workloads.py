@@ -4,7 +4,7 @@ import argparse
 import csv
 import random
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +28,16 @@ class Inputs:
     key: Tensor
     value: Tensor
     grad_out: Tensor
-    options: dict[str, Any]  # The keywords of torch's function, and `bias`.
+    options: dict[str, Any]  # The keywords of torch's function, and some of `sdpa`'s.
     direction: tuple[Tensor, ...] = ()  # Of Q, K and V, if their derivatives are asked for.
 
     @property
     def leaves(self) -> list[Tensor]:
         return [self.query, self.key, self.value]
+
+    def for_inference(self) -> "Inputs":
+        query, key, value = (x.detach() for x in self.leaves)
+        return replace(self, query=query, key=key, value=value)
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ class Workload:
     # step for FP8 queries. "derivatives" adds the passes of forward mode and of the second order.
     layout: str = ""
     rows_first: bool = False  # The tensors are views of (batch, rows, heads, dim), as in a model.
+    transform: str = ""  # It is "softcap" or "alibi".
 
     @property
     def hides_scores(self) -> bool:
@@ -109,6 +114,7 @@ class Workload:
             + (", causal" if self.causal else "")
             + (f", mask: {self.mask}" if self.mask else "")
             + (f", dropout {self.dropout}" if self.dropout else "")
+            + (f", {self.transform}" if self.transform else "")
             + (", deterministic" if self.deterministic else "")
             + (", rows first" if self.rows_first else "")
             + (f", layout: {self.layout}" if self.layout else "")
@@ -143,6 +149,12 @@ class Workload:
             options["bias" if self.hides_scores else "attn_mask"] = bias
         if self.dropout:
             options["dropout_p"] = self.dropout
+        if self.transform == "softcap":
+            options["softcap"] = 50.0  # Gemma 2 has this.
+        if self.transform == "alibi":
+            options["alibi_slopes"] = torch.logspace(
+                -8 / self.heads, -8, self.heads, 2, device=device
+            )
         shapes = [
             (self.heads, self.seq_q, self.dim),
             (self.kv_heads, self.seq_k, self.dim),
