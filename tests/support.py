@@ -52,8 +52,16 @@ def has_fast_fp64():
     return torch.cuda.get_device_capability() in [(8, 0), (9, 0), (10, 0)]
 
 
-def required_options(variant):
-    return {"batch_invariant": True} if "only_invariant" in variant["features"] else {}
+def required_options(variant, inputs):
+    """Those without which the variant serves no call."""
+    by_feature = {
+        "only_invariant": {"batch_invariant": True},
+        "only_softcap": {"softcap": 30.0},
+        "only_alibi": {
+            "alibi_slopes": torch.logspace(-1, -3, inputs[0].shape[1]).to(inputs[0].device)
+        },
+    }
+    return next((by_feature[x] for x in variant["features"] if x in by_feature), {})
 
 
 def only(variant, **limits):

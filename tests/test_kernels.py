@@ -55,7 +55,7 @@ def option_sets(variant, inputs):
         values.masked_fill_(~patchy_mask((queries, keys), "cuda"), -torch.inf)
     if "ordered" in variant["features"]:
         sets = [options | {"deterministic": True} for options in sets]
-    return [options | required_options(variant) | {"enable_gqa": True} for options in sets]
+    return [options | required_options(variant, inputs) | {"enable_gqa": True} for options in sets]
 
 
 @pytest.mark.gpu
@@ -83,7 +83,9 @@ def test_one_key_dominates(variant, dtype):
         for inputs in (shape(normal, score) for shape in (peaked, sink_like) for score in (9, 23)):
             sets = option_sets(variant, inputs)
             if variant["general"]:  # The softcap of the others flattens a peak.
-                sets.append({"dropout_p": 0.1, "enable_gqa": True} | required_options(variant))
+                sets.append(
+                    {"dropout_p": 0.1, "enable_gqa": True} | required_options(variant, inputs)
+                )
             for options in sets:
                 misses += [x for x in accuracy.errors(*judged(inputs, **options)) if not x.ok]
     assert all(is_known_miss(x, variant) for x in misses), misses
@@ -112,9 +114,11 @@ def is_known_miss(error, variant):
     ],
 )
 def test_a_single_key_gives_its_value(variant, dtype):
-    query, key, value = inputs_for(variant, 32, 200, 1, dtype)
+    query, key, value = inputs = inputs_for(variant, 32, 200, 1, dtype)
     with only(variant):
-        out = cute_attn.sdpa(query, key, value, enable_gqa=True, **required_options(variant))
+        out = cute_attn.sdpa(
+            query, key, value, enable_gqa=True, **required_options(variant, inputs)
+        )
     assert_within_rule({"out": out}, [query, key, value], None, enable_gqa=True)
     # In 16 bits the rule's floor of one rounding would hide a weight that is off by as much.
     assert variant["fp32"] or out.equal(value.repeat_interleave(2, dim=1).expand_as(out))
@@ -164,7 +168,9 @@ def test_key_masks(variant):
     ]
     with only(variant):
         for mask in masks[-1:] if variant["pass"] == "mask_gradient" else masks:
-            assert_accurate(inputs, attn_mask=mask, enable_gqa=True, **required_options(variant))
+            assert_accurate(
+                inputs, attn_mask=mask, enable_gqa=True, **required_options(variant, inputs)
+            )
 
 
 @pytest.mark.gpu
@@ -254,9 +260,10 @@ DEFERRING = [x for x in VARIANTS if x.values[0]["defers"]]
 @pytest.mark.parametrize("variant", DEFERRING)
 def test_deferred_grad_q_in_chunks(variant, queries, keys, band):
     inputs = operands("cuda", 3, 14, queries, variant["dim"], keys, variant["dim_v"], kv_heads=7)
+    options = band | required_options(variant, inputs) | {"enable_gqa": True}
     with only(variant, scratch_kib=1):
-        assert cute_attn.explain(*inputs, enable_gqa=True, **band).backward.splits > 1
-        assert_accurate(inputs, enable_gqa=True, with_lse=True, **band)
+        assert cute_attn.explain(*inputs, **options).backward.splits > 1
+        assert_accurate(inputs, with_lse=True, **options)
 
 
 @pytest.mark.gpu
@@ -265,7 +272,9 @@ def test_deferred_grad_q_of_narrow_heads(variant):
     """Whole panels then lie beyond the tensors."""
     inputs = operands("cuda", 4, 16, 512, 56, kv_heads=4)
     with only(variant):
-        assert_accurate(inputs, is_causal=True, enable_gqa=True)
+        assert_accurate(
+            inputs, is_causal=True, enable_gqa=True, **required_options(variant, inputs)
+        )
 
 
 FUSING_PRE_POST = [x for x in VARIANTS if x.values[0]["features"] == ["fuses_pre_post"]]

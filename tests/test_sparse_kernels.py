@@ -42,7 +42,7 @@ def test_lengths_around_tile_edges(variant):
             inputs = inputs_for(variant, 32, *lengths)
             sizes = 32, inputs[0].shape[2], inputs[1].shape[2]
             for is_second, (mask, dense) in enumerate(sparse_masks(*sizes)):
-                options = required_options(variant) | {"is_causal": bool(is_second)}
+                options = required_options(variant, inputs) | {"is_causal": bool(is_second)}
                 if variant["general"] and is_second:
                     bias = torch.randn(sizes).to(inputs[0]).requires_grad_()
                     options |= {"bias": bias, "deterministic": True}

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import VARIANTS, assert_accurate, only, operands, ours, patchy_mask
+from support import VARIANTS, assert_accurate, only, operands, ours, patchy_mask, required_options
 from variants import plain_mask
 
 import cute_attn
@@ -63,7 +63,7 @@ def assert_reproducible(inputs, **options):
 @pytest.mark.parametrize("variant", SPLITTING)
 def test_split_walks(variant, sizes, band):
     inputs = inputs_for(variant, *sizes)
-    options = band | {"enable_gqa": True}
+    options = band | required_options(variant, inputs) | {"enable_gqa": True}
     ordered = "ordered" in variant["features"]
     with only(variant):
         assert cute_attn.explain(*inputs, deterministic=ordered, **options).backward.splits > 1

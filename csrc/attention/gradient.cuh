@@ -34,24 +34,39 @@ CUTE_DEVICE void zero_saturated(const Problem& problem, const Tile& p, const Til
 // gradient of scale * q . k. If `through_transforms` is false, `grads` becomes the gradient of an
 // additive mask. It is not touched before await_grads(), so its product may still be running.
 // In a general variant, that holds for `products` too.
-template <class Element, bool kGeneral, bool kRowsAreKeys, PlainMask kMask, class Tile,
-          int kQueries, class Await, class MaskTile = NoMaskTile>
-CUTE_DEVICE void differentiate(const Problem& problem,
-                               const ScoreRule<Element, kGeneral, kRowsAreKeys, kMask>& rule,
-                               const TileCoord& coord, const QueryStats<kQueries>& stats,
-                               const Tile& products, const Tile& grads, Await await_grads,
-                               MaskTile add_mask_tile = {}, bool through_transforms = true) {
+template <class Element, bool kGeneral, bool kRowsAreKeys, PlainMask kMask,
+          PlainTransform kTransform, class Tile, int kQueries, class Await,
+          class MaskTile = NoMaskTile>
+CUTE_DEVICE void differentiate(
+    const Problem& problem,
+    const ScoreRule<Element, kGeneral, kRowsAreKeys, kMask, kTransform>& rule,
+    const TileCoord& coord, const QueryStats<kQueries>& stats, const Tile& products,
+    const Tile& grads, Await await_grads, MaskTile add_mask_tile = {},
+    bool through_transforms = true) {
   const auto p = rule.by_query(products), ds = rule.by_query(grads);
   auto center = [&](int r, int c, float gain) {
     ds(r, c) = centered(ds(r, c), gain, stats.delta[ds.row(r)]);
   };
   auto center_all = [&] { ds.for_each([&](int r, int c) { center(r, c, 1); }); };
   auto multiply = [&] { ds.for_each([&](int r, int c) { ds(r, c) *= p(r, c); }); };
+  // Centring first lets a transform's derivative go into it, which saves keeping a third tile.
+  auto finish_centered = [&] {
+    const float scale =
+        rule.apply(products, coord, add_mask_tile, [&](int r, int c, float derivative, float) {
+          if (through_transforms) ds(r, c) *= derivative;
+          if constexpr (!kGeneral) ds(r, c) = not_sunk(ds(r, c));
+        });
+    recompute_probabilities<Element>(p, stats, scale);
+    multiply();
+  };
 
-  if constexpr (!kGeneral) {
+  if constexpr (!std::remove_cvref_t<decltype(rule)>::kChains) {
     recompute_probabilities<Element>(p, stats, rule.apply(products, coord, add_mask_tile));
     await_grads();
     center_all(), multiply();
+  } else if constexpr (!kGeneral) {
+    await_grads();
+    center_all(), finish_centered();
   } else {
     const DroppedWeights dropped(p, problem.dropout, coord);
     await_grads();
@@ -63,18 +78,12 @@ CUTE_DEVICE void differentiate(const Problem& problem,
       return center_all(), multiply();
     }
 
-    // Centring first lets a transform's derivative go into it, which saves keeping a third tile.
     if (problem.dropout.seed) {
       ds.for_each([&](int r, int c) { center(r, c, dropped(r, c) ? 0 : problem.dropout.gain); });
     } else {
       center_all();
     }
-    const float scale =
-        rule.apply(products, coord, add_mask_tile, [&](int r, int c, float derivative, float) {
-          if (through_transforms) ds(r, c) *= derivative;
-        });
-    recompute_probabilities<Element>(p, stats, scale);
-    multiply();
+    finish_centered();
     if (problem.dropout.seed) {
       zero_saturated<Element>(problem, p, ds);
       p.for_each([&](int r, int c) {
@@ -85,24 +94,27 @@ CUTE_DEVICE void differentiate(const Problem& problem,
 }
 
 // The functions below do the same in two halves, for a kernel in which different threads hold the
-// two (query, key) products.
+// two products.
 
 // Turns `products` into the weights, and fills `factors` with each probability times its score's
-// derivative. In a plain variant the two are equal.
-template <class Element, bool kGeneral, class Tile, int kQueries>
-CUTE_DEVICE void weights_and_factors(const Problem& problem,
-                                     const ScoreRule<Element, kGeneral, false>& rule,
-                                     const TileCoord& coord, const QueryStats<kQueries>& stats,
-                                     const Tile& products, const Tile& factors) {
+// derivative. Where no transform has one, the two are equal.
+template <class Element, bool kGeneral, bool kRowsAreKeys, PlainMask kMask,
+          PlainTransform kTransform, class Tile, int kQueries>
+CUTE_DEVICE void weights_and_factors(
+    const Problem& problem,
+    const ScoreRule<Element, kGeneral, kRowsAreKeys, kMask, kTransform>& rule,
+    const TileCoord& coord, const QueryStats<kQueries>& stats, const Tile& products,
+    const Tile& factor_tile) {
+  const auto p = rule.by_query(products), factors = rule.by_query(factor_tile);
   factors.for_each([&](int r, int c) { factors(r, c) = 1; });
   const float scale =
       rule.apply(products, coord, NoMaskTile{},
                  [&](int r, int c, float derivative, float) { factors(r, c) *= derivative; });
-  recompute_probabilities<Element>(products, stats, scale);
-  factors.for_each([&](int r, int c) { factors(r, c) *= products(r, c); });
+  recompute_probabilities<Element>(p, stats, scale);
+  factors.for_each([&](int r, int c) { factors(r, c) *= p(r, c); });
   if (kGeneral && problem.dropout.seed) {
-    zero_saturated<Element>(problem, products, factors);
-    drop_weights(products, problem.dropout, coord);
+    zero_saturated<Element>(problem, p, factors);
+    drop_weights(p, problem.dropout, coord);
   }
 }
 

@@ -46,7 +46,7 @@ struct Problem {
   float scale;
   Window window;
 
-  // Plain variants are compiled without the mask, dropout, softcap and ALiBi.
+  // Most plain variants are compiled without the mask, dropout, softcap and ALiBi.
   Mask mask = {};
   Dropout dropout = {};
   Softcap softcap = {};
@@ -122,12 +122,15 @@ struct Problem {
     return heads * (is_packed() ? query_lengths.tokens : int64_t{batch} * queries);
   }
 
-  // The softmax applies the scale at no cost, unless something has to see scaled scores first, or
-  // the scale would reorder them. A tile in which a float mask is not all 0 gets scaled scores, so
-  // under batch invariance all tiles must.
+  // The softmax applies the scale at no cost, unless it would reorder the scores. A tile in which a
+  // float mask is not all 0 gets scaled scores, so under batch invariance all tiles must.
+  CUTE_ATTN_HOST_DEVICE constexpr bool softmax_can_scale() const {
+    return scale > 0 && !(batch_invariant && mask.is_additive());
+  }
+
+  // A transform has to see scaled scores.
   CUTE_ATTN_HOST_DEVICE constexpr bool scales_early() const {
-    return !(scale > 0) || softcap.is_on() || alibi.is_on() ||
-           (batch_invariant && mask.is_additive());
+    return !softmax_can_scale() || softcap.is_on() || alibi.is_on();
   }
 
   // Whether a transform's derivative separates the gradient of an additive mask from that of the
@@ -139,9 +142,11 @@ struct Problem {
     return mask.heads > 1 || mask.bits.heads > 1 || alibi.is_on() || dropout.seed;
   }
 
-  // Returns whether a plain variant that takes this kind of mask can compute these scores.
-  constexpr bool is_plain_with(PlainMask plain) const {
-    return !scales_early() && !dropout.seed && !cache.drafts.data && mask.is(plain);
+  // Returns whether a plain variant that takes these can compute the scores.
+  constexpr bool is_plain_with(PlainMask plain, PlainTransform transform) const {
+    return softmax_can_scale() && !dropout.seed && !cache.drafts.data && mask.is(plain) &&
+           softcap.is_on() == (transform == PlainTransform::softcap) &&
+           alibi.is_on() == (transform == PlainTransform::alibi);
   }
 
   // Returns the sizes of a problem whose queries are this one's keys.

@@ -19,15 +19,20 @@ struct WithBits : MaskTile {
 };
 
 // Turns the products of one work tile into scores, a step at a time. Rows are queries, or keys if
-// kRowsAreKeys. A plain variant applies only the band and its kMask.
-template <class Element, bool kGeneral, bool kRowsAreKeys, PlainMask kMask = PlainMask::none>
+// kRowsAreKeys. A plain variant applies only the band, and its kMask or kTransform.
+template <class Element, bool kGeneral, bool kRowsAreKeys, PlainMask kMask = PlainMask::none,
+          PlainTransform kTransform = PlainTransform::none>
 class ScoreRule {
+  static_assert(kMask == PlainMask::none || kTransform == PlainTransform::none, "one is the most");
   static constexpr bool kBoolean = kMask == PlainMask::boolean;
   static constexpr bool kKeyMask = kBoolean || kMask == PlainMask::keys;
   static constexpr bool kBias = kMask == PlainMask::bias;
   static constexpr bool kBits = kGeneral || kBoolean || kBias || kMask == PlainMask::bits;
 
  public:
+  // A transform may call `chain`.
+  static constexpr bool kChains = kGeneral || kTransform == PlainTransform::softcap;
+
   // `band` is (query, key). `rows` are those whose results matter.
   CUTE_DEVICE ScoreRule(const Problem& problem, const Band& band, Range rows, int tile_width)
       : problem_(problem),
@@ -88,6 +93,7 @@ class ScoreRule {
 
   // One branch on this spares most tiles of a mask the branches of all the options.
   CUTE_DEVICE bool has_band_alone(const TileCoord& coord) const {
+    if constexpr (kTransform != PlainTransform::none) return false;
     if constexpr (!kGeneral) return kBits ? coord.kind == TileKind::open : !kKeyMask;
     return (coord.kind == TileKind::open) & !problem_.scales_early();
   }
@@ -121,13 +127,15 @@ class ScoreRule {
     scores.first_row = not_hoisted(scores.first_row);
     scores.first_column = not_hoisted(scores.first_column);
     float scale = problem.scale;
-    if (kGeneral && problem.scales_early()) {
-      if (problem.softcap.cap > 0) {
-        apply_softcap<Element>(problem.softcap, scores, chain);
+    if constexpr (kTransform == PlainTransform::softcap)
+      return apply_softcap<Element>(problem.softcap, scores, chain);
+    if (kTransform == PlainTransform::alibi || (kGeneral && problem.scales_early())) {
+      if (kGeneral && problem.softcap.is_on()) {
+        scores.scale(apply_softcap<Element>(problem.softcap, scores, chain));
       } else {
         scores.scale(scale);
       }
-      if (problem.alibi.is_on()) {
+      if (!kGeneral || problem.alibi.is_on()) {
         apply_alibi(problem.alibi, scores, coord,
                     problem.window.diagonal(band_.rows, band_.columns));
       }

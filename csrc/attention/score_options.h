@@ -5,6 +5,9 @@
 
 namespace cute_attn {
 
+// A plain variant may be compiled with one of them, and then serves only the calls that have it.
+enum class PlainTransform { none, softcap, alibi };
+
 // score = cap * tanh(scale * q . k / cap)
 struct Softcap {
   float cap = 0;

@@ -10,16 +10,19 @@
 
 namespace cute_attn {
 
-// It takes unscaled products, because the scale folds into its inner factor.
+// It takes unscaled products, because the scale folds into its inner factor. It returns what the
+// scores still have to be multiplied by.
 template <class Element, class Scores, class Chain>
-CUTE_DEVICE void apply_softcap(const Softcap& softcap, const Scores& scores, Chain chain) {
+[[nodiscard]] CUTE_DEVICE float apply_softcap(const Softcap& softcap, const Scores& scores,
+                                              Chain chain) {
   const float inner = softcap.inner, bend = __fdividef(-2, softcap.cap);
   scores.for_each([&](int r, int c) {
     const float x = scores(r, c) * inner;
     const float squashed = kIsCoarse<Element> ? fast_tanh(x) : tanhf(x);
-    scores(r, c) = squashed * softcap.cap;
+    scores(r, c) = squashed;
     chain(r, c, 1 - squashed * squashed, bend * squashed);
   });
+  return softcap.cap;
 }
 
 // `diagonal` is the key on the first query's diagonal.

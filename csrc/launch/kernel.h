@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "attention/mask.h"
+#include "attention/score_options.h"
 
 namespace cute_attn {
 
@@ -64,6 +65,7 @@ struct KernelSpec {
   // the time of an estimate.
   int hopeless_width = 2;
   PlainMask mask = PlainMask::none;  // As a plain variant, it serves only calls with such a mask.
+  PlainTransform transform = PlainTransform::none;
   bool decodes = false;    // Its work tiles are DecodeWork: it has GQA packing and split-KV.
   bool invariant = false;  // It can be batch-invariant.
 
@@ -90,6 +92,11 @@ using Features = std::vector<Feature>;
 constexpr Feature feature_of(PlainMask mask) {
   constexpr std::string_view kNames[] = {"", "key_mask", "bool_mask", "bias", "any_bool_mask"};
   return {kNames[int(mask)], mask != PlainMask::none};
+}
+
+constexpr Feature feature_of(PlainTransform transform) {
+  constexpr std::string_view kNames[] = {"", "only_softcap", "only_alibi"};
+  return {kNames[int(transform)], transform != PlainTransform::none};
 }
 
 }  // namespace cute_attn

@@ -118,7 +118,7 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
     const Work work = rings.queue.pop(item);
     if (WorkQueue::is_end(work)) break;
     const KeyTile<kConfig, kGeneral> tile(params, work);
-    const ScoreRule<Element, kGeneral, true, kConfig.mask> rule(
+    const ScoreRule<Element, kGeneral, true, kConfig.mask, kConfig.transform> rule(
         problem, tile.sequence.band,
         tile_range(kConsumers * tile.index + warpgroup, kWarpgroupRows), kQueries);
     rule.prefetch(work.batch, tile.kv_head * problem.group, tile.keys.end);

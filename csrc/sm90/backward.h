@@ -30,6 +30,7 @@ struct BackwardConfig {
   bool ordered = false;  // It is deterministic on request as a plain variant.
   bool whole_heads = false;  // A block takes all of a head's tiles of keys, and stores dQ itself.
   PlainMask mask = PlainMask::none;  // A key mask takes whole heads of one tile of keys.
+  PlainTransform transform = PlainTransform::none;
   // It waits for dS's buffer before dP, and so keeps ptxas from moving the wait for dP up among the
   // exponentials.
   bool awaits_grads_late = false;
@@ -55,7 +56,8 @@ struct BackwardConfig {
             .shared_bytes =
                 elements * kHalfBytes + floats * int{sizeof(float)} + kBarrierBytes + kReleaseBytes,
             .blocks_per_sm = blocks_per_sm_with(consumers()),
-            .mask = mask};
+            .mask = mask,
+            .transform = transform};
   }
 
   bool serves(const Job& job) const;
@@ -65,6 +67,7 @@ struct BackwardConfig {
     return {{"packed", packed},
             {"ordered", ordered},
             feature_of(mask),
+            feature_of(transform),
             {"whole_heads", whole_heads},
             {"fuses_pre_post", can_fuse_pre_post()}};
   }

@@ -22,7 +22,8 @@ struct DeferredBackwardShared {
   BackwardTiles<Element, kConfig> tiles;
   // dS waits here until TMA has read it.
   SwizzledTile<Element, kWarpRows, kConfig.queries> grad_scores[4];
-  uint4 probabilities[2][kVectors][kWarpgroupThreads];  // P keeps its register layout.
+  uint4 probabilities[2][kVectors][kWarpgroupThreads];  // P keeps its register layout, and has the
+                                                        // scores' derivative in it.
   BackwardRings<Element, kConfig> rings;
   Ring<2> probabilities_ring;
 
@@ -75,8 +76,8 @@ CUTE_DEVICE void consume(const DeferredBackwardParams& params,
     const Work work = rings.queue.pop(item);
     if (WorkQueue::is_end(work)) break;
     const KeyTile<kConfig, false> tile(params, work);
-    const ScoreRule<Element, false, true> rule(problem, tile.sequence.band, tile.keys,
-                                               kConfig.queries);
+    const ScoreRule<Element, false, true, PlainMask::none, kConfig.transform> rule(
+        problem, tile.sequence.band, tile.keys, kConfig.queries);
     Accumulator<kOwnsValues ? kConfig.dim_v : kConfig.dim> gradient;
     set_zero(gradient);
 
@@ -99,10 +100,11 @@ CUTE_DEVICE void consume(const DeferredBackwardParams& params,
         rings.q.wait(count);
         start_multiply(tSrS, k, operand(sQ.view()));
         finish<0>(tSrS);
-        const float scale = rule.apply(scores, tile.coord(step));
-        recompute_probabilities<Element>(scores.transposed(), rings.stats[stage], scale);
+        Accumulator<kConfig.queries> factors;
+        weights_and_factors(problem, rule, tile.coord(step), rings.stats[stage], scores,
+                            matrix(factors, warp));
         const Tensor p = rounded<Element>(tSrS);
-        shared.pass_on(p, count);
+        shared.pass_on(rule.kChains ? rounded<Element>(factors) : p, count);
         rings.q.release_as_lanes(count);
 
         rings.grad_out.wait(count);

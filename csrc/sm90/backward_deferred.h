@@ -24,6 +24,7 @@ struct DeferredBackwardConfig {
   int dim, dim_v = dim;
   int stages;  // Q and dO have so many buffers each.
   bool kv_in_registers = false;
+  PlainTransform transform = PlainTransform::none;
 
   constexpr int grad_out_stages() const { return stages; }
   constexpr bool can_fuse_pre_post() const { return false; }
@@ -38,13 +39,14 @@ struct DeferredBackwardConfig {
             .queries = queries,
             .keys = keys,
             .threads = 3 * kWarpgroupThreads,
-            .shared_bytes = elements * kHalfBytes + floats * int{sizeof(float)} + kBarrierBytes};
+            .shared_bytes = elements * kHalfBytes + floats * int{sizeof(float)} + kBarrierBytes,
+            .transform = transform};
   }
 
   bool serves(const Job& job) const;
   double cost(const Job& job) const;
   Summary launches(const Job& job, Plan& plan) const;
-  Features features() const { return {{"defers"}}; }
+  Features features() const { return {{"defers"}, feature_of(transform)}; }
 };
 
 }  // namespace cute_attn::sm90

@@ -17,7 +17,7 @@ template <class Types, ForwardConfig kConfig, bool kGeneral>
 class ForwardConsumer {
   using Shared = ForwardShared<Types, kConfig>;
   using Tile = QueryTile<kConfig, kGeneral>;
-  using Rule = ScoreRule<typename Types::Query, kGeneral, false, kConfig.mask>;
+  using Rule = ScoreRule<typename Types::Query, kGeneral, false, kConfig.mask, kConfig.transform>;
   using Softmax = OnlineSoftmax<2, kConfig.invariant>;
   using Weight = typename Types::KeyValue;
   using Output = typename Types::Output;

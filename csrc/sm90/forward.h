@@ -30,6 +30,7 @@ struct ForwardConfig {
   bool stores_contiguously = false;  // It can write adjacent rows of the output as one piece.
   bool packed = false;               // It takes packed sequences even as a plain variant.
   PlainMask mask = PlainMask::none;
+  PlainTransform transform = PlainTransform::none;
   bool sinks =
       false;  // It takes sinks even as a plain variant, which costs each work tile a little.
   bool invariant = false;               // It serves batch-invariant calls, and only those.
@@ -54,6 +55,7 @@ struct ForwardConfig {
             .shared_bytes = elements * kHalfBytes + kBarrierBytes,
             .blocks_per_sm = blocks_per_sm_with(consumers()),
             .mask = mask,
+            .transform = transform,
             .invariant = invariant};
   }
 
@@ -61,7 +63,11 @@ struct ForwardConfig {
   double cost(const Job& job) const;
   Summary launches(const Job& job, Plan& plan) const;
   Features features() const {
-    return {{"packed", packed}, {"sinks", sinks}, feature_of(mask), {"only_invariant", invariant}};
+    return {{"packed", packed},
+            {"sinks", sinks},
+            feature_of(mask),
+            feature_of(transform),
+            {"only_invariant", invariant}};
   }
 };
 

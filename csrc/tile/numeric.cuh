@@ -76,6 +76,13 @@ CUTE_DEVICE int not_hoisted(int x) {
   return x;
 }
 
+// Returns x, but keeps the compiler from computing it past later branches, where its inputs would
+// hold registers all the time.
+CUTE_DEVICE float not_sunk(float x) {
+  asm volatile("" : "+f"(x));
+  return x;
+}
+
 CUTE_DEVICE unsigned lane_index() { return threadIdx.x % 32; }
 CUTE_DEVICE unsigned warp_index() { return threadIdx.x / 32; }
 

@@ -49,6 +49,8 @@ void check_fit(const Variant& variant, const Problem& problem, const Card& card)
   EXPECT(variant.mask != PlainMask::keys || (mask.is_key_mask() && !mask.is_sparse()));
   EXPECT(variant.mask != PlainMask::bits || !mask.is_additive());
   EXPECT(variant.mask != PlainMask::bias || mask.is_tileable());
+  EXPECT(variant.general || problem.softcap.is_on() == has(variant, "only_softcap"));
+  EXPECT(variant.general || problem.alibi.is_on() == has(variant, "only_alibi"));
   EXPECT(variant.keys % Mask::kCellKeys == 0);
   EXPECT(!has(variant, "all_keys") || problem.keys <= variant.keys);
   EXPECT(!problem.is_cached() || has(variant, "decodes") || has(variant, "unfused"));
@@ -326,6 +328,18 @@ void check_plain_masks(const Card& card, std::set<const Variant*>& picked) {
   }
 }
 
+// Plain variants take softcap or ALiBi, but not both.
+void check_plain_transforms(const Card& card, std::set<const Variant*>& picked) {
+  for (int dim : {128, 256}) {
+    for (int options = 1; options < 4; ++options) {
+      Problem problem{Dtype::bf16, 2, 16, 2, 8192, 8192, dim, dim, 1};
+      if (options & 1) problem.softcap = Softcap::make(50, problem.scale);
+      if (options & 2) problem.alibi.slopes = reinterpret_cast<const float*>(kOnDevice);
+      check_choices(problem, card, picked);
+    }
+  }
+}
+
 // 8 bits need the permission, and are taken only where they are expected to be faster.
 void check_8_bits(const Card& card, std::set<const Variant*>& picked) {
   const Planner planner{card, all_variants()};
@@ -418,6 +432,7 @@ void check_every_variant_is_picked() {
     check_rarer_calls(card, picked);
     check_sparse_masks(card, picked);
     check_plain_masks(card, picked);
+    check_plain_transforms(card, picked);
     check_serving(card, picked);
     check_8_bits(card, picked);
     check_tangents(card, picked);
