@@ -35,14 +35,13 @@ CUTE_DEVICE void zero_saturated(const Problem& problem, const Tile& p, const Til
 // additive mask. It is not touched before await_grads(), so its product may still be running.
 // In a general variant, that holds for `products` too.
 template <class Element, bool kGeneral, bool kRowsAreKeys, PlainMask kMask,
-          PlainTransform kTransform, class Tile, int kQueries, class Await,
+          PlainTransform kTransform, class Tile, class Stats, class Await,
           class MaskTile = NoMaskTile>
 CUTE_DEVICE void differentiate(
     const Problem& problem,
     const ScoreRule<Element, kGeneral, kRowsAreKeys, kMask, kTransform>& rule,
-    const TileCoord& coord, const QueryStats<kQueries>& stats, const Tile& products,
-    const Tile& grads, Await await_grads, MaskTile add_mask_tile = {},
-    bool through_transforms = true) {
+    const TileCoord& coord, const Stats& stats, const Tile& products, const Tile& grads,
+    Await await_grads, MaskTile add_mask_tile = {}, bool through_transforms = true) {
   const auto p = rule.by_query(products), ds = rule.by_query(grads);
   auto center = [&](int r, int c, float gain) {
     ds(r, c) = centered(ds(r, c), gain, stats.delta[ds.row(r)]);

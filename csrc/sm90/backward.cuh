@@ -66,6 +66,15 @@ CUTE_DEVICE void release_previous(const BackwardParams& params, DqReleases& rele
   if (is_ordered<kConfig, kGeneral>(params) && count != first_count) releases.post(count - 1);
 }
 
+template <bool kFetches, class Scores, class Stats>
+CUTE_DEVICE decltype(auto) stats_for(const Scores& scores, const Stats& stats) {
+  if constexpr (kFetches) {
+    return FetchedStats(scores, stats);
+  } else {
+    return stats;
+  }
+}
+
 // The loop of the third warpgroup, which computes dQ alone.
 template <bool kGeneral, class Element, BackwardConfig kConfig>
 CUTE_DEVICE void compute_grad_q(const BackwardParams& params,
@@ -141,6 +150,8 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
 
       rings.q.wait(count);
       start_multiply(tSrP, k, operand(sQ.view()));
+      const auto& stats =
+          stats_for<kConfig.fetches_stats>(rule.by_query(matrix(tSrP, warp)), rings.stats[stage]);
       start_multiply(tSrdS, v, operand(sdO.view()));
       const TileCoord coord = tile.coord(step);
       step = tile.walk.after(step);
@@ -157,8 +168,8 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
           finish<0>(tSrdS);
         }
       };
-      differentiate(problem, rule, coord, rings.stats[stage], matrix(tSrP, warp),
-                    matrix(tSrdS, warp), await_grads, mask_tile);
+      differentiate(problem, rule, coord, stats, matrix(tSrP, warp), matrix(tSrdS, warp),
+                    await_grads, mask_tile);
       const Tensor ds = rounded<Element>(tSrdS);
       start_multiply_add(tVrdV, rounded<Element>(tSrP), operand(sdO.transposed()));
       start_multiply_add(tKrdK, ds, operand(sQ.transposed()));

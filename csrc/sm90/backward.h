@@ -37,6 +37,7 @@ struct BackwardConfig {
   // It adds to dQ without TMA, which is faster where L2 is the bound and another block fills the
   // wait.
   bool adds_from_registers = false;
+  bool fetches_stats = false;  // It loads the statistics while S is running, which takes registers.
 
   constexpr int consumers() const { return keys / kWarpgroupRows; }
   constexpr int grad_out_stages() const { return stages; }
