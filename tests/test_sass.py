@@ -102,6 +102,22 @@ def test_plain_variants_do_not_spill(listings, request, kernel, variant):
         assert not re.findall(r"\b(?:STL|LDL)\b", code)
 
 
+@pytest.mark.parametrize(("kernel", "variant"), kernels(family="sm90"))
+def test_no_buffer_is_released_under_ldmatrix(listings, kernel, variant):
+    """TMA could overwrite it. Only the wide backward reads so what other threads wrote."""
+    if variant["kernel"] == "sm90_backward_wide":
+        pytest.skip("its ldmatrix reads no buffer of TMA's")
+    (code,) = listings[kernel]
+    awaited = None  # The scoreboard of the last ldmatrix. Those before it return first.
+    for instruction, high_word in re.findall(r"\*/ +(.*);.*\n +/\* (0x\w+)", code):
+        control = int(high_word, 16) >> 41
+        if "MEMBAR" in instruction or (awaited is not None and control >> 11 + awaited & 1):
+            awaited = None
+        if "LDSM" in instruction:
+            awaited = control >> 5 & 7
+        assert awaited is None or "SYNCS.ARRIVE" not in instruction
+
+
 @pytest.fixture(scope="module")
 def stack_bytes():
     """Of each kernel's code for Hopper, on which the budgets were set."""

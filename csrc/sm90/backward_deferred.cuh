@@ -85,7 +85,8 @@ CUTE_DEVICE void consume(const DeferredBackwardParams& params,
     rings.v.wait(item), rings.k.wait(item);
     const auto k = left_operand<(kConfig.kv_in_registers && kOwnsValues)>(tiles.k[0], warp);
     const auto v = left_operand<(kConfig.kv_in_registers && !kOwnsValues)>(tiles.v[0], warp);
-    if (kConfig.kv_in_registers) release_keys();
+    // An arrival can overtake ldmatrix, and TMA would then overwrite what is still being read.
+    if (kConfig.kv_in_registers) publish_to_async(), release_keys();
 
     CUTE_NO_UNROLL
     for (auto step = tile.walk.first(); tile.walk.has(step);

@@ -16,7 +16,7 @@ namespace cute_attn::sm90 {
 // CUTLASS's barriers do not stop the compiler from moving memory accesses across them.
 CUTE_DEVICE void compiler_fence() { asm volatile("" ::: "memory"); }
 
-// Makes this warp's writes to shared memory visible to wgmma and TMA.
+// Orders this warp's reads and writes of shared memory before those of wgmma and TMA.
 CUTE_DEVICE void publish_to_async() {
   compiler_fence();
   cutlass::arch::fence_view_async_shared();
