@@ -22,8 +22,8 @@ struct DeferredBackwardShared {
   BackwardTiles<Element, kConfig> tiles;
   // dS waits here until TMA has read it.
   SwizzledTile<Element, kWarpRows, kConfig.queries> grad_scores[4];
-  uint4 probabilities[2][kVectors][kWarpgroupThreads];  // P keeps its register layout, and has the
-                                                        // scores' derivative in it.
+  // P keeps its register layout, and has the scores' derivative in it.
+  uint4 probabilities[2][kVectors][kWarpgroupThreads];
   BackwardRings<Element, kConfig> rings;
   Ring<2> probabilities_ring;
 

@@ -206,10 +206,10 @@ CUTE_DEVICE float4 values_of_atom(const Tensor& accumulator, int atom) {
 }
 
 template <class Tensor>
-CUTE_DEVICE void store_atoms(const Tensor& accumulator, float* global) {
+CUTE_DEVICE void store_atoms(const Tensor& accumulator, Atom* atoms) {
   CUTE_UNROLL
   for (int i = 0; i < int{sizeof(Tensor) / sizeof(float4)}; ++i)
-    reinterpret_cast<Atom*>(global)[i].lanes[lane_index()] = values_of_atom(accumulator, i);
+    atoms[i].lanes[lane_index()] = values_of_atom(accumulator, i);
 }
 
 // Adds a warp's rows of an accumulator to consecutive atoms in global memory, through
@@ -217,9 +217,7 @@ CUTE_DEVICE void store_atoms(const Tensor& accumulator, float* global) {
 template <class Tensor>
 CUTE_DEVICE void reduce_add_async(const Tensor& accumulator, Atom* store_buffer, float* global) {
   constexpr int kAtoms = sizeof(Tensor) / sizeof(float4);
-  CUTE_UNROLL
-  for (int i = 0; i < kAtoms; ++i)
-    store_buffer[i].lanes[lane_index()] = values_of_atom(accumulator, i);
+  store_atoms(accumulator, store_buffer);
   publish_to_async();
   if (elect_one_sync()) {
     asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"

@@ -83,8 +83,7 @@ class CarriedGradQ {
       store_rows_async(term, store_buffer.grad.k, params.grad_q_map,
                        origin_in(tile.sequence.queries, coord.head, coord.first_query + first_row));
     } else {
-      CUTE_UNROLL
-      for (int i = 0; i < kAtoms; ++i) carried_[i].lanes[lane_index()] = values_of_atom(term, i);
+      store_atoms(term, carried_);
     }
     __syncwarp();
   }

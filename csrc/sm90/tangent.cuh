@@ -204,7 +204,8 @@ class TangentConsumer {
     if constexpr (kOwnsKeys) {
       if (tile.is_split(params_)) {
         float* rows = tile.grad_k_rows(params_, warp_ * kWarpRows);
-        return store_atoms(tSrResult, rows), store_atoms(tVrResult, rows + tile.kGradVOffset);
+        store_atoms(tSrResult, reinterpret_cast<Atom*>(rows));
+        return store_atoms(tVrResult, reinterpret_cast<Atom*>(rows + tile.kGradVOffset));
       }
     }
     const OwnRows own = rows_of(tile);
