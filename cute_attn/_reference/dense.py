@@ -41,19 +41,19 @@ def for_each_entry(mask: Tensor, call: Call) -> Tensor:
     return mask.repeat_interleave(len(call.query) // max(len(mask), 1), dim=0)
 
 
+def _summed_runs(tensor: Tensor, dim: int, count: int) -> Tensor:
+    """Undoes a repeat_interleave of `count` entries, as its gradient does."""
+    return torch.unflatten(tensor, dim, (count, tensor.shape[dim] // max(count, 1))).sum(dim + 1)
+
+
 def summed_for_mask(grad_scores: Tensor, call: Call) -> Tensor:
     assert call.mask is not None
-    entries = len(call.mask)
-    by_entry = torch.unflatten(grad_scores, 0, (entries, len(grad_scores) // max(entries, 1))).sum(
-        1
-    )
-    return by_entry.sum_to_size(call.mask.shape)
+    return _summed_runs(grad_scores, 0, len(call.mask)).sum_to_size(call.mask.shape)
 
 
 def summed_over_groups(grads: Tensor, given: Call) -> Tensor:
     """From a gradient of the widened K or V."""
-    kv_heads = given.key.shape[1]
-    return torch.unflatten(grads, 1, (kv_heads, given.query.shape[1] // max(kv_heads, 1))).sum(2)
+    return _summed_runs(grads, 1, given.key.shape[1])
 
 
 def scores_of(call: Call, visible: Tensor | None) -> Scores:

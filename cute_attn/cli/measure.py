@@ -64,10 +64,8 @@ def calls_of(attention: Attention, inputs: Inputs) -> dict[str, Call]:
 
 def _derivative_calls(attention: Attention, inputs: Inputs) -> dict[str, Call]:
     attention = partial(attention, **inputs.options)
-    primals, seed = (
-        tuple(x.detach() for x in inputs.leaves),
-        inputs.grad_out.detach().requires_grad_(),
-    )
+    primals = tuple(inputs.for_inference().leaves)
+    seed = inputs.grad_out.detach().requires_grad_()
 
     def second() -> object:
         out = attention(*inputs.leaves)
