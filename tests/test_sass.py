@@ -103,17 +103,22 @@ def test_plain_variants_do_not_spill(listings, request, kernel, variant):
 
 
 @pytest.mark.parametrize(("kernel", "variant"), kernels(family="sm90"))
-def test_no_buffer_is_released_under_ldmatrix(listings, kernel, variant):
-    """TMA could overwrite it. Only the wide backward reads so what other threads wrote."""
-    if variant["kernel"] == "sm90_backward_wide":
-        pytest.skip("its ldmatrix reads no buffer of TMA's")
+def test_no_buffer_is_released_under_a_load(listings, kernel, variant):
+    """TMA could overwrite it. Loads of what other threads wrote may be in flight.
+
+    Those are the plain loads that come straight after a wait, and the wide backward's ldmatrix.
+    """
     (code,) = listings[kernel]
-    awaited = None  # The scoreboard of the last ldmatrix. Those before it return first.
+    watches_ldmatrix, follows_product = variant["kernel"] != "sm90_backward_wide", False
+    awaited = None  # The scoreboard of the last load. Those before it return first.
     for instruction, high_word in re.findall(r"\*/ +(.*);.*\n +/\* (0x\w+)", code):
         control = int(high_word, 16) >> 41
         if "MEMBAR" in instruction or (awaited is not None and control >> 11 + awaited & 1):
             awaited = None
-        if "LDSM" in instruction:
+        if "GMMA" in instruction or "SYNCS.PHASECHK" in instruction:
+            follows_product = "GMMA" in instruction
+        is_load = re.search(r"\bLDS\S* R\d", instruction)
+        if is_load and (follows_product or (watches_ldmatrix and "LDSM" in instruction)):
             awaited = control >> 5 & 7
         assert awaited is None or "SYNCS.ARRIVE" not in instruction
 

@@ -150,11 +150,11 @@ CUTE_DEVICE void consume(const WideBackwardParams& params,
         finish<0>(tSrS);
         Accumulator<kKeys> tSrFactors;
         weights_and_factors(problem, rule, coord, stats, scores, matrix(tSrFactors, warp % 4));
-        rings.q.release_as_lanes(count);
         hand_over(p_ring, count, [&] {
           put(tSrS, sP);
           if constexpr (kGeneral) put(tSrFactors, sFactors);
         });
+        rings.q.release_as_lanes(count);  // The hand-over has fenced the loads of the statistics.
         rings.grad_out.wait(count);
         gradient.add(sdO, sP);
         rings.grad_out.release(count);

@@ -120,6 +120,7 @@ CUTE_DEVICE void sum_terms(const MaskGradientParams& params, const MaskGradient:
         problem, rule, coord, shared.stats[stage][warpgroup], weights, grads,
         [&] { finish<0>(tSrdS); }, mask_tile);
     matrix(tSrSum, warp).add(grads);
+    publish_to_async();  // The release could otherwise overtake the loads of the statistics.
     shared.ring.release_as_lanes(item);
   }
   store_mask_gradient<Element>(params.gradient, block, matrix(tSrSum, warp));
