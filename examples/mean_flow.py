@@ -6,44 +6,13 @@ and that derivative is a JVP through the whole model.
 
 import torch
 import torch.nn.functional as F
-from beside_math import DEVICE, Attention, compare, feed_forward
+from beside_math import DEVICE, compare
+from dit import CHANNELS, Dit
 from torch import Tensor, nn
 
 BATCH, TOKENS, WIDTH, HEADS, LAYERS = (
     (2, 4096, 384, 6, 3) if DEVICE == "cuda" else (2, 32, 32, 2, 2)
 )
-CHANNELS = 16
-
-
-class Block(nn.Module):
-    """The times shift and scale each normalised input."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.layers = nn.ModuleList([Attention(WIDTH, HEADS), feed_forward(WIDTH)])
-        self.modulation = nn.Linear(WIDTH, 4 * WIDTH)
-
-    def forward(self, x: Tensor, times: Tensor) -> Tensor:
-        modulations = self.modulation(times).unflatten(-1, (2, 2, WIDTH)).movedim((2, 3), (0, 1))
-        for layer, (shift, scale) in zip(self.layers, modulations, strict=True):
-            x = x + layer(F.layer_norm(x, (WIDTH,)) * (1 + scale) + shift)
-        return x
-
-
-class Dit(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.embed, self.head = nn.Linear(CHANNELS, WIDTH), nn.Linear(WIDTH, CHANNELS)
-        self.positions = nn.Parameter(0.5 * torch.randn(TOKENS, WIDTH))
-        self.times = nn.Sequential(nn.Linear(2, WIDTH), nn.SiLU())
-        self.blocks = nn.ModuleList(Block() for _ in range(LAYERS))
-
-    def forward(self, z: Tensor, r: Tensor, t: Tensor) -> Tensor:
-        x, times = self.embed(z) + self.positions, self.times(torch.cat([t, t - r], dim=-1))
-        for block in self.blocks:
-            x = block(x, times)
-        velocity: Tensor = self.head(F.layer_norm(x, (WIDTH,)))
-        return velocity
 
 
 def loss_of(model: nn.Module) -> Tensor:
@@ -57,4 +26,4 @@ def loss_of(model: nn.Module) -> Tensor:
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    compare(Dit(), loss_of)
+    compare(Dit(TOKENS, WIDTH, HEADS, LAYERS), loss_of)

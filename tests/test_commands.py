@@ -143,6 +143,11 @@ def test_examples_of_derivatives(example):
     assert "The losses agree" in done.stdout and " ms" in done.stdout, done.stderr
 
 
+def test_dit_example():
+    done = run_python("examples/dit.py", env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert "The results agree" in done.stdout and done.stdout.count(" ms ") == 5, done.stderr
+
+
 @pytest.mark.parametrize("transform", ["softcap", "alibi"])
 def test_transforms_are_checked_and_timed_beside_the_bare_call(transform):
     workload = replace(SMALL, dtype="fp32", transform=transform)
