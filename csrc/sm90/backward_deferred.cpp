@@ -67,8 +67,6 @@ double Config::cost(const Job& job) const {
   using namespace cost;
   const HeadChunks chunks(job, kScratchLimit);
   if (!chunks.fits) return INFINITY;
-  // Plans avoid these variants until their fence before K's and V's release has run on a GPU.
-  if (kv_in_registers) return kLastResort;
 
   const WorkEstimate& first = chunks.by_keys;
   const double busy = chunks.waves(first, chunks.heads) *

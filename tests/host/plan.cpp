@@ -144,7 +144,7 @@ void check_ways_to_grad_q() {
   };
   EXPECT(takes("whole_heads", 128, 128, false) && takes("whole_heads", 200, 128, true));
   EXPECT(takes("whole_heads", 385, 64, false) && !takes("whole_heads", 512, 96, false));
-  EXPECT(takes("defers", 512, 256, true));
+  EXPECT(takes("defers", 385, 128, false) && takes("defers", 512, 128, true));
   EXPECT(takes("fuses_pre_post", 1024, 128, false));
 }
 
@@ -464,8 +464,6 @@ void check_every_variant_is_picked() {
     }
   }
   for (const Variant* variant : all_variants()) {
-    const bool is_avoided = has(*variant, "defers") && variant->dim < 256;  // See its cost.
-    if (is_avoided) EXPECT(picked.insert(variant).second);
     if (!picked.contains(variant)) std::fprintf(stderr, "never picked: %s\n", variant->name.data());
   }
   EXPECT(picked.size() == all_variants().size());
