@@ -57,21 +57,27 @@ def _flex(workload: Workload) -> Attention:
     return lambda query, key, value, **options: compiled(query, key, value, block_mask=blocks)
 
 
-def _unfused(workload: Workload) -> Attention:
-    """Two matmuls and a softmax, with nothing between them that could be left out."""
+def _unfused(workload: Workload, scales_scores: bool = False) -> Attention:
+    """Two matmuls and a softmax. Unless the scores get a pass for it, the first applies the scale.
+
+    Its backward then scales dQ and dK, which takes longer than that pass if keys are few.
+    """
     if workload.mask or workload.dropout:
         raise NotImplementedError("runs without masks and dropout only")
     if workload.batch * workload.heads * workload.seq_q * workload.seq_k > _MOST_SCORES:
         raise NotImplementedError("the score matrix is too large")
     shape, dtype = (workload.seq_q, workload.seq_k), workload.torch_dtype
     hidden = torch.full(shape, -torch.inf, dtype=dtype, device="cuda").triu(1)
-    group = workload.heads // workload.kv_heads
+    group, scale = workload.heads // workload.kv_heads, workload.dim**-0.5
+    alpha = 1 if scales_scores else scale
 
     def attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         if group > 1:
             key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
         pair = query.flatten(0, 1), key.flatten(0, 1).mT
-        scores = torch.baddbmm(hidden, *pair, beta=int(workload.causal), alpha=workload.dim**-0.5)
+        scores = torch.baddbmm(hidden, *pair, beta=int(workload.causal), alpha=alpha)
+        if scales_scores:
+            scores = scores * scale
         return torch.matmul(scores.softmax(-1).unflatten(0, query.shape[:2]), value)
 
     return attention
@@ -128,6 +134,7 @@ _ON_BATCHES: dict[str, Entry] = {
     "math": _math,
     "flex": _flex,
     "unfused": _unfused,
+    "scaled": partial(_unfused, scales_scores=True),
     "sdpa": _sdpa,
 }
 PEERS: dict[str, Entry] = {
