@@ -19,6 +19,7 @@ SANITIZER = shutil.which("compute-sanitizer")
         ("memcheck", "kvcache", ""),
         ("memcheck", "paged", ""),
         ("memcheck", "uneven_work", ""),
+        ("memcheck", "unfused", ""),
         ("memcheck", "8bit_kernels", ""),
         ("memcheck", "tangent_kernels", ""),
         # In parts that can run side by side.

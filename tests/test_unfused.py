@@ -10,14 +10,17 @@ from support import (
     assert_accurate,
     assert_within_rule,
     named_results,
+    new_memory_is_nan,
     operands,
     ours,
     patchy_mask,
     peak_bytes,
+    peaked,
+    sink_like,
 )
 
 import cute_attn
-from cute_attn import library
+from cute_attn import accuracy, library
 
 KINDS = [(torch.bfloat16, 320), (torch.float32, 48), (torch.float32, 136)]
 
@@ -41,6 +44,41 @@ def test_a_dominant_key_in_another_chunk(dtype):
     with library.restricted("unfused", scratch_kib=300):
         assert cute_attn.explain(query, query, value).forward.splits > 2
         assert_accurate([query, query, value])
+
+
+def without_the_output(*inputs, **options):
+    """A plain call, whose backward finds NaN in place of the output that it kept."""
+    out = cute_attn.sdpa(*inputs, **options)
+    result = out.clone()
+    out.data.fill_(torch.nan)
+    return result
+
+
+def assert_sums_delta(inputs):
+    grad_out = torch.randn(*inputs[0].shape[:3], inputs[2].shape[3]).to(inputs[0])
+    with new_memory_is_nan():
+        found = accuracy.results(without_the_output, inputs, grad_out, enable_gqa=True)
+    assert_within_rule(found, inputs, grad_out, enable_gqa=True)
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("keys", [1, 77, 128, 129, 300, 512])
+def test_few_keys_sum_their_delta(unfused, dtype, keys):
+    inputs = operands(unfused, 3, 8, 901, 328, keys, 520, 2, dtype)
+    for given in (inputs, peaked(inputs, 9), peaked(inputs, 23), sink_like(inputs, 300)):
+        assert_sums_delta(given)
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.parametrize("scratch_kib", [0, 300, 1000])
+@pytest.mark.parametrize("family", ["sm80", "sm90"])
+def test_summed_delta_in_chunks(family, scratch_kib):
+    if family == "sm90" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    # The smaller limits cut the queries and the heads, but leave the keys whole.
+    with library.restricted(f"^{family}_unfused", scratch_kib=scratch_kib):
+        assert_sums_delta(operands("cuda", 2, 3, 400, 264, 150))
 
 
 @pytest.mark.parametrize("dim", [1, 7, 16, 64, 65, 128, 256, 500, 1024])

@@ -67,9 +67,10 @@ Tensor summary_of(Call call) {
 }
 
 Gradients differentiate(Call call, const Tensor& grad_out, const std::optional<Tensor>& grad_lse,
-                        const Tensor& out, const Tensor& lse, bool mask_needs_grad) {
+                        const Tensor& out, const Tensor& lse, bool mask_needs_grad,
+                        bool has_own_lse = false) {
   Problem problem = call.problem();
-  problem.has_grad_lse = grad_lse.has_value();
+  problem.has_grad_lse = grad_lse.has_value(), problem.has_own_lse = has_own_lse;
   call.require_results(out, lse);
   DeviceScope scope(call.query);
   BackwardTensors backward(call, problem, grad_out, grad_lse, mask_needs_grad);
@@ -190,8 +191,9 @@ std::tuple<Tensor, Tensor, Tensor> plain_backward(Tensor grad_out, Tensor out, T
                                                   Tensor query, Tensor key, Tensor value,
                                                   double scale, bool is_causal,
                                                   bool deterministic) {
-  Gradients grads = differentiate(plain_call(query, key, value, scale, is_causal, deterministic),
-                                  grad_out, std::nullopt, out, lse, false);
+  Gradients grads =
+      differentiate(plain_call(query, key, value, scale, is_causal, deterministic), grad_out,
+                    std::nullopt, out, lse, /*mask_needs_grad=*/false, /*has_own_lse=*/true);
   return {std::move(grads.query), std::move(grads.key), std::move(grads.value)};
 }
 

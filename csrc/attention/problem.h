@@ -54,6 +54,8 @@ struct Problem {
   const float* sinks = nullptr;  // (heads)
   bool deterministic = false;
   bool has_grad_lse = false;
+  // A plain backward's LSE is surely over these keys alone. Ring attention's is over more.
+  bool has_own_lse = false;
   bool batch_invariant = false;  // See segment.h.
   bool value_is_in_key = false;  // V is a view of K's first columns, as in MLA.
   bool is_second_order = false;  // A tangent kernel also computes the tangents of the gradients.

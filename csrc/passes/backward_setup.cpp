@@ -32,7 +32,7 @@ KeyAccumulators KeySums::accumulators(const Bindings& bind) const {
 }
 
 BackwardSetup::BackwardSetup(const Job& job, Plan& plan, BackwardNeeds needs)
-    : splits(needs.splits.value_or(WalkSplits{job.problem.group})) {
+    : splits(needs.splits.value_or(WalkSplits{job.problem.group})), skips_delta_(needs.sums_delta) {
   const Problem& problem = job.problem;
   const Variant& variant = job.variant;
   const Workspace& layout = workspace.layout =
@@ -117,7 +117,8 @@ void BackwardSetup::plan_pass(std::string_view name, const Job& job, Plan& plan,
                                      key_warps,
                                      query_warps,
                                      bind(counters_),
-                                     counter_count_};
+                                     counter_count_,
+                                     skips_delta_};
               });
 }
 

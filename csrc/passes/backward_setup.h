@@ -17,6 +17,7 @@ struct BackwardNeeds {
   std::optional<WalkSplits> splits = {};
   // It also walks the keys of a tile of queries, as every deterministic kernel may.
   bool walks_keys = false;
+  bool sums_delta = false;  // The preprocess then leaves it at 0.
 };
 
 // The fp32 sums through which split walks reach dK and dV.
@@ -64,6 +65,7 @@ class BackwardSetup {
 
   Scratch<int> counters_, finished_, tile_ends_;
   int counter_count_ = 0;
+  bool skips_delta_;
   KeySums key_sums_;
 };
 

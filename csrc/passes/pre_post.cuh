@@ -56,10 +56,11 @@ CUTE_DEVICE void preprocess(const PrePostParams& params) {
   clear_copies(params.workspace, pre_post, index);
   if (params.workspace.dense_tokens)
     for_each_dense_slice<true>(params.workspace, warp_tile, [](auto&, int) {});
+  const int row = lane_index() % QueryWarpTile::kQueries, own_row = row == lane_index() ? row : -1;
   if constexpr (kInParts) {
-    const int row = lane_index() % QueryWarpTile::kQueries;
-    store_stats(params, warp_tile, row == lane_index() ? row : -1,
-                [&] { return bf16x3_delta(params, warp_tile, row); });
+    store_stats(params, warp_tile, own_row, [&] { return bf16x3_delta(params, warp_tile, row); });
+  } else if (kColumns > kPrePostColumns && params.skips_delta) {
+    store_stats(params, warp_tile, own_row, [] { return 0.f; });
   } else if (kColumns == kPrePostColumns && params.problem.dim_v <= 32) {
     preprocess_stats<Element, 32>(params, warp_tile);
   } else {

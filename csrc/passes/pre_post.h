@@ -23,6 +23,7 @@ struct PrePostParams : WorkspaceParams {
   int key_warps, query_warps;
   int* counters;  // The preprocess clears these for the later launches.
   int counter_count;
+  bool skips_delta;
 };
 
 }  // namespace cute_attn::passes

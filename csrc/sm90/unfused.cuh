@@ -2,18 +2,21 @@
 // same products; each stage holds 64 of the depth of both operands, in all their parts.
 #pragma once
 
-#include "sm90/copy.cuh"
 #include "sm90/gemm.cuh"
-#include "sm90/unfused.h"
+#include "sm90/unfused_stores.cuh"
 #include "unfused/phases.cuh"
 
 namespace cute_attn::sm90 {
 
-// The shared memory for products of kColumns columns.
-template <class Element_, auto kConfig, int kColumns, int kStages>
+// The shared memory of the scores' phase, or of the others.
+template <class Element_, auto kConfig, bool kOfScores_>
 struct UnfusedShared {
   using Element = Element_;
   static constexpr unfused::Tiling kTiling = kConfig.tiling;
+  static constexpr bool kOfScores = kOfScores_;
+  static constexpr int kColumns = kOfScores ? kTiling.keys : kTiling.columns;
+  static constexpr int kStages = kOfScores ? kConfig.score_stages : kTiling.stages;
+  static constexpr int kResults = kOfScores && kConfig.pass == Pass::backward ? 2 : 1;
   static constexpr int kDepth = kConfig.depth, kRingDepth = kStages * kDepth, kConsumerWarps = 8;
   using Box = SwizzledTile<Element, kDepth, kDepth>;
   using StoreBuffer = SwizzledTile<Element, kWarpRows, kDepth>;
@@ -84,7 +87,9 @@ struct UnfusedConsumer : unfused::EngineDefaults {
   Shared& shared;
   unsigned warp;
   const PingPong<2>& ping_pong;
-  unsigned count = 0, stores = 0;
+  conditional_t<kParts == 1, DeferredStores<Shared>, PromptStores<Shared>> stores{params, shared,
+                                                                                  warp};
+  unsigned count = 0;
 
   template <int kColumns>
   CUTE_DEVICE auto zeros() const {
@@ -99,27 +104,40 @@ struct UnfusedConsumer : unfused::EngineDefaults {
   }
 
   template <bool kDepthDownA, bool kDepthDownB, int kTermDepth = 64, class Sum>
+    requires(kParts == 1)
+  CUTE_DEVICE void multiply(Sum& sum, int, unfused::Position, unfused::Position, int depth, float) {
+    auto start_step = [&](auto accumulates) {
+      const auto [a, b] = await_operands<kDepthDownA, kDepthDownB, Sum>();
+      start_multiply_add<accumulates>(sum, a(0), b(0));
+    };
+    // An accumulator of scores takes only this product, which therefore overwrites its zeros.
+    start_step(bool_constant<!Shared::kOfScores>{});
+    CUTE_NO_UNROLL
+    for (int k = kDepth; k < depth; k += kDepth) {
+      ++count;
+      start_step(true_type{});
+      warpgroup_wait<1>();
+      shared.ring.release(count - 1);
+      stores.send_a_slice();
+    }
+    finish<0>(sum);
+    shared.ring.release(count++);
+  }
+
+  template <bool kDepthDownA, bool kDepthDownB, int kTermDepth = 64, class Sum>
+    requires(kParts > 1)
   CUTE_DEVICE void multiply(Sum& sum, int, unfused::Position, unfused::Position, int depth,
                             float unit) {
     // Truncation does no harm in the products with a low part. Where there are registers for it,
     // they have an accumulator of their own, and run while the high parts' term is added to the
     // sum.
-    constexpr bool kKeepsLow = kParts > 1 && kTermDepth == kDepth;
+    constexpr bool kKeepsLow = kTermDepth == kDepth;
     Sum low;
     if constexpr (kKeepsLow) set_zero(low);
     CUTE_NO_UNROLL
     for (int k = 0; k < depth; k += kDepth, ++count) {
-      auto& stage = shared.stages[shared.ring.stage(count)];
-      auto a = [&](int part) {
-        return operand_in<kDepthDownA, kWarpgroupRows>(&stage.a[part][warp / 4]);
-      };
-      auto b = [&](int part) { return operand_in<kDepthDownB, 2 * kValues<Sum>>(stage.b[part]); };
-      shared.ring.wait(count);
-      if constexpr (kParts == 1) {
-        start_multiply_add(sum, a(0), b(0));
-        warpgroup_wait<1>();
-        if (k > 0) shared.ring.release(count - 1);
-      } else if constexpr (kKeepsLow) {
+      const auto [a, b] = await_operands<kDepthDownA, kDepthDownB, Sum>();
+      if constexpr (kKeepsLow) {
         Sum term;
         pin(sum), pin(low);
         start_multiply(term, a(0), b(0));
@@ -129,7 +147,6 @@ struct UnfusedConsumer : unfused::EngineDefaults {
         unfused::add_scaled(sum, term, unit);
         pin(sum);
         finish<0>(low);
-        shared.ring.release(count);
       } else {
         unfused::add_split_product<kDepth, kTermDepth>(
             sum, unit,
@@ -139,43 +156,16 @@ struct UnfusedConsumer : unfused::EngineDefaults {
                     piece);
             },
             [](Sum& term) { warpgroup_commit_batch(), finish<0>(term); });
-        shared.ring.release(count);
       }
+      shared.ring.release(count);
     }
     if constexpr (kKeepsLow) unfused::add_scaled(sum, low, unit / unfused::kLowPartGain);
-    if constexpr (kParts == 1) {
-      finish<0>(sum);
-      shared.ring.release(count - 1);
-    }
   }
 
   template <class Tensor>
   CUTE_DEVICE void store(const Tensor& fragment, int which, const unfused::Source&,
                          unfused::Source::Index at) {
-    // A fence is slow, so one serves two slices where there is room for the next two as well.
-    using Slice = Fragment<Element, 1, kDepth / 8>;
-    constexpr int kSlices = sizeof(Tensor) / sizeof(Slice);
-    constexpr int kGroup = Shared::kStoreBuffers >= 4 && kSlices % 2 == 0 ? 2 : 1;
-    constexpr int kGroups = Shared::kStoreBuffers / kGroup;
-    CUTE_UNROLL
-    for (int first = 0; first < kSlices; first += kGroup, ++stores) {
-      auto* store_buffer = &shared.store_buffer[warp][stores % kGroups * kGroup];
-      await_stores<(kGroups - 1) * kGroup>();
-      CUTE_UNROLL
-      for (int i = 0; i < kGroup; ++i) {
-        store_rows(reinterpret_cast<const Slice*>(fragment.data())[first + i],
-                   store_buffer[i].view(), 0);
-      }
-      publish_to_async();
-      if (elect_one_sync()) {
-        CUTE_UNROLL
-        for (int i = 0; i < kGroup; ++i) {
-          store_async(store_buffer[i], params.output_maps[which],
-                      {at.batch, at.head, at.row + int(warp) * kWarpRows,
-                       at.column + (first + i) * kDepth});
-        }
-      }
-    }
+    stores.store(fragment, which, {at.batch, at.head, at.row + int(warp) * kWarpRows, at.column});
   }
 
   // Where the ring holds the products' whole depth, as it can in fp32, the warpgroups play
@@ -188,9 +178,22 @@ struct UnfusedConsumer : unfused::EngineDefaults {
     if (alternates) ping_pong.pass();
   }
 
-  CUTE_DEVICE void drain() const { await_stores(); }
+  CUTE_DEVICE void flush() { stores.flush(); }
+  CUTE_DEVICE void drain() { flush(), await_stores(); }
 
  private:
+  // Returns two functions, from a part to its operand in the current stage.
+  template <bool kDepthDownA, bool kDepthDownB, class Sum>
+  CUTE_DEVICE auto await_operands() const {
+    auto& stage = shared.stages[shared.ring.stage(count)];
+    shared.ring.wait(count);
+    return std::pair(
+        [&, this](int part) {
+          return operand_in<kDepthDownA, kWarpgroupRows>(&stage.a[part][warp / 4]);
+        },
+        [&](int part) { return operand_in<kDepthDownB, 2 * kValues<Sum>>(stage.b[part]); });
+  }
+
   template <bool kDepthDown, int kSize>
   CUTE_DEVICE static auto operand_in(typename Shared::Box* boxes) {
     using Tile = SwizzledTile<Element, kDepthDown ? kDepth : kSize, kDepthDown ? kSize : kDepth>;
@@ -202,26 +205,26 @@ template <class Types, auto kConfig, bool kGeneral>
 CUTE_DEVICE void run_unfused(const UnfusedParams& params, char* shared_memory) {
   using Element = unfused::Part<Uniform<Types>>;
   constexpr unfused::Tiling kTiling = kConfig.tiling;
-  using ForScores = UnfusedShared<Element, kConfig, kTiling.keys, kConfig.score_stages>;
-  using ForProducts = UnfusedShared<Element, kConfig, kTiling.columns, kTiling.stages>;
+  using ForScores = UnfusedShared<Element, kConfig, true>;
+  using ForProducts = UnfusedShared<Element, kConfig, false>;
   static_assert(max(sizeof(ForScores), sizeof(ForProducts)) <= kConfig.spec().shared_bytes,
                 "the spec counts fewer bytes");
   ForScores& for_scores = *reinterpret_cast<ForScores*>(shared_memory);
   ForProducts& for_products = *reinterpret_cast<ForProducts*>(shared_memory);
-  auto run = [&](auto... engines) {
-    unfused::run_phase<Element, kTiling, kConfig.pass == Pass::backward>(params, engines...);
-  };
+  constexpr bool kBackward = kConfig.pass == Pass::backward;
   if (kTiling.parts > 1 && unfused::has_given_up(params)) return;
   specialize<2, 40>(
       [&] { params.phase == unfused::Phase::scores ? for_scores.init() : for_products.init(); },
       [&](unsigned warp) {
         if (warp != 0 || !elect_one_sync()) return;
-        run(UnfusedProducer<ForScores>{{}, params, for_scores},
+        unfused::run_phase<Element, kTiling, kBackward>(
+            params, UnfusedProducer<ForScores>{{}, params, for_scores},
             UnfusedProducer<ForProducts>{{}, params, for_products});
       },
-      [&](unsigned warp) {
+      [&](unsigned warp) __attribute__((always_inline)) {
         const PingPong<2> ping_pong(warp / 4);
-        run(UnfusedConsumer<ForScores>{{}, params, for_scores, warp, ping_pong},
+        unfused::run_phase<Element, kTiling, kBackward>(
+            params, UnfusedConsumer<ForScores>{{}, params, for_scores, warp, ping_pong},
             UnfusedConsumer<ForProducts>{{}, params, for_products, warp, ping_pong});
       });
 }

@@ -101,6 +101,8 @@ Params Binder::phase_params(const Bindings& bind, const PhaseLaunch& launch) con
       .lse = backward ? nullptr : bind.call.lse,
       .workspace = bind(workspace),
       .through_transforms = launch.through_transforms,
+      .sums_delta = sums_delta,
+      .delta_terms = bind(delta_terms),
       .is_first = chunk.keys.begin == 0,
       .is_last = chunk.keys.end == problem.keys,
       .row_factors = bind(scratch.row_factors)};

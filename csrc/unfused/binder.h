@@ -25,6 +25,8 @@ struct Binder {
   bool backward;
   bool fp64_only;     // The call is too small to split, so the fp64 engine does all of it.
   bool has_stand_by;  // See Job.
+  bool sums_delta;
+  Scratch<DeltaTerm> delta_terms;
   Chunking chunking;
   ChunkScratch scratch;
   PlannedWorkspace workspace;

@@ -11,6 +11,8 @@
 namespace cute_attn::unfused {
 namespace {
 
+constexpr int kWidestFused = 256;
+
 constexpr Kernel pass_kernel(std::string_view name, std::string_view suffix,
                              int threads = kPassThreads) {
   return {"unfused_passes", name, suffix, threads};
@@ -81,6 +83,7 @@ struct ChunkPlanner {
   // the same time.
   PhaseLaunch score_phase(const Chunk& chunk) const {
     constexpr int kLeastWorkTiles = 8;
+    if (binder->sums_delta) return phase(chunk, Phase::scores, key_tiles(chunk));
     const int64_t rows = chunk.heads.size() * ceil_div(chunk.queries.size(), Tiling::queries);
     const bool takes_pairs = problem.dim <= 512 && !problem.longest_band().is_uneven();
     const int most = has_shallow_scores() ? (binder->backward ? 2 : 4) : takes_pairs ? 2 : 1;
@@ -92,7 +95,9 @@ struct ChunkPlanner {
   // In fp32, unless a fused kernel stands by, there are two launches, and the device decides which
   // of them does the work.
   void launch(const PhaseLaunch& phase) const {
-    const int blocks = min(phase.schedule.size(), job.resident_blocks());
+    const int together =
+        binder->sums_delta && phase.phase == Phase::scores ? phase.column_tiles : 1;
+    const int blocks = min(phase.schedule.size(), job.resident_blocks() / together * together);
     if (!binder->fp64_only) plan_phase(blocks, params_of(phase));
     if (!problem.dtypes.is_fp32() || job.stand_by) return;
     const Kernel engine{"fp64_engine", "fp64_products", binder->backward ? "backward" : "forward",
@@ -122,6 +127,15 @@ struct ChunkPlanner {
   }
 };
 
+// It pays where a row of the output is no shorter than one of scores. A call with its own LSE has
+// no option but the causal mask.
+bool should_sum_delta(const Problem& problem, const Tiling& tiling, const Chunking& chunking) {
+  return problem.has_own_lse && tiling.parts == 1 && problem.dim_v > kWidestFused &&
+         !problem.longest_band().is_uneven() &&
+         problem.keys <=
+             std::min({DeltaTerm::kMostTiles * tiling.keys, chunking.keys, problem.dim_v});
+}
+
 // Plans the passes that come before the first chunk, and allocates the scratch.
 Binder set_up(const Tiling& tiling, const Job& job, Plan& plan) {
   const Problem& problem = job.problem;
@@ -129,17 +143,25 @@ Binder set_up(const Tiling& tiling, const Job& job, Plan& plan) {
                 .backward = job.variant.pass == Pass::backward,
                 .fp64_only = needs_fp64(problem),
                 .has_stand_by = job.stand_by != nullptr};
+  binder.chunking =
+      Chunking::make(problem, tiling, binder.backward, job.scratch_limit, job.resident_blocks());
   if (binder.backward) {
-    passes::BackwardSetup setup(job, plan, {.walks_keys = true});
+    binder.sums_delta = should_sum_delta(problem, tiling, binder.chunking);
+    passes::BackwardSetup setup(job, plan, {.walks_keys = true, .sums_delta = binder.sums_delta});
     setup.preprocess(job, plan);
+    if (binder.sums_delta && problem.keys > tiling.keys) {
+      const int64_t count =
+          int64_t{setup.workspace.layout.tiles_of_a_copy} * Tiling::queries * DeltaTerm::kMostTiles;
+      const auto terms = binder.delta_terms = plan.scratch.allocate<DeltaTerm>(count);
+      plan.clears.push_back({[terms](const Bindings& bind) { return bind(terms); },
+                             count * int64_t{sizeof(DeltaTerm)}});
+    }
     binder.workspace = setup.workspace;
     binder.skip_lists = setup.skip_lists;
   } else {
     binder.skip_lists = passes::plan_mask(job, plan, {.keys = true});
     passes::plan_pack(job, plan, /*schedule=*/nullptr);
   }
-  binder.chunking =
-      Chunking::make(problem, tiling, binder.backward, job.scratch_limit, job.resident_blocks());
   binder.scratch = binder.chunking.allocate(plan.scratch, problem, tiling, binder.backward);
   return binder;
 }
@@ -167,7 +189,6 @@ double time_of_idle_chunks(const Job& job, const WorkEstimate& work) {
 }  // namespace
 
 bool serves(const Problem& problem) {
-  constexpr int kWidestFused = 256;
   return problem.dtypes.is_fp32() || max(problem.dim, problem.dim_v) > kWidestFused;
 }
 

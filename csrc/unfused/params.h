@@ -40,6 +40,16 @@ struct Product {
   int column_tiles;
 };
 
+// A query's sums of P dP and of P over one tile of keys; see summed_delta.cuh. In global memory the
+// weight is negated, so that even one of 0 differs from a cleared slot.
+struct alignas(8) DeltaTerm {
+  static constexpr int kMostTiles = 4;
+
+  float weighted, weight;
+
+  CUTE_ATTN_HOST_DEVICE bool has_arrived() const { return __builtin_bit_cast(int, weight) != 0; }
+};
+
 enum class Phase {
   scores,    // inputs Q, K, and in the backward dO, V; writes P, and in the backward dS
   by_query,  // inputs P, V or dS, K
@@ -68,6 +78,8 @@ struct Params {
   SplitLse* lse;
   Workspace workspace;             // A backward reads its statistics.
   bool through_transforms = true;  // If it is false, dS is the gradient of an additive mask.
+  bool sums_delta;                 // The statistics then have a delta of 0.
+  DeltaTerm* delta_terms;  // (query, tile of keys); it is null unless a sum spans several tiles.
 
   // The phases of the products use these.
   Product products[2];

@@ -10,6 +10,7 @@
 #include "attention/gradient.cuh"
 #include "attention/tile_softmax.cuh"
 #include "unfused/parts.cuh"
+#include "unfused/summed_delta.cuh"
 
 namespace cute_attn::unfused {
 
@@ -31,7 +32,11 @@ struct EngineDefaults {
     products();
   }
 
-  // Waits for the stores.
+  // An engine may hold a work tile's results back until this is called, after the next one's
+  // products.
+  CUTE_DEVICE static void flush() {}
+
+  // Sends all results, and waits for them.
   CUTE_DEVICE static void drain() {}
 };
 
@@ -129,8 +134,9 @@ CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
     const TileWalk walk = params.walk<false>(own, tile_of(query, kQueries), kQueries, kKeys);
     const Rule rule(problem, own.sequence.band, {query, query + kQueries}, kKeys);
     const Workspace& workspace = params.workspace;
-    const auto* stats = reinterpret_cast<const QueryStats<kQueries>*>(workspace.tile_stats(
-        workspace.first_tile(own.sequence, own.head) + tile_of(query, kQueries)));
+    const auto query_tile = workspace.first_tile(own.sequence, own.head) + tile_of(query, kQueries);
+    const auto* stats =
+        reinterpret_cast<const QueryStats<kQueries>*>(workspace.tile_stats(query_tile));
 
     CUTE_NO_UNROLL
     for (int tile = walk.tiles().begin + first_tile; tile < walk.tiles().end;
@@ -154,6 +160,7 @@ CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
         }
       });
       if constexpr (Engine::kComputes) {
+        engine.flush();
         const TileCoord coord{own.sequence.batch, own.head, query, key, visit.kind};
         const Matrix scores = engine.matrix(tSrP);
         auto store = [&](auto& values, int which) {
@@ -164,19 +171,29 @@ CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
           differentiate(
               problem, rule, coord, *stats, scores, engine.matrix(tSrdS), [] {}, NoMaskTile{},
               params.through_transforms);
+          if (kTiling.parts == 1 && params.sums_delta)
+            subtract_summed_delta(params, query_tile, visit.tile, scores, engine.matrix(tSrdS));
           store(tSrdS, 1);
           store(tSrP, 0);
         } else {
           const auto weights = weigh_tile<Value>(scores, rule.apply(scores, coord));
           drop_weights(scores, problem.dropout, coord);
           store(tSrP, 0);
-          // This comes last, or the fence of the store above would wait for it.
+          // This comes last, or the fence of a prompt store would wait for it.
           store_tile_sums(params, weights, scores, {head, query, key});
         }
         __syncwarp();
       }
     }
   });
+  engine.drain();
+}
+
+CUTE_DEVICE void prefetch_row_factors(const Params& params, int head, int first_row) {
+  const int row =
+      min(first_row + int(lane_index()) % 16 * Tiling::queries / 16, params.chunk.queries.end - 1);
+  prefetch_to_l1(params.row_factors + lane_index() / 16 * params.rows() +
+                 params.row_index(head, row));
 }
 
 template <class Element, Tiling kTiling, class Engine, class Accumulator>
@@ -225,6 +242,7 @@ CUTE_DEVICE void product_phase(const Params& params, Engine& engine) {
     const Range heads = tile_range(own_head, kByKey ? int{problem.group} : 1);
     const int end = (kByKey ? chunk.queries : chunk.keys).end;
 
+    if (Engine::kComputes && params.row_factors) prefetch_row_factors(params, own_head, row);
     auto tCrC = engine.template zeros<kTiling.columns>();
     CUTE_NO_UNROLL
     for (int head = max(heads.begin, chunk.heads.begin); head < min(heads.end, chunk.heads.end);
@@ -244,9 +262,11 @@ CUTE_DEVICE void product_phase(const Params& params, Engine& engine) {
       }
     }
     if constexpr (Engine::kComputes) {
+      engine.flush();
       finish_product<Element, kTiling>(params, engine, tCrC, which, {own_head, row, column});
     }
   });
+  engine.drain();
 }
 
 // The scores may have an engine of their own, with other stages.
@@ -260,7 +280,6 @@ CUTE_DEVICE void run_phase(const Params& params, ScoreEngine score_engine, Engin
     static_assert(kTiling.keys == kTiling.queries, "a tile of dK is as high as one of dQ");
     product_phase<Element, kTiling, true, kTiling.queries>(params, engine);
   }
-  engine.drain();
 }
 
 }  // namespace cute_attn::unfused

@@ -412,6 +412,23 @@ void check_tangents(const Card& card, std::set<const Variant*>& picked) {
   }
 }
 
+// The blocks of a row wait for each other's sums, so no wave may end inside a row. The LSE of ring
+// attention is over more keys than the call has, and so is its delta.
+void check_summed_delta(const Card& card) {
+  const Planner planner{card, all_variants()};
+  const Request request{Pass::backward};
+  for (int tiles : {2, 3, 4, 5}) {
+    for (bool has_own_lse : {false, true}) {
+      Problem problem{Dtype::bf16, 8, 8, 1, 1000, 128 * tiles, 1024, 1024, 1};
+      problem.has_own_lse = has_own_lse;
+      const Plan plan = planner.plan(problem, request, planner.choose(problem, request));
+      const bool sums = !plan.clears.empty();
+      EXPECT(sums == (has_own_lse && tiles <= 4));
+      EXPECT(!sums || plan.launches[plan.setup_launches].blocks % tiles == 0);
+    }
+  }
+}
+
 // A summary that the call brings is not made again.
 void check_given_summary() {
   Problem problem{Dtype::bf16, 4, 32, 1, 4096, 4096, 128, 128, 1};
@@ -510,6 +527,7 @@ int main() {
   check_every_variant_is_picked();
   check_ways_to_grad_q();
   check_given_summary();
+  for (const Card& card : cards::kAll) check_summed_delta(card);
   for (const Variant* variant : all_variants()) {
     if (has(*variant, "fuses_pre_post")) check_packed_pre_post(*variant);
     if (!has(*variant, "unfused")) continue;
