@@ -7,7 +7,8 @@
 namespace cute_attn::sm90 {
 namespace {
 
-UnfusedParams with_tensor_maps(const Bindings& bind, const unfused::Params& params) {
+UnfusedParams with_tensor_maps(const unfused::Tiling& tiling, const Bindings& bind,
+                               const unfused::Params& params) {
   constexpr int kBox = UnfusedConfig::depth;
   auto map = [&](const unfused::Source& source, int box_rows) {
     // The next step of a product reads the 128 bytes beside these, hence the promotion.
@@ -16,7 +17,10 @@ UnfusedParams with_tensor_maps(const Bindings& bind, const unfused::Params& para
     return extent.map(bind, source.operand, box_rows);
   };
   UnfusedParams extended{params};
-  for (int i = 0; i < params.input_count; ++i) extended.input_maps[i] = map(params.inputs[i], kBox);
+  const int box_rows =
+      tiling.holds_queries && params.phase == unfused::Phase::scores ? tiling.keys : kBox;
+  for (int i = 0; i < params.input_count; ++i)
+    extended.input_maps[i] = map(params.inputs[i], box_rows);
   for (int i = 0; i < params.input_count / 2; ++i) {
     if (params.phase == unfused::Phase::scores) {
       extended.output_maps[i] = map(params.scores[i], kWarpRows);
@@ -40,9 +44,10 @@ double UnfusedConfig::cost(const Job& job) const {
 
 Summary UnfusedConfig::launches(const Job& job, Plan& plan) const {
   return unfused::launches(tiling, job, plan, [&](int blocks, unfused::MakeParams make_params) {
-    plan.launch(job.kernel(), blocks, [make_params = std::move(make_params)](const Bindings& bind) {
-      return with_tensor_maps(bind, make_params(bind));
-    });
+    plan.launch(job.kernel(), blocks,
+                [tiling = tiling, make_params = std::move(make_params)](const Bindings& bind) {
+                  return with_tensor_maps(tiling, bind, make_params(bind));
+                });
   });
 }
 

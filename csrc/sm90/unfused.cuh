@@ -3,6 +3,7 @@
 #pragma once
 
 #include "sm90/gemm.cuh"
+#include "sm90/unfused_held.cuh"
 #include "sm90/unfused_stores.cuh"
 #include "unfused/phases.cuh"
 
@@ -16,7 +17,8 @@ struct UnfusedShared {
   static constexpr bool kOfScores = kOfScores_;
   static constexpr int kColumns = kOfScores ? kTiling.keys : kTiling.columns;
   static constexpr int kStages = kOfScores ? kConfig.score_stages : kTiling.stages;
-  static constexpr int kResults = kOfScores && kConfig.pass == Pass::backward ? 2 : 1;
+  static constexpr int kResults =
+      kOfScores && kConfig.pass == Pass::backward && !kTiling.differentiates_in_turn() ? 2 : 1;
   static constexpr int kDepth = kConfig.depth, kRingDepth = kStages * kDepth, kConsumerWarps = 8;
   using Box = SwizzledTile<Element, kDepth, kDepth>;
   using StoreBuffer = SwizzledTile<Element, kWarpRows, kDepth>;
@@ -205,7 +207,12 @@ template <class Types, auto kConfig, bool kGeneral>
 CUTE_DEVICE void run_unfused(const UnfusedParams& params, char* shared_memory) {
   using Element = unfused::Part<Uniform<Types>>;
   constexpr unfused::Tiling kTiling = kConfig.tiling;
-  using ForScores = UnfusedShared<Element, kConfig, true>;
+  using ForScores = conditional_t<kTiling.holds_queries, HeldShared<Element, kConfig>,
+                                  UnfusedShared<Element, kConfig, true>>;
+  using ScoreProducer =
+      conditional_t<kTiling.holds_queries, HeldProducer<ForScores>, UnfusedProducer<ForScores>>;
+  using ScoreConsumer =
+      conditional_t<kTiling.holds_queries, HeldConsumer<ForScores>, UnfusedConsumer<ForScores>>;
   using ForProducts = UnfusedShared<Element, kConfig, false>;
   static_assert(max(sizeof(ForScores), sizeof(ForProducts)) <= kConfig.spec().shared_bytes,
                 "the spec counts fewer bytes");
@@ -217,14 +224,14 @@ CUTE_DEVICE void run_unfused(const UnfusedParams& params, char* shared_memory) {
       [&] { params.phase == unfused::Phase::scores ? for_scores.init() : for_products.init(); },
       [&](unsigned warp) {
         if (warp != 0 || !elect_one_sync()) return;
-        unfused::run_phase<Element, kTiling, kBackward>(
-            params, UnfusedProducer<ForScores>{{}, params, for_scores},
+        unfused::run_phase<Element, kTiling, kBackward, kGeneral>(
+            params, ScoreProducer{{}, params, for_scores},
             UnfusedProducer<ForProducts>{{}, params, for_products});
       },
       [&](unsigned warp) __attribute__((always_inline)) {
         const PingPong<2> ping_pong(warp / 4);
-        unfused::run_phase<Element, kTiling, kBackward>(
-            params, UnfusedConsumer<ForScores>{{}, params, for_scores, warp, ping_pong},
+        unfused::run_phase<Element, kTiling, kBackward, kGeneral>(
+            params, ScoreConsumer{{}, params, for_scores, warp, ping_pong},
             UnfusedConsumer<ForProducts>{{}, params, for_products, warp, ping_pong});
       });
 }

@@ -8,7 +8,7 @@
 namespace cute_attn::sm90 {
 
 struct UnfusedParams : unfused::Params {
-  TensorMap input_maps[4];  // Their boxes are 64 x 64.
+  TensorMap input_maps[4];  // Their boxes are 64 wide, and as high as a Box or a held Stage.
   TensorMap output_maps[2];
 };
 

@@ -33,9 +33,12 @@ struct Chunking {
           tiling.parts == 1 || max(result.queries, result.keys) <= kLongestFp32Sum;
       return short_sums && arena.bytes() <= limit;
     };
-    // Nearly square chunks leave every product enough tiles to fill the card.
+    // Nearly square chunks leave every product enough tiles to fill the card. A forward would
+    // rather cut its queries, which needs no partial sums.
     while (!fits() && (result.keys > tiling.keys || result.queries > tiling.queries)) {
-      if (result.keys > tiling.keys && result.keys >= result.queries) {
+      if (result.keys > tiling.keys &&
+          (backward ? result.keys >= result.queries
+                    : result.keys > result.queries || result.queries <= tiling.queries)) {
         result.keys = round_up(ceil_div(result.keys, 2), tiling.keys);
       } else {
         result.queries = round_up(ceil_div(result.queries, 2), tiling.queries);

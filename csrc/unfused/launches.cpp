@@ -1,6 +1,8 @@
 #include "unfused/launches.h"
 
+#include <algorithm>
 #include <memory>
+#include <ranges>
 
 #include "launch/cost.h"
 #include "passes/backward_setup.h"
@@ -69,12 +71,14 @@ struct ChunkPlanner {
     const bool by_key = phase == Phase::by_key, uneven = problem.longest_band().is_uneven();
     const int heads = (by_key ? chunk.kv_heads(problem) : chunk.heads).size();
     const int row_tiles = ceil_div((by_key ? chunk.keys : chunk.queries).size(), Tiling::queries);
+    const bool has_runs = phase == Phase::scores && binder->tiling.holds_queries;
     Schedule schedule =
-        Schedule::make(1, heads, tiles * row_tiles, uneven && phase != Phase::scores,
+        Schedule::make(1, heads, tiles * row_tiles, uneven && (phase != Phase::scores || has_runs),
                        /*last_tile_first=*/!by_key, job.resident_blocks());
     // Work tiles are dealt out in advance here, so they even out only if all come longest first.
     constexpr int kHeadsInL2 = 16;
-    if (uneven && has_shallow_scores() && heads <= kHeadsInL2) schedule.tail_heads = heads;
+    const bool interleaves = has_shallow_scores() || has_runs;
+    if (uneven && interleaves && heads <= kHeadsInL2) schedule.tail_heads = heads;
     return {chunk, phase, tiles, schedule};
   }
 
@@ -85,11 +89,28 @@ struct ChunkPlanner {
     constexpr int kLeastWorkTiles = 8;
     if (binder->sums_delta) return phase(chunk, Phase::scores, key_tiles(chunk));
     const int64_t rows = chunk.heads.size() * ceil_div(chunk.queries.size(), Tiling::queries);
+    if (binder->tiling.holds_queries)
+      return phase(chunk, Phase::scores, runs_of_a_row(rows, key_tiles(chunk)));
     const bool takes_pairs = problem.dim <= 512 && !problem.longest_band().is_uneven();
     const int most = has_shallow_scores() ? (binder->backward ? 2 : 4) : takes_pairs ? 2 : 1;
     const int64_t wanted = rows * key_tiles(chunk) / (kLeastWorkTiles * job.resident_blocks());
     return phase(chunk, Phase::scores,
                  ceil_div(key_tiles(chunk), std::clamp<int64_t>(wanted, 1, most)));
+  }
+
+  // Each run loads its queries again, but only enough runs let the blocks finish together.
+  int runs_of_a_row(int64_t rows, int tiles) const {
+    constexpr double kTilesToLoadQueries = 0.7;
+    const Band band = problem.longest_band();
+    const bool is_even = !band.is_uneven() && problem.is_dense();
+    tiles = std::min<int64_t>(tiles, (int64_t{band.upper} - band.lower) / job.variant.keys + 2);
+    auto time_with = [&](int runs) {
+      const double waves = double(rows) * runs / job.resident_blocks();
+      // Under a causal mask the longest run takes twice the mean.
+      return (ceil_div(tiles, runs) + kTilesToLoadQueries) *
+             (is_even ? std::ceil(waves) : std::max(waves + 0.15, 2.0));
+    };
+    return std::ranges::min(std::views::iota(1, tiles + 1), {}, time_with);
   }
 
   // In fp32, unless a fused kernel stands by, there are two launches, and the device decides which
@@ -129,11 +150,10 @@ struct ChunkPlanner {
 
 // It pays where a row of the output is no shorter than one of scores. A call with its own LSE has
 // no option but the causal mask.
-bool should_sum_delta(const Problem& problem, const Tiling& tiling, const Chunking& chunking) {
-  return problem.has_own_lse && tiling.parts == 1 && problem.dim_v > kWidestFused &&
+bool suits_summed_delta(const Problem& problem, const Tiling& tiling) {
+  return problem.has_own_lse && tiling.differentiates_in_turn() && problem.dim_v > kWidestFused &&
          !problem.longest_band().is_uneven() &&
-         problem.keys <=
-             std::min({DeltaTerm::kMostTiles * tiling.keys, chunking.keys, problem.dim_v});
+         problem.keys <= min(DeltaTerm::kMostTiles * tiling.keys, problem.dim_v);
 }
 
 // Plans the passes that come before the first chunk, and allocates the scratch.
@@ -146,7 +166,7 @@ Binder set_up(const Tiling& tiling, const Job& job, Plan& plan) {
   binder.chunking =
       Chunking::make(problem, tiling, binder.backward, job.scratch_limit, job.resident_blocks());
   if (binder.backward) {
-    binder.sums_delta = should_sum_delta(problem, tiling, binder.chunking);
+    binder.sums_delta = suits_summed_delta(problem, tiling) && binder.chunking.keys == problem.keys;
     passes::BackwardSetup setup(job, plan, {.walks_keys = true, .sums_delta = binder.sums_delta});
     setup.preprocess(job, plan);
     if (binder.sums_delta && problem.keys > tiling.keys) {
@@ -197,16 +217,28 @@ double cost(const Tiling& tiling, const Job& job, double family_overhead) {
   constexpr double kBytesToRepack = 8;
   const Problem& problem = job.problem;
   const bool backward = job.variant.pass == Pass::backward, is_fp32 = problem.dtypes.is_fp32();
-  const auto work = backward ? WorkEstimate::by_keys(problem, tiling.queries, tiling.keys)
-                             : WorkEstimate::by_queries(problem, tiling.queries, tiling.keys);
+  const auto work = backward && is_fp32
+                        ? WorkEstimate::by_keys(problem, tiling.queries, tiling.keys)
+                        : WorkEstimate::by_queries(problem, tiling.queries, tiling.keys);
   // Only the backward has products as wide as Q, which pay for whole tiles of columns.
   const int dims = round_up(problem.dim, backward ? tiling.columns : min(tiling.columns, 128)) +
                    round_up(problem.dim_v, tiling.columns);
   const double overhead =
       family_overhead + (backward ? backward_overhead() : forward_overhead(problem, work));
-  const double mean =
+  double mean =
       work_tile(job, work, overhead, backward ? kBackwardProducts : kForwardProducts, dims);
-  const double busy = all_work_tiles(job, work, mean);
+  if (backward && tiling.differentiates_in_turn()) {
+    // Only the scores pay for the keys that wider tiles waste, and only in their products.
+    constexpr double kShareOfScores = 0.3;
+    const auto square = WorkEstimate::by_queries(problem, tiling.queries, tiling.queries);
+    const double needed =
+        (square.steps + overhead) * tiling.queries / ((work.steps + overhead) * tiling.keys);
+    mean *= kShareOfScores + (1 - kShareOfScores) * needed;
+  }
+  const double output_bytes = double(problem.query_count()) * problem.dim_v * sizeof(uint16_t);
+  const bool reads_output = backward && !is_fp32 && !suits_summed_delta(problem, tiling);
+  const double busy =
+      all_work_tiles(job, work, mean) + time_of_bytes(job.card, reads_output * 2 * output_bytes);
   return (backward ? time_to_start(job) + busy : forward(job, work, busy, /*prefetches=*/true)) +
          (is_fp32 ? 8 : 2) * model.time_of_a_pass + time_of_idle_chunks(job, work) +
          time_of_bytes(job.card,

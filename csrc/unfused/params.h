@@ -47,6 +47,7 @@ struct alignas(8) DeltaTerm {
 
   float weighted, weight;
 
+  CUTE_ATTN_HOST_DEVICE void add(float p, float grad) { weighted += p * grad, weight += p; }
   CUTE_ATTN_HOST_DEVICE bool has_arrived() const { return __builtin_bit_cast(int, weight) != 0; }
 };
 
@@ -140,7 +141,10 @@ struct Tiling {
   int columns;     // A tile of a product is so wide.
   int parts = 1;   // A value travels in so many 16-bit parts.
   int stages = 0;
+  bool holds_queries = false;  // A work tile of scores loads its queries once.
 
+  // Registers hold only one product this wide, so a backward finishes P before it starts dP.
+  constexpr bool differentiates_in_turn() const { return keys > 128; }
   constexpr int widest() const { return max(keys, columns); }
 
   constexpr KernelSpec spec(Pass pass, Family family, int threads, int shared_bytes,

@@ -9,6 +9,7 @@
 
 #include "attention/gradient.cuh"
 #include "attention/tile_softmax.cuh"
+#include "tile/widen.cuh"
 #include "unfused/parts.cuh"
 #include "unfused/summed_delta.cuh"
 
@@ -31,6 +32,9 @@ struct EngineDefaults {
   CUTE_DEVICE static void in_ping_pong(int /*depth*/, Products products) {
     products();
   }
+
+  // All products of scores until the next call have these queries.
+  CUTE_DEVICE static void hold_queries(Position, int /*depth*/) {}
 
   // An engine may hold a work tile's results back until this is called, after the next one's
   // products.
@@ -111,12 +115,54 @@ CUTE_DEVICE void store_tile_sums(const Params& params, const TileWeights<2>& wei
       r == 0 ? sum_of_row(weights, 0) : sum_of_row(weights, 1);
 }
 
-template <class Element, Tiling kTiling, bool kBackward, class Engine>
+// P waits for dP as it is stored. That suits only a plain variant, whose dS needs nothing else.
+template <class Element, int kKeys, class Engine, class Rule, class Stats>
+CUTE_DEVICE void differentiate_in_turn(const Params& params, Engine& engine, const Rule& rule,
+                                       const TileCoord& coord, const Stats& stats,
+                                       int64_t query_tile, Position at) {
+  static_assert(!Rule::kChains, "a transform's derivative would have to wait too");
+  const Problem& problem = params.problem;
+  auto product = [&](int input, int depth) {
+    auto sum = engine.template zeros<kKeys>();
+    engine.template multiply<false, false>(sum, input, {at.head, at.row, 0},
+                                           {problem.kv_head(at.head), at.column, 0}, depth, 1);
+    engine.flush();
+    return sum;
+  };
+  auto tSrS = product(0, problem.dim);
+  if constexpr (Engine::kComputes) {
+    auto store = [&](const auto& fragment, int which) {
+      engine.store(fragment, which, params.scores[which],
+                   params.scores[which].scratch_index(at, 0));
+    };
+    const Matrix scores = engine.matrix(tSrS);
+    recompute_probabilities<Element>(scores, stats, rule.apply(scores, coord));
+    const auto tSrP = rounded<Element>(tSrS);
+    store(tSrP, 0);
+    auto tSrdS = product(2, problem.dim_v);
+    float* grads = tSrdS.data();
+    const int rows[2] = {not_hoisted(scores.row(0)), not_hoisted(scores.row(1))};
+    float delta[2] = {stats.delta[rows[0]], stats.delta[rows[1]]};
+    if (params.sums_delta) {
+      DeltaTerm terms[2] = {};
+      for_each_widened(tSrP, [&](int r, int i, float p) { terms[r].add(p, grads[i]); });
+      sum_delta(params, terms, query_tile, rows, tile_of(at.column, kKeys), delta);
+    }
+    for_each_widened(
+        tSrP, [&](int r, int i, float p) { grads[i] = p * centered(grads[i], 1, delta[r]); });
+    store(rounded<Element>(tSrdS), 1);
+    __syncwarp();
+  } else {
+    product(2, problem.dim_v);
+  }
+}
+
+template <class Element, Tiling kTiling, bool kBackward, bool kGeneral, class Engine>
 CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
   constexpr int kQueries = kTiling.queries, kKeys = kTiling.keys;
   // The user's tensors have this type.
   using Value = conditional_t<kTiling.parts == 1, Element, float>;
-  using Rule = ScoreRule<Value, true, false>;
+  using Rule = ScoreRule<Value, kGeneral, false>;
   const Problem& problem = params.problem;
   const Chunk& chunk = params.chunk;
   const float score_unit = product_unit<kTiling, Engine>(params, 0),
@@ -138,6 +184,8 @@ CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
     const auto* stats =
         reinterpret_cast<const QueryStats<kQueries>*>(workspace.tile_stats(query_tile));
 
+    if (walk.tiles().begin + first_tile >= walk.tiles().end) return;
+    engine.hold_queries({head, query, 0}, problem.dim);
     CUTE_NO_UNROLL
     for (int tile = walk.tiles().begin + first_tile; tile < walk.tiles().end;
          tile += params.column_tiles) {
@@ -146,6 +194,12 @@ CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
       const int key = visit.tile * kKeys;
       if constexpr (kBackward && Engine::kComputes) {
         prefetch_to_l1(reinterpret_cast<const char*>(stats) + lane_index() * sizeof(*stats) / 32);
+      }
+      const TileCoord coord{own.sequence.batch, own.head, query, key, visit.kind};
+      if constexpr (kBackward && kTiling.differentiates_in_turn()) {
+        differentiate_in_turn<Element, kKeys>(params, engine, rule, coord, *stats, query_tile,
+                                              {head, query, key});
+        continue;
       }
       auto tSrP = engine.template zeros<kKeys>(), tSrdS = engine.template zeros<kKeys>();
       engine.in_ping_pong(round_up(problem.dim, 64) + (kBackward ? problem.dim_v : 0), [&] {
@@ -161,7 +215,6 @@ CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
       });
       if constexpr (Engine::kComputes) {
         engine.flush();
-        const TileCoord coord{own.sequence.batch, own.head, query, key, visit.kind};
         const Matrix scores = engine.matrix(tSrP);
         auto store = [&](auto& values, int which) {
           if constexpr (kRescales) engine.matrix(values).scale(gains[which]);
@@ -171,13 +224,11 @@ CUTE_DEVICE void score_phase(const Params& params, Engine& engine) {
           differentiate(
               problem, rule, coord, *stats, scores, engine.matrix(tSrdS), [] {}, NoMaskTile{},
               params.through_transforms);
-          if (kTiling.parts == 1 && params.sums_delta)
-            subtract_summed_delta(params, query_tile, visit.tile, scores, engine.matrix(tSrdS));
           store(tSrdS, 1);
           store(tSrP, 0);
         } else {
           const auto weights = weigh_tile<Value>(scores, rule.apply(scores, coord));
-          drop_weights(scores, problem.dropout, coord);
+          if constexpr (kGeneral) drop_weights(scores, problem.dropout, coord);
           store(tSrP, 0);
           // This comes last, or the fence of a prompt store would wait for it.
           store_tile_sums(params, weights, scores, {head, query, key});
@@ -270,14 +321,15 @@ CUTE_DEVICE void product_phase(const Params& params, Engine& engine) {
 }
 
 // The scores may have an engine of their own, with other stages.
-template <class Element, Tiling kTiling, bool kBackward, class ScoreEngine, class Engine>
+template <class Element, Tiling kTiling, bool kBackward, bool kGeneral = true, class ScoreEngine,
+          class Engine>
 CUTE_DEVICE void run_phase(const Params& params, ScoreEngine score_engine, Engine engine) {
   if (params.phase == Phase::scores) {
-    score_phase<Element, kTiling, kBackward>(params, score_engine);
+    score_phase<Element, kTiling, kBackward, kGeneral>(params, score_engine);
   } else if (params.phase == Phase::by_query) {
     product_phase<Element, kTiling, false, kTiling.keys>(params, engine);
   } else if constexpr (kBackward) {
-    static_assert(kTiling.keys == kTiling.queries, "a tile of dK is as high as one of dQ");
+    static_assert(kTiling.keys == kTiling.queries || !kGeneral, "a skip list has one height");
     product_phase<Element, kTiling, true, kTiling.queries>(params, engine);
   }
 }

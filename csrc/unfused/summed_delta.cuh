@@ -36,27 +36,23 @@ CUTE_DEVICE void sum_over_tiles(DeltaTerm (&terms)[2], DeltaTerm* const (&rows)[
     term = {lanes_sum<kQuad>(term.weighted), -lanes_sum<kQuad>(term.weight)};
 }
 
-// Turns P dP into dS. The probabilities are recomputed, and so add up to 1 only nearly. Dividing by
-// their sum lets the gradient of a key that has all of the weight cancel all the same.
-template <class Tile>
-CUTE_DEVICE void subtract_summed_delta(const Params& params, int64_t query_tile, int key_tile,
-                                       const Tile& p, const Tile& grads) {
-  DeltaTerm terms[2] = {};
-  p.for_each([&](int r, int c) { terms[r].weighted += grads(r, c), terms[r].weight += p(r, c); });
+// `terms` are a thread's own, of two rows of a tile of queries. The probabilities were rounded, and
+// so add up to 1 only nearly. Dividing by their sum lets the gradient of a key that has all of the
+// weight cancel all the same.
+CUTE_DEVICE void sum_delta(const Params& params, DeltaTerm (&terms)[2], int64_t query_tile,
+                           const int (&rows)[2], int key_tile, float (&delta)[2]) {
   CUTE_UNROLL
   for (DeltaTerm& term : terms)
     term = {lanes_sum<kQuad>(term.weighted), lanes_sum<kQuad>(term.weight)};
   if (params.delta_terms) {
     auto row = [&](int r) {
-      return params.delta_terms + (query_tile * Tiling::queries + p.row(r)) * DeltaTerm::kMostTiles;
+      return params.delta_terms + (query_tile * Tiling::queries + rows[r]) * DeltaTerm::kMostTiles;
     };
     sum_over_tiles(terms, {row(0), row(1)}, key_tile, params.column_tiles);
   }
-  float delta[2];
   CUTE_UNROLL
   for (int r = 0; r < 2; ++r)
     delta[r] = terms[r].weight == 0 ? 0 : __fdividef(terms[r].weighted, terms[r].weight);
-  p.for_each([&](int r, int c) { grads(r, c) -= p(r, c) * delta[r]; });
 }
 
 }  // namespace cute_attn::unfused

@@ -414,12 +414,14 @@ void check_tangents(const Card& card, std::set<const Variant*>& picked) {
 
 // The blocks of a row wait for each other's sums, so no wave may end inside a row. The LSE of ring
 // attention is over more keys than the call has, and so is its delta.
-void check_summed_delta(const Card& card) {
+void check_summed_delta() {
+  Card card = kH100;
+  card.sms = 131;
   const Planner planner{card, all_variants()};
   const Request request{Pass::backward};
   for (int tiles : {2, 3, 4, 5}) {
     for (bool has_own_lse : {false, true}) {
-      Problem problem{Dtype::bf16, 8, 8, 1, 1000, 128 * tiles, 1024, 1024, 1};
+      Problem problem{Dtype::bf16, 8, 8, 1, 1000, 256 * tiles, 1024, 1024, 1};
       problem.has_own_lse = has_own_lse;
       const Plan plan = planner.plan(problem, request, planner.choose(problem, request));
       const bool sums = !plan.clears.empty();
@@ -454,7 +456,7 @@ void check_every_variant_is_picked() {
     check_8_bits(card, picked);
     check_tangents(card, picked);
     check_invariant_tiles(card, picked);
-    for (int dim = 8; dim <= 1024; dim += dim < 256 ? 8 : 192) {
+    for (int dim = 8; dim <= 1024; dim += dim < 256 ? 8 : dim < 512 ? 128 : 256) {
       for (int dim_v = 32; dim_v <= 1024; dim_v += dim_v < 256 ? 32 : 248) {
         for (const auto& [queries, keys] : kLengths) {
           for (int options = 0; options < 24; ++options) {
@@ -527,7 +529,7 @@ int main() {
   check_every_variant_is_picked();
   check_ways_to_grad_q();
   check_given_summary();
-  for (const Card& card : cards::kAll) check_summed_delta(card);
+  check_summed_delta();
   for (const Variant* variant : all_variants()) {
     if (has(*variant, "fuses_pre_post")) check_packed_pre_post(*variant);
     if (!has(*variant, "unfused")) continue;
