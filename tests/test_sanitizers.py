@@ -23,7 +23,7 @@ SANITIZER = shutil.which("compute-sanitizer")
         ("memcheck", "8bit_kernels", ""),
         ("memcheck", "tangent_kernels", ""),
         # In parts that can run side by side.
-        ("racecheck", "kernels", "sm90_forward"),
+        ("racecheck", "kernels", "sm90_forward or sm90_wide_forward"),
         ("racecheck", "kernels", "sm90_decode"),
         ("racecheck", "paged", "each_kernel and (latent or d128)"),
         ("racecheck", "kernels", "sm90_backward and not pre_post"),

@@ -54,31 +54,66 @@ def without_the_output(*inputs, **options):
     return result
 
 
-def assert_sums_delta(inputs):
+def assert_sums_delta(inputs, scratch_kib=0):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
     grad_out = torch.randn(*inputs[0].shape[:3], inputs[2].shape[3]).to(inputs[0])
-    with new_memory_is_nan():
+    with new_memory_is_nan(), library.restricted("forward|k256", scratch_kib=scratch_kib):
         found = accuracy.results(without_the_output, inputs, grad_out, enable_gqa=True)
     assert_within_rule(found, inputs, grad_out, enable_gqa=True)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-@pytest.mark.parametrize("keys", [1, 77, 128, 129, 300, 512])
-def test_few_keys_sum_their_delta(unfused, dtype, keys):
-    inputs = operands(unfused, 3, 8, 901, 328, keys, 520, 2, dtype)
+@pytest.mark.parametrize("keys", [1, 77, 256, 257, 600, 1024])
+def test_few_keys_sum_their_delta(dtype, keys):
+    inputs = operands("cuda", 3, 8, 901, 328, keys, max(keys, 280), 2, dtype)
     for given in (inputs, peaked(inputs, 9), peaked(inputs, 23), sink_like(inputs, 300)):
         assert_sums_delta(given)
 
 
 @pytest.mark.gpu
 @pytest.mark.sanitize
-@pytest.mark.parametrize("scratch_kib", [0, 300, 1000])
-@pytest.mark.parametrize("family", ["sm80", "sm90"])
-def test_summed_delta_in_chunks(family, scratch_kib):
-    if family == "sm90" and torch.cuda.get_device_capability() != (9, 0):
+@pytest.mark.parametrize("scratch_kib", [0, 700, 2000])
+def test_summed_delta_in_chunks(scratch_kib):
+    """The limits cut the queries and the heads, but leave the keys whole."""
+    assert_sums_delta(operands("cuda", 2, 3, 700, 264, 260), scratch_kib)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize(("dim", "dim_v"), [(40, 264), (264, 8), (456, 392), (1024, 1024)])
+@pytest.mark.parametrize("keys", [43, 256, 257, 449, 512])
+def test_the_fused_forward_of_few_keys(dtype, dim, dim_v, keys):
+    """A block takes several work tiles. Rising scores make it rescale its first keys' weights."""
+    if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    # The smaller limits cut the queries and the heads, but leave the keys whole.
-    with library.restricted(f"^{family}_unfused", scratch_kib=scratch_kib):
-        assert_sums_delta(operands("cuda", 2, 3, 400, 264, 150))
+    query, key, value = inputs = operands("cuda", 3, 20, 601, dim, keys, dim_v, 5, dtype)
+    rising = [query.clone(), key.clone(), value]
+    rising[0][:, :, ::3, 0], rising[1][..., 0] = dim**0.5, torch.linspace(-9, 9, keys)
+    with library.restricted("wide_forward|backward"):
+        for given in (inputs, rising):
+            assert_accurate(given, enable_gqa=True, with_lse=True)
+            assert_accurate(given, enable_gqa=True, is_causal=True, causal_align="bottom_right")
+        assert_accurate(inputs, enable_gqa=True, window=(70, 9))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("keys", [500, 900])
+def test_a_wide_backward_meets_huge_scores_again(keys):
+    """Scores near 1e9 that were summed in another order would give probabilities of e^100."""
+    query, key, value = operands("cuda", 2, 8, 600, 512, keys)
+    grad_out = torch.ones_like(query)
+    found = accuracy.results(cute_attn.sdpa, [query * 2**14, key * 2**14, value], grad_out)
+    assert (found["dV"].float().sum(2) - 600).abs().max() < 3
+
+
+@pytest.mark.parametrize("dim", [72, 264, 384, 456])
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"window": (300, 9)}], ids=str)
+def test_queries_that_meet_many_tiles_of_keys(unfused, dim, options):
+    """A block then takes several work tiles, and each of those several tiles of scores."""
+    inputs = operands(unfused, 1, 9, 2100, dim, 2900, 264, 3)
+    assert_accurate(inputs, enable_gqa=True, **options)
 
 
 @pytest.mark.parametrize("dim", [1, 7, 16, 64, 65, 128, 256, 500, 1024])

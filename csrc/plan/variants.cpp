@@ -26,6 +26,7 @@
 #include "sm90/quantized_forward.h"
 #include "sm90/tangent.h"
 #include "sm90/unfused.h"
+#include "sm90/wide_forward.h"
 
 namespace cute_attn {
 namespace {
