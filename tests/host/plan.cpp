@@ -456,7 +456,7 @@ void check_every_variant_is_picked() {
     check_8_bits(card, picked);
     check_tangents(card, picked);
     check_invariant_tiles(card, picked);
-    for (int dim = 8; dim <= 1024; dim += dim < 256 ? 8 : dim < 512 ? 128 : 256) {
+    for (int dim = 8; dim <= 1024; dim += dim < 256 ? 8 : 64) {
       for (int dim_v = 32; dim_v <= 1024; dim_v += dim_v < 256 ? 32 : 248) {
         for (const auto& [queries, keys] : kLengths) {
           for (int options = 0; options < 24; ++options) {
