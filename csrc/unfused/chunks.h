@@ -37,8 +37,7 @@ struct Chunking {
     // rather cut its queries, which needs no partial sums.
     while (!fits() && (result.keys > tiling.keys || result.queries > tiling.queries)) {
       if (result.keys > tiling.keys &&
-          (backward ? result.keys >= result.queries
-                    : result.keys > result.queries || result.queries <= tiling.queries)) {
+          (backward ? result.keys >= result.queries : result.keys > result.queries)) {
         result.keys = round_up(ceil_div(result.keys, 2), tiling.keys);
       } else {
         result.queries = round_up(ceil_div(result.queries, 2), tiling.queries);
