@@ -84,12 +84,12 @@ void dump(const Planner& planner, const sweep::Case& one, const char* mode,
   std::printf("sm%d/%d %s %s:", planner.card.capability, planner.card.sms, one.name.c_str(), mode);
   const Choice choice = planner.choose(one.problem, request);
   const Plan plan = planner.plan(one.problem, request, choice);
-  auto print = [](const Variant& variant, const Summary& summary) {
-    std::printf(" %s %" PRId64 " %d %d", variant.name.data(), summary.blocks, summary.splits,
-                summary.pre_post_distance);
+  auto print = [](const Variant& variant, const Report& report) {
+    std::printf(" %s %" PRId64 " %d %d", variant.name.data(), report.blocks, report.splits,
+                report.pre_post_distance);
   };
-  print(*choice.main, plan.summary);
-  if (choice.mask_gradient) print(*choice.mask_gradient, plan.mask_summary);
+  print(*choice.main, plan.report);
+  if (choice.mask_gradient) print(*choice.mask_gradient, plan.mask_gradient_report);
   std::printf(" scratch %" PRId64 " |", plan.scratch.bytes());
   Recorder recorder;
   plan.run(tensors_of(one.problem, request), sweep::address(11), recorder);

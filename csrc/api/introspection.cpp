@@ -69,11 +69,11 @@ std::string build_info() {
       .object();
 }
 
-void add_pass(Json& passes, const Job& job, const Summary& summary, int64_t scratch_bytes) {
+void add_pass(Json& passes, const Job& job, const Report& report, int64_t scratch_bytes) {
   Json json = described(job.variant);
   json.add("estimate", job.variant.cost(job));
-  json.add("blocks", summary.blocks).add("splits", summary.splits);
-  json.add("scratch_bytes", scratch_bytes).add("pre_post_distance", summary.pre_post_distance);
+  json.add("blocks", report.blocks).add("splits", report.splits);
+  json.add("scratch_bytes", scratch_bytes).add("pre_post_distance", report.pre_post_distance);
   passes.add(json.object());
 }
 
@@ -81,11 +81,11 @@ void add_passes(Json& passes, const Planner& planner, const Problem& problem,
                 const Request& request) {
   const Choice choice = planner.choose(problem, request);
   const Plan plan = planner.plan(problem, request, choice);
-  add_pass(passes, {*choice.main, problem, planner.card}, plan.summary, plan.scratch.bytes());
+  add_pass(passes, {*choice.main, problem, planner.card}, plan.report, plan.scratch.bytes());
   if (!choice.mask_gradient) return;
   const MaskShape shape = *request.mask_gradient;
   const auto [splits, rows, columns] = plan.mask_partials.value_or(MaskPartials{});
-  add_pass(passes, {*choice.mask_gradient, problem, planner.card}, plan.mask_summary,
+  add_pass(passes, {*choice.mask_gradient, problem, planner.card}, plan.mask_gradient_report,
            sizeof(float) * splits * shape.batch * shape.heads * rows * columns);
 }
 

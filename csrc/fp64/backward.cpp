@@ -21,7 +21,7 @@ double BackwardConfig::cost(const Job& job) const {
   return walks.time();
 }
 
-Summary BackwardConfig::launches(const Job& job, Plan& plan) const {
+Report BackwardConfig::launches(const Job& job, Plan& plan) const {
   const Problem& problem = job.problem;
   const int per_kv_head = Walks::by_keys(problem, warps).blocks(warps) +
                           Walks::by_queries(problem, warps).blocks(warps);

@@ -47,7 +47,7 @@ struct BackwardConfig {
 
   bool serves(const Job& job) const;
   double cost(const Job& job) const;
-  Summary launches(const Job& job, Plan& plan) const;
+  Report launches(const Job& job, Plan& plan) const;
   Features features() const { return {}; }
 };
 

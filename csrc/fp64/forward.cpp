@@ -18,7 +18,7 @@ double ForwardConfig::cost(const Job& job) const {
   return cost::forward(job, work, walks.time(), /*prefetches=*/true);
 }
 
-Summary ForwardConfig::launches(const Job& job, Plan& plan) const {
+Report ForwardConfig::launches(const Job& job, Plan& plan) const {
   return passes::plan_decode(job, plan, job.kernel(), cost::forward_work(job),
                              {.steps_to_start = cost::model.steps_to_start_a_piece});
 }

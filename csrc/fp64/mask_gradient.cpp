@@ -15,7 +15,7 @@ double MaskGradientConfig::cost(const Job& job) const {
   return walks.time();
 }
 
-Summary MaskGradientConfig::launches(const Job& job, Plan& plan) const {
+Report MaskGradientConfig::launches(const Job& job, Plan& plan) const {
   return passes::plan_mask_gradient(job, plan);
 }
 

@@ -76,8 +76,8 @@ struct KernelSpec {
   }
 };
 
-// What `explain` reports of a kernel's launches.
-struct Summary {
+// What `explain` tells of a kernel's launches.
+struct Report {
   int64_t blocks = 0;
   int splits = 1;             // This counts splits of the keys or of the walks, or chunks.
   int pre_post_distance = 0;  // See PrePost.

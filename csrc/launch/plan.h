@@ -35,14 +35,14 @@ struct Plan {
   ProblemScratch derived;
   std::vector<Clear> clears;  // These come before all launches.
   std::vector<Launch> launches;
-  Summary summary;
+  Report report;
 
   // A backward leaves its statistics here for the kernel of the mask's gradient. They are complete
   // after the first `setup_launches`.
   PlannedWorkspace workspace;
   size_t setup_launches = 0;
   std::optional<MaskPartials> mask_partials;
-  Summary mask_summary;
+  Report mask_gradient_report;
 
   bool needs_statistics = false;  // A pass of tangents has to follow Pass::tangent_statistics.
 

@@ -23,7 +23,7 @@ struct Variant : KernelSpec {
 
   virtual bool serves(const Job& job) const = 0;
   virtual double cost(const Job& job) const = 0;
-  virtual Summary launches(const Job& job, Plan& plan) const = 0;
+  virtual Report launches(const Job& job, Plan& plan) const = 0;
   virtual Features features() const = 0;
 };
 

@@ -122,7 +122,7 @@ void BackwardSetup::plan_pass(std::string_view name, const Job& job, Plan& plan,
               });
 }
 
-Summary plan_block_per_key_tile(const Job& job, Plan& plan, bool adds_grad_q) {
+Report plan_block_per_key_tile(const Job& job, Plan& plan, bool adds_grad_q) {
   const WorkEstimate work = cost::BackwardWork(job).work;
   BackwardSetup setup(job, plan, {.run = 1, .adds_grad_q = adds_grad_q, .splits = work.splits});
   setup.schedule_key_tiles(job, plan, work);
@@ -155,11 +155,11 @@ MaskGradientParams MaskGradientSetup::params(const Bindings& bind) const {
   return params;
 }
 
-Summary plan_mask_gradient(const Job& job, Plan& plan) {
+Report plan_mask_gradient(const Job& job, Plan& plan) {
   const MaskGradientSetup setup(job, plan);
-  plan.launch(job.kernel(), setup.summary().blocks,
+  plan.launch(job.kernel(), setup.report().blocks,
               [setup](const Bindings& bind) { return setup.params(bind); });
-  return setup.summary();
+  return setup.report();
 }
 
 }  // namespace cute_attn::passes

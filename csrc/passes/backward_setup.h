@@ -70,7 +70,7 @@ class BackwardSetup {
 };
 
 // Plans a whole backward that has a block for each work tile, and KeyTileParams as its parameters.
-Summary plan_block_per_key_tile(const Job& job, Plan& plan, bool adds_grad_q);
+Report plan_block_per_key_tile(const Job& job, Plan& plan, bool adds_grad_q);
 
 MaskGradient mask_gradient_of(const Job& job);
 
@@ -80,7 +80,7 @@ class MaskGradientSetup {
   MaskGradientSetup(const Job& job, Plan& plan);
 
   MaskGradientParams params(const Bindings& bind) const;
-  Summary summary() const { return {layout_.blocks(), layout_.splits}; }
+  Report report() const { return {layout_.blocks(), layout_.splits}; }
 
  private:
   MaskGradient layout_;
@@ -88,6 +88,6 @@ class MaskGradientSetup {
 };
 
 // Plans the whole of such a kernel, if its parameters are MaskGradientParams.
-Summary plan_mask_gradient(const Job& job, Plan& plan);
+Report plan_mask_gradient(const Job& job, Plan& plan);
 
 }  // namespace cute_attn::passes

@@ -41,7 +41,7 @@ DecodeParams DecodeSetup::params(const Bindings& bind) const {
           splits_};
 }
 
-Summary DecodeSetup::finish(const Job& job, Plan& plan) const {
+Report DecodeSetup::finish(const Job& job, Plan& plan) const {
   if (!partial_out_) return {grid_.blocks};
   const Problem& problem = job.problem;
   const int wide_tiles = ceil_div(problem.dim_v, 32 * kWideLane),
@@ -59,8 +59,8 @@ Summary DecodeSetup::finish(const Job& job, Plan& plan) const {
   return {grid_.blocks, splits_};
 }
 
-Summary plan_decode(const Job& job, Plan& plan, const Kernel& kernel, const WorkEstimate& work,
-                    const DecodeTraits& traits) {
+Report plan_decode(const Job& job, Plan& plan, const Kernel& kernel, const WorkEstimate& work,
+                   const DecodeTraits& traits) {
   const DecodeSetup setup(job, plan, work, traits);
   plan.launch(kernel, setup.blocks(), [setup](const Bindings& bind) { return setup.params(bind); });
   return setup.finish(job, plan);

@@ -21,7 +21,7 @@ class DecodeSetup {
   DecodeParams params(const Bindings& bind) const;
 
   // Plans the combine pass, if the keys may be split.
-  Summary finish(const Job& job, Plan& plan) const;
+  Report finish(const Job& job, Plan& plan) const;
 
  private:
   GqaPacking gqa_;
@@ -34,7 +34,7 @@ class DecodeSetup {
 };
 
 // Plans a whole forward whose parameters are DecodeParams.
-Summary plan_decode(const Job& job, Plan& plan, const Kernel& kernel, const WorkEstimate& work,
-                    const DecodeTraits& traits);
+Report plan_decode(const Job& job, Plan& plan, const Kernel& kernel, const WorkEstimate& work,
+                   const DecodeTraits& traits);
 
 }  // namespace cute_attn::passes

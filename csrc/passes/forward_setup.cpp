@@ -46,7 +46,7 @@ QueryTileParams ForwardSetup::params(const Bindings& bind) const {
   return {bind.call, bind(grid_.schedule), bind(skip_list_)};
 }
 
-Summary plan_block_per_tile(const Job& job, Plan& plan) {
+Report plan_block_per_tile(const Job& job, Plan& plan) {
   const ForwardSetup setup(job, plan, /*is_persistent=*/false);
   plan.launch(job.kernel(), setup.blocks(),
               [setup](const Bindings& bind) { return setup.params(bind); });

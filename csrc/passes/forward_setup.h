@@ -33,6 +33,6 @@ class ForwardSetup {
 };
 
 // Plans a whole forward that is not persistent, and whose parameters are QueryTileParams.
-Summary plan_block_per_tile(const Job& job, Plan& plan);
+Report plan_block_per_tile(const Job& job, Plan& plan);
 
 }  // namespace cute_attn::passes

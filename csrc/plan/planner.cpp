@@ -164,8 +164,9 @@ Plan Planner::plan(const Problem& problem, const Request& request, const Choice&
         {variant, problem, card, scratch_limit, request.mask_gradient, backward, choice.stand_by},
         plan);
   };
-  plan.summary = launches_of(*choice.main, nullptr);
-  if (choice.mask_gradient) plan.mask_summary = launches_of(*choice.mask_gradient, choice.main);
+  plan.report = launches_of(*choice.main, nullptr);
+  if (choice.mask_gradient)
+    plan.mask_gradient_report = launches_of(*choice.mask_gradient, choice.main);
   return plan;
 }
 

@@ -40,9 +40,7 @@ class VariantOf final : public Variant {
 
   bool serves(const Job& job) const override { return config_.serves(job); }
   double cost(const Job& job) const override { return config_.cost(job); }
-  Summary launches(const Job& job, Plan& plan) const override {
-    return config_.launches(job, plan);
-  }
+  Report launches(const Job& job, Plan& plan) const override { return config_.launches(job, plan); }
   Features features() const override { return config_.features(); }
 
  private:

@@ -16,7 +16,7 @@ double BackwardConfig::cost(const Job& job) const {
   return all_keys ? cost::storing_backward(job, busy) : cost::accumulating_backward(job, busy);
 }
 
-Summary BackwardConfig::launches(const Job& job, Plan& plan) const {
+Report BackwardConfig::launches(const Job& job, Plan& plan) const {
   return passes::plan_block_per_key_tile(job, plan, /*adds_grad_q=*/!all_keys);
 }
 

@@ -11,7 +11,7 @@ double BlockDecodeConfig::cost(const Job& job) const {
   return cost::block_decode(job, /*prefetches=*/false);
 }
 
-Summary BlockDecodeConfig::launches(const Job& job, Plan& plan) const {
+Report BlockDecodeConfig::launches(const Job& job, Plan& plan) const {
   return passes::plan_decode(job, plan, job.kernel(), cost::forward_work(job),
                              {.steps_to_start = cost::model.steps_to_start_a_piece});
 }

@@ -33,7 +33,7 @@ struct BlockDecodeConfig {
 
   bool serves(const Job& job) const;
   double cost(const Job& job) const;
-  Summary launches(const Job& job, Plan& plan) const;
+  Report launches(const Job& job, Plan& plan) const;
   Features features() const { return {{"decodes"}, {"sinks"}}; }
 };
 

@@ -52,7 +52,7 @@ bool DecodeConfig::serves(const Job& job) const {
 
 double DecodeConfig::cost(const Job& job) const { return time_of(*this, job, work_of(*this, job)); }
 
-Summary DecodeConfig::launches(const Job& job, Plan& plan) const {
+Report DecodeConfig::launches(const Job& job, Plan& plan) const {
   const WorkEstimate work = work_of(*this, job);
   Kernel kernel = job.kernel();
   kernel.follows_closely = work.is_listed;

@@ -17,7 +17,7 @@ double ForwardConfig::cost(const Job& job) const {
   return cost::forward(job, work, cost::all_work_tiles(job, work, mean), /*prefetches=*/false);
 }
 
-Summary ForwardConfig::launches(const Job& job, Plan& plan) const {
+Report ForwardConfig::launches(const Job& job, Plan& plan) const {
   return passes::plan_block_per_tile(job, plan);
 }
 

@@ -12,7 +12,7 @@ double Fp32BackwardConfig::cost(const Job& job) const {
   return cost::accumulating_backward(job, cost::BackwardWork(job).time);
 }
 
-Summary Fp32BackwardConfig::launches(const Job& job, Plan& plan) const {
+Report Fp32BackwardConfig::launches(const Job& job, Plan& plan) const {
   return passes::plan_block_per_key_tile(job, plan, /*adds_grad_q=*/true);
 }
 

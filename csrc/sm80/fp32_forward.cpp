@@ -18,7 +18,7 @@ double Fp32ForwardConfig::cost(const Job& job) const {
   return cost::forward(job, work, cost::all_work_tiles(job, work, mean), /*prefetches=*/false);
 }
 
-Summary Fp32ForwardConfig::launches(const Job& job, Plan& plan) const {
+Report Fp32ForwardConfig::launches(const Job& job, Plan& plan) const {
   return passes::plan_block_per_tile(job, plan);
 }
 

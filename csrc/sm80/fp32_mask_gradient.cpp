@@ -13,7 +13,7 @@ double Fp32MaskGradientConfig::cost(const Job& job) const {
   return cost::all_work_tiles(job, work, cost::work_tile(job, work, 0, kProducts, 2 * dim));
 }
 
-Summary Fp32MaskGradientConfig::launches(const Job& job, Plan& plan) const {
+Report Fp32MaskGradientConfig::launches(const Job& job, Plan& plan) const {
   return passes::plan_mask_gradient(job, plan);
 }
 

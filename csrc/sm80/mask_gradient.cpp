@@ -12,7 +12,7 @@ double MaskGradientConfig::cost(const Job& job) const {
   return cost::mask_gradient(job, round_up(problem.dim, slice) + round_up(problem.dim_v, slice));
 }
 
-Summary MaskGradientConfig::launches(const Job& job, Plan& plan) const {
+Report MaskGradientConfig::launches(const Job& job, Plan& plan) const {
   return passes::plan_mask_gradient(job, plan);
 }
 

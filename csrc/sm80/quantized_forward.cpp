@@ -19,7 +19,7 @@ double QuantizedForwardConfig::cost(const Job& job) const {
          passes::time_to_quantize(job);
 }
 
-Summary QuantizedForwardConfig::launches(const Job& job, Plan& plan) const {
+Report QuantizedForwardConfig::launches(const Job& job, Plan& plan) const {
   const passes::ForwardSetup setup(job, plan, /*is_persistent=*/false);
   const passes::QuantizeSetup quantize(job, plan);
   plan.launch(job.kernel(), setup.blocks(),

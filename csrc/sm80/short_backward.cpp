@@ -14,9 +14,9 @@ bool ShortBackwardConfig::serves(const Job& job) const {
 // It saves the whole backward, so it wins wherever it serves.
 double ShortBackwardConfig::cost(const Job&) const { return 0; }
 
-Summary ShortBackwardConfig::launches(const Job& job, Plan& plan) const {
+Report ShortBackwardConfig::launches(const Job& job, Plan& plan) const {
   plan.launches.resize(plan.setup_launches);
-  plan.summary.blocks = 0;
+  plan.report.blocks = 0;
   return passes::plan_mask_gradient(job, plan);
 }
 

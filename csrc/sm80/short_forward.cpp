@@ -17,7 +17,7 @@ double ShortForwardConfig::cost(const Job& job) const {
   return cost::forward(job, work, cost::all_work_tiles(job, work, mean), /*prefetches=*/true);
 }
 
-Summary ShortForwardConfig::launches(const Job& job, Plan& plan) const {
+Report ShortForwardConfig::launches(const Job& job, Plan& plan) const {
   const Problem& problem = job.problem;
   passes::plan_mask(job, plan, {});
   Schedule schedule =

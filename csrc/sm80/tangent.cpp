@@ -13,16 +13,16 @@ double TangentConfig::cost(const Job& job) const {
   return passes::time_of_tangents(job, dim) * blocks_of_a_tile(problem);
 }
 
-Summary TangentConfig::launches(const Job& job, Plan& plan) const {
+Report TangentConfig::launches(const Job& job, Plan& plan) const {
   plan.needs_statistics = true;
   if (pass == Pass::tangent_of_mask_gradient) {
     const passes::MaskGradientSetup setup(job, plan);
-    plan.launch(job.kernel(), setup.summary().blocks, [setup](const Bindings& bind) {
+    plan.launch(job.kernel(), setup.report().blocks, [setup](const Bindings& bind) {
       TangentParams params = passes::tangent_params(bind);
       params.mask_gradient = setup.params(bind).gradient;
       return params;
     });
-    return setup.summary();
+    return setup.report();
   }
   const passes::TangentSetup setup(job, plan, /*is_persistent=*/false);
   const int64_t blocks = int64_t{setup.blocks()} * blocks_of_a_tile(job.problem);

@@ -39,7 +39,7 @@ struct TangentConfig : TangentWalks {
 
   bool serves(const Job& job) const;
   double cost(const Job& job) const;
-  Summary launches(const Job& job, Plan& plan) const;
+  Report launches(const Job& job, Plan& plan) const;
   Features features() const {
     return {{"first_order", pass <= Pass::tangent_by_queries}, {"second_order"}};
   }

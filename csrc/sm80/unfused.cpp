@@ -8,7 +8,7 @@ bool UnfusedConfig::serves(const Job& job) const { return unfused::serves(job.pr
 
 double UnfusedConfig::cost(const Job& job) const { return unfused::cost(tiling, job); }
 
-Summary UnfusedConfig::launches(const Job& job, Plan& plan) const {
+Report UnfusedConfig::launches(const Job& job, Plan& plan) const {
   return unfused::launches(tiling, job, plan, [&](int blocks, unfused::MakeParams make_params) {
     plan.launch(job.kernel(), blocks, std::move(make_params));
   });

@@ -58,7 +58,7 @@ double BackwardConfig::cost(const Job& job) const {
   return cost::storing_backward(job, busy) + cost_of_carrying(*this, job, work);
 }
 
-Summary BackwardConfig::launches(const Job& job, Plan& plan) const {
+Report BackwardConfig::launches(const Job& job, Plan& plan) const {
   const Problem& problem = job.problem;
   const WorkEstimate work = whole_heads ? whole_heads_of(job) : cost::BackwardWork(job).work;
   Scratch<float> carried;

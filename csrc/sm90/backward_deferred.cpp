@@ -84,7 +84,7 @@ double Config::cost(const Job& job) const {
          2 * model.time_to_set_up_tma + time_to_start_and_end_backward(job);
 }
 
-Summary Config::launches(const Job& job, Plan& plan) const {
+Report Config::launches(const Job& job, Plan& plan) const {
   const Problem& problem = job.problem;
   const HeadChunks chunks(job, job.scratch_limit);
   const auto grad_scores = plan.scratch.allocate<uint16_t>(chunks.heads * chunks.head_elements);

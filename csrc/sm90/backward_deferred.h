@@ -45,7 +45,7 @@ struct DeferredBackwardConfig {
 
   bool serves(const Job& job) const;
   double cost(const Job& job) const;
-  Summary launches(const Job& job, Plan& plan) const;
+  Report launches(const Job& job, Plan& plan) const;
   Features features() const { return {{"defers"}, feature_of(transform)}; }
 };
 

@@ -23,7 +23,7 @@ double WideBackwardConfig::cost(const Job& job) const {
   return cost::accumulating_backward(job, work_of(job).time + cost::model.time_to_set_up_tma);
 }
 
-Summary WideBackwardConfig::launches(const Job& job, Plan& plan) const {
+Report WideBackwardConfig::launches(const Job& job, Plan& plan) const {
   const auto work = work_of(job).work;
   passes::BackwardSetup setup(job, plan,
                               {.run = kVectorRun, .adds_grad_q = true, .splits = work.splits});

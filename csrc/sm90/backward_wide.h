@@ -48,7 +48,7 @@ struct WideBackwardConfig {
 
   bool serves(const Job& job) const;
   double cost(const Job& job) const;
-  Summary launches(const Job& job, Plan& plan) const;
+  Report launches(const Job& job, Plan& plan) const;
   Features features() const { return {{"fuses_pre_post"}}; }
 };
 

@@ -12,7 +12,7 @@ double DecodeConfig::cost(const Job& job) const {
   return cost::block_decode(job, /*prefetches=*/true) + cost::model.time_to_set_up_tma;
 }
 
-Summary DecodeConfig::launches(const Job& job, Plan& plan) const {
+Report DecodeConfig::launches(const Job& job, Plan& plan) const {
   return decode_launches(job, plan, {&ForwardCall::k, 0, job.problem.dim},
                          {&ForwardCall::v, 0, job.problem.dim_v});
 }

@@ -29,7 +29,7 @@ KeySide side_of(const Bindings& bind, SideColumns columns, int box_rows) {
 
 }  // namespace
 
-Summary decode_launches(const Job& job, Plan& plan, SideColumns first, SideColumns second) {
+Report decode_launches(const Job& job, Plan& plan, SideColumns first, SideColumns second) {
   const WorkEstimate work = cost::forward_work(job);
   const passes::DecodeSetup setup(
       job, plan, work,

@@ -27,6 +27,6 @@ struct SideColumns {
 };
 
 // Plans a kernel whose sides hold these columns.
-Summary decode_launches(const Job& job, Plan& plan, SideColumns first, SideColumns second);
+Report decode_launches(const Job& job, Plan& plan, SideColumns first, SideColumns second);
 
 }  // namespace cute_attn::sm90

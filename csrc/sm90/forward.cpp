@@ -44,7 +44,7 @@ double ForwardConfig::cost(const Job& job) const {
          cost::model.time_to_set_up_tma;
 }
 
-Summary ForwardConfig::launches(const Job& job, Plan& plan) const {
+Report ForwardConfig::launches(const Job& job, Plan& plan) const {
   const passes::ForwardSetup setup(job, plan, /*is_persistent=*/true);
   const auto sums =
       passes::plan_segment_sums(job, plan, segment_sums_in_shared ? 0 : setup.blocks());

@@ -12,7 +12,7 @@ double LatentDecodeConfig::cost(const Job& job) const {
   return cost::block_decode(job, /*prefetches=*/true) + cost::model.time_to_set_up_tma;
 }
 
-Summary LatentDecodeConfig::launches(const Job& job, Plan& plan) const {
+Report LatentDecodeConfig::launches(const Job& job, Plan& plan) const {
   return decode_launches(job, plan, {&ForwardCall::k, half, job.problem.dim - half},
                          {&ForwardCall::k, 0, half});
 }

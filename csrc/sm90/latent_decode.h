@@ -31,7 +31,7 @@ struct LatentDecodeConfig {
 
   bool serves(const Job& job) const;
   double cost(const Job& job) const;
-  Summary launches(const Job& job, Plan& plan) const;
+  Report launches(const Job& job, Plan& plan) const;
   Features features() const { return {{"decodes"}, {"sinks"}, {"latent"}}; }
 };
 

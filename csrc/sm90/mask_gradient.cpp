@@ -18,9 +18,9 @@ double MaskGradientConfig::cost(const Job& job) const {
   return cost::mask_gradient(job, 2 * dim) + ends + cost::model.time_to_set_up_tma;
 }
 
-Summary MaskGradientConfig::launches(const Job& job, Plan& plan) const {
+Report MaskGradientConfig::launches(const Job& job, Plan& plan) const {
   const passes::MaskGradientSetup setup(job, plan);
-  plan.launch(job.kernel(), setup.summary().blocks, [dim = dim, setup](const Bindings& bind) {
+  plan.launch(job.kernel(), setup.report().blocks, [dim = dim, setup](const Bindings& bind) {
     const Tensors& call = bind.call;
     const auto [q, k, v, out] = Extents(call.problem, dim, dim);
     return Params{setup.params(bind),
@@ -30,7 +30,7 @@ Summary MaskGradientConfig::launches(const Job& job, Plan& plan) const {
                   out.map(bind, call.grad_out, queries),
                   mask_map(bind, queries, keys)};
   });
-  return setup.summary();
+  return setup.report();
 }
 
 }  // namespace cute_attn::sm90

@@ -35,7 +35,7 @@ struct MaskGradientConfig {
 
   bool serves(const Job& job) const;
   double cost(const Job& job) const;
-  Summary launches(const Job& job, Plan& plan) const;
+  Report launches(const Job& job, Plan& plan) const;
   Features features() const { return {feature_of(PlainMask::bias)}; }
 };
 

@@ -52,7 +52,7 @@ double QuantizedForwardConfig::cost(const Job& job) const {
          cost::model.time_to_set_up_tma + passes::time_to_quantize(job);
 }
 
-Summary QuantizedForwardConfig::launches(const Job& job, Plan& plan) const {
+Report QuantizedForwardConfig::launches(const Job& job, Plan& plan) const {
   const passes::ForwardSetup setup(job, plan, /*is_persistent=*/true);
   const passes::QuantizeSetup quantize(job, plan);
   const TailSplit tail = tail_of(*this, job, cost::forward_work(job));

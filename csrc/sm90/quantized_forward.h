@@ -65,7 +65,7 @@ struct QuantizedForwardConfig {
 
   bool serves(const Job& job) const;
   double cost(const Job& job) const;
-  Summary launches(const Job& job, Plan& plan) const;
+  Report launches(const Job& job, Plan& plan) const;
   Features features() const { return {{"packed", packed}, feature_of(mask)}; }
 };
 

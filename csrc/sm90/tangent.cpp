@@ -27,7 +27,7 @@ bool TangentConfig::serves(const Job& job) const {
 
 double TangentConfig::cost(const Job& job) const { return passes::time_of_tangents(job, dim); }
 
-Summary TangentConfig::launches(const Job& job, Plan& plan) const {
+Report TangentConfig::launches(const Job& job, Plan& plan) const {
   const passes::TangentSetup setup(job, plan, /*is_persistent=*/true, kVectorRun);
   plan.needs_statistics = second_order;
   plan.launch(job.kernel(), setup.blocks(), [config = *this, setup](const Bindings& bind) {

@@ -45,7 +45,7 @@ struct TangentConfig : TangentWalks {
 
   bool serves(const Job& job) const;
   double cost(const Job& job) const;
-  Summary launches(const Job& job, Plan& plan) const;
+  Report launches(const Job& job, Plan& plan) const;
   Features features() const {
     return {{"first_order", !second_order}, {"second_order", second_order}};
   }

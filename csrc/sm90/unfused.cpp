@@ -42,7 +42,7 @@ double UnfusedConfig::cost(const Job& job) const {
          cost::model.time_to_set_up_tma;
 }
 
-Summary UnfusedConfig::launches(const Job& job, Plan& plan) const {
+Report UnfusedConfig::launches(const Job& job, Plan& plan) const {
   return unfused::launches(tiling, job, plan, [&](int blocks, unfused::MakeParams make_params) {
     plan.launch(job.kernel(), blocks,
                 [tiling = tiling, make_params = std::move(make_params)](const Bindings& bind) {

@@ -24,7 +24,7 @@ double WideForwardConfig::cost(const Job& job) const {
   return cost::forward(job, work, busy, /*prefetches=*/true) + cost::model.time_to_set_up_tma;
 }
 
-Summary WideForwardConfig::launches(const Job& job, Plan& plan) const {
+Report WideForwardConfig::launches(const Job& job, Plan& plan) const {
   const passes::ForwardSetup setup(job, plan, /*is_persistent=*/true);
   plan.launch(job.kernel(), setup.blocks(), [setup](const Bindings& bind) {
     const QueryTileParams params = setup.params(bind);

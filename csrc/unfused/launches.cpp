@@ -246,8 +246,8 @@ double cost(const Tiling& tiling, const Job& job, double family_overhead) {
          needs_fp64(problem) * kLastResort;
 }
 
-Summary launches(const Tiling& tiling, const Job& job, Plan& plan,
-                 const std::function<void(int, MakeParams)>& plan_phase) {
+Report launches(const Tiling& tiling, const Job& job, Plan& plan,
+                const std::function<void(int, MakeParams)>& plan_phase) {
   const Problem& problem = job.problem;
   const auto binder = std::make_shared<const Binder>(set_up(tiling, job, plan));
   if (problem.dtypes.is_fp32() && job.mask_gradient) {

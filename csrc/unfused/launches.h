@@ -15,7 +15,7 @@ double cost(const Tiling& tiling, const Job& job, double family_overhead = 0);
 using MakeParams = std::function<Params(const Bindings&)>;
 
 // Plans every chunk. plan_phase(blocks, make_params) plans one launch of the family's own kernel.
-Summary launches(const Tiling& tiling, const Job& job, Plan& plan,
-                 const std::function<void(int, MakeParams)>& plan_phase);
+Report launches(const Tiling& tiling, const Job& job, Plan& plan,
+                const std::function<void(int, MakeParams)>& plan_phase);
 
 }  // namespace cute_attn::unfused

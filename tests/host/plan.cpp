@@ -65,9 +65,9 @@ void check_grid(const Variant& variant, const Problem& problem, const Card& card
     const GqaPacking gqa = GqaPacking::make(problem, problem.queries, variant.queries);
     EXPECT(gqa.rows() * gqa.heads <= variant.queries && gqa.packs * gqa.heads >= problem.group &&
            gqa.query_tiles * gqa.rows() >= problem.queries);
-    work_tiles = problem.kv_heads() * gqa.tiles() * plan.summary.splits;
+    work_tiles = problem.kv_heads() * gqa.tiles() * plan.report.splits;
     if (WorkEstimate::gqa_packed(problem, variant.queries, variant.keys).is_listed) {
-      EXPECT(plan.summary.blocks <= Job{variant, problem, card}.resident_blocks());
+      EXPECT(plan.report.blocks <= Job{variant, problem, card}.resident_blocks());
       return;
     }
   } else if (variant.pass == Pass::backward && variant.arithmetic == Arithmetic::fp64) {
@@ -81,7 +81,7 @@ void check_grid(const Variant& variant, const Problem& problem, const Card& card
   } else if (variant.pass == Pass::backward) {
     work_tiles = problem.kv_heads() *
                  (has(variant, "whole_heads") ? 1 : ceil_div(problem.keys, variant.keys)) *
-                 plan.summary.splits;
+                 plan.report.splits;
     const bool stores_grad_q =
         has(variant, "whole_heads") || has(variant, "all_keys") || has(variant, "defers");
     EXPECT(stores_grad_q || plan.workspace.layout.dim >= problem.dim);
@@ -90,8 +90,8 @@ void check_grid(const Variant& variant, const Problem& problem, const Card& card
     EXPECT(!has(variant, "defers") ||
            plan.workspace.stats.offset <= kScratchLimit + accumulator_bytes);
   }
-  EXPECT(plan.summary.blocks == problem.batch * work_tiles ||
-         plan.summary.blocks == Job{variant, problem, card}.resident_blocks());
+  EXPECT(plan.report.blocks == problem.batch * work_tiles ||
+         plan.report.blocks == Job{variant, problem, card}.resident_blocks());
 }
 
 // Chunks tile the scores, keep groups whole or evenly cut, and stay within the memory bound.
@@ -125,7 +125,7 @@ void check_packed_pre_post(const Variant& variant) {
   auto check = [&](Problem problem, int query_tokens, int key_tokens) {
     problem.query_lengths = {kOnDevice, query_tokens};
     problem.key_lengths = {kOnDevice, key_tokens};
-    EXPECT((plan_of(variant, problem, kH100).summary.pre_post_distance > 0) ==
+    EXPECT((plan_of(variant, problem, kH100).report.pre_post_distance > 0) ==
            has(variant, "packed"));
   };
   check({Dtype::bf16, 5, 80, 2, 333, 2500}, 753, 7000);
@@ -401,10 +401,10 @@ void check_tangents(const Card& card, std::set<const Variant*>& picked) {
         const Plan plan = planner.plan(problem, request, choice);
         EXPECT(launches(plan, "postprocess") == (has_wgmma && variant.owns_keys()));
         if (has_wgmma) {
-          EXPECT(0.9 * min(tiles * 2, card.sms) < plan.summary.blocks &&
-                 plan.summary.blocks <= card.sms);
+          EXPECT(0.9 * min(tiles * 2, card.sms) < plan.report.blocks &&
+                 plan.report.blocks <= card.sms);
         } else {
-          EXPECT(plan.summary.blocks ==
+          EXPECT(plan.report.blocks ==
                  tiles * (pass == Pass::tangent_statistics ? 1 : ceil_div(dim, 128)));
         }
       }
