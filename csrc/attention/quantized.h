@@ -22,12 +22,12 @@ constexpr float kLeastScale = 0x1p-60f;
 
 // Numbers the tiles of rows of all sequences and heads. Each sequence starts a tile of its own, and
 // ends with an empty one, on which a walk that has nothing to visit can take its step.
-struct Tiling {
+struct TileNumbering {
   FastDivmod rows, per_head, heads;
   int count;
 
-  static constexpr Tiling make(const Lengths& lengths, int batch, int heads, int longest,
-                               int rows) {
+  static constexpr TileNumbering make(const Lengths& lengths, int batch, int heads, int longest,
+                                      int rows) {
     if (!lengths.starts) {
       const int per_head = ceil_div(longest, rows) + 1;
       return {rows, per_head, heads, batch * heads * per_head};
@@ -65,7 +65,7 @@ struct alignas(8) ValueChannel {
 
 // The int8 rows of K are an ordinary operand. What a kernel does not use is null.
 struct Quantized {
-  Tiling key_tiles;
+  TileNumbering key_tiles;
   int dim;    // An int8 row has so many columns, which is a multiple of 16.
   int dim_v;  // A tile of V has so many channels.
 

@@ -20,8 +20,8 @@ Operand int8_rows(void* data, const Lengths& lengths, int heads, int longest, in
 
 QuantizeSetup::QuantizeSetup(const Job& job, Plan& plan) {
   const Problem& problem = job.problem;
-  layout_ = {.key_tiles = Tiling::make(problem.key_lengths, problem.batch, problem.kv_heads(),
-                                       problem.keys, job.variant.keys),
+  layout_ = {.key_tiles = TileNumbering::make(problem.key_lengths, problem.batch,
+                                              problem.kv_heads(), problem.keys, job.variant.keys),
              .dim = round_up(problem.dim, 16),
              .dim_v = job.variant.dim_v};
   const int64_t tiles = layout_.key_tiles.count, dim = layout_.dim;

@@ -13,11 +13,11 @@ struct TileRows {
 
   CUTE_DEVICE TileRows(const QuantizeParams& params, int index) {
     const Problem& problem = params.problem;
-    const Tiling& tiling = params.quantized.key_tiles;
-    const Tiling::Place place = tiling.find(problem.key_lengths, problem.batch, index);
-    batch = place.batch, head = place.head, first = place.tile * tiling.rows;
+    const TileNumbering& numbering = params.quantized.key_tiles;
+    const TileNumbering::Place place = numbering.find(problem.key_lengths, problem.batch, index);
+    batch = place.batch, head = place.head, first = place.tile * numbering.rows;
     span = problem.key_lengths.span(batch, problem.keys);
-    count = first < 0 ? 0 : min(span.length - first, int{tiling.rows});
+    count = first < 0 ? 0 : min(span.length - first, int{numbering.rows});
   }
 
   template <class Element>

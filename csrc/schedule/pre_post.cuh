@@ -11,7 +11,7 @@ namespace cute_attn {
 // Returns delta = dO . O of row (lane % kLanes) * kRowsAtOnce + lane / kLanes. dS subtracts it from
 // a value that is nearly equal, so fp32 inputs need its sum in fp64.
 template <class Element, int kLanes, int kColumns>
-CUTE_DEVICE auto sum_delta(const WorkspaceParams& params, const QueryWarpTile& warp_tile) {
+CUTE_DEVICE auto delta_from_output(const WorkspaceParams& params, const QueryWarpTile& warp_tile) {
   using Sum = typename ElementTraits<Element>::Sum;
   constexpr int kRowsAtOnce = 32 / kLanes, kStep = kLanes * kVector<Element>;
   constexpr int kRounds = QueryWarpTile::kQueries / kRowsAtOnce;
@@ -85,7 +85,7 @@ CUTE_DEVICE void preprocess_stats(const WorkspaceParams& params, const QueryWarp
   const int round = lane_index() % kLanes;  // This lane stores the results of that round.
   const int row = round < kRounds ? round * kRowsAtOnce + int(lane_index()) / kLanes : -1;
   store_stats(params, warp_tile, row,
-              [&] { return sum_delta<Element, kLanes, kColumns>(params, warp_tile); });
+              [&] { return delta_from_output<Element, kLanes, kColumns>(params, warp_tile); });
 }
 
 // Clears what the tiles of keys will add to.

@@ -89,8 +89,8 @@ struct UnfusedConsumer : unfused::EngineDefaults {
   Shared& shared;
   unsigned warp;
   const PingPong<2>& ping_pong;
-  conditional_t<kParts == 1, DeferredStores<Shared>, PromptStores<Shared>> stores{params, shared,
-                                                                                  warp};
+  conditional_t<kParts == 1, OverlappedStores<Shared>, PromptStores<Shared>> stores{params, shared,
+                                                                                    warp};
   unsigned count = 0;
 
   template <int kColumns>

@@ -55,13 +55,13 @@ class PromptStores {
 // A work tile's results wait in registers, and leave a slice at a time under the next one's
 // products. The tensor cores would otherwise idle through a fence and a wait for each slice.
 template <class Shared>
-class DeferredStores {
+class OverlappedStores {
   using Slice = StoreSlice<typename Shared::Element>;
   static constexpr int kAcross = Shared::kColumns / Shared::kDepth;
   static constexpr int kSlices = Shared::kResults * kAcross;
 
  public:
-  CUTE_DEVICE DeferredStores(const UnfusedParams& params, Shared& shared, unsigned warp)
+  CUTE_DEVICE OverlappedStores(const UnfusedParams& params, Shared& shared, unsigned warp)
       : params_(params), buffers_(shared.store_buffer[warp]) {}
 
   // A flush must lie between this and the last work tile's. P and dS have the same origin.

@@ -9,13 +9,13 @@ using namespace cute_attn;
 
 void check(const Lengths& lengths, int batch, int longest, int rows) {
   constexpr int kHeads = 3;
-  const Tiling tiling = Tiling::make(lengths, batch, kHeads, longest, rows);
+  const TileNumbering numbering = TileNumbering::make(lengths, batch, kHeads, longest, rows);
   for (int index = 0; index < batch * kHeads; ++index) {
     const int sequence = index / kHeads, head = index % kHeads;
     for (int tile = 0; tile <= ceil_div(lengths.span(sequence, longest).length, rows); ++tile) {
-      const int number = tiling.first(lengths, sequence, head) + tile;
-      EXPECT(number < tiling.count);
-      const Tiling::Place place = tiling.find(lengths, batch, number);
+      const int number = numbering.first(lengths, sequence, head) + tile;
+      EXPECT(number < numbering.count);
+      const TileNumbering::Place place = numbering.find(lengths, batch, number);
       EXPECT(place.batch == sequence && place.head == head && place.tile == tile);
     }
   }
