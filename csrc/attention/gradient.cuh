@@ -2,8 +2,8 @@
 #pragma once
 
 #include "attention/dropout.cuh"
+#include "attention/probabilities.cuh"
 #include "attention/score.cuh"
-#include "attention/softmax.cuh"
 
 namespace cute_attn {
 

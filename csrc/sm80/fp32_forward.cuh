@@ -3,8 +3,8 @@
 #pragma once
 
 #include "attention/dropout.cuh"
+#include "attention/fp32_softmax.cuh"
 #include "attention/score.cuh"
-#include "attention/softmax.cuh"
 #include "sm80/fp32_forward.h"
 #include "sm80/fp32_gemm.cuh"
 
