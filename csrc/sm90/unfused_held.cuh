@@ -7,7 +7,7 @@
 #include "sm90/copy.cuh"
 #include "sm90/held_product.cuh"
 #include "sm90/unfused.h"
-#include "unfused/phases.cuh"
+#include "unfused/engine.cuh"
 
 namespace cute_attn::sm90 {
 
