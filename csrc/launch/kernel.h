@@ -52,6 +52,9 @@ enum class Family { sm80 = 80, sm90 = 90 };
 // is multiplied as it is.
 enum class Arithmetic { half, split, bf16x3, fp64, int8, e4m3 };
 
+// A kernel that streams its operands in slices serves head dims up to this.
+constexpr int kAnyDim = 1 << 16;
+
 struct KernelSpec {
   Pass pass;
   Family family;

@@ -8,9 +8,9 @@ namespace cute_attn::sm80 {
 bool Fp32MaskGradientConfig::serves(const Job&) const { return true; }
 
 double Fp32MaskGradientConfig::cost(const Job& job) const {
-  constexpr int kProducts = 2;  // These are S and dP.
   const auto work = WorkEstimate::by_queries(job.problem, queries, keys);
-  return cost::all_work_tiles(job, work, cost::work_tile(job, work, 0, kProducts, 2 * dim));
+  return cost::all_work_tiles(job, work,
+                              cost::work_tile(job, work, 0, cost::kMaskGradientProducts, 2 * dim));
 }
 
 Report Fp32MaskGradientConfig::launches(const Job& job, Plan& plan) const {

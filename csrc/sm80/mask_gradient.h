@@ -8,7 +8,6 @@ namespace cute_attn::sm80 {
 
 struct MaskGradientConfig {
   using Params = MaskGradientParams;
-  static constexpr int kAnyDim = 1 << 16;
 
   int queries, keys;
   int slice;  // A stage holds so many columns of the head dim.

@@ -9,8 +9,7 @@ namespace cute_attn::sm80 {
 struct TangentConfig : TangentWalks {
   using Params = TangentParams;
   static constexpr int queries = 64, keys = queries, warps = 8;
-  static constexpr bool whole_heads = true;  // No walk is split.
-  static constexpr int kAnyDim = 1 << 16;
+  static constexpr bool whole_heads = true;   // No walk is split.
   static constexpr int kResultColumns = 128;  // Wider results take a block for each so many.
 
   Pass pass;

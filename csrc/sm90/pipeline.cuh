@@ -48,9 +48,6 @@ class Barrier {
   }
   CUTE_DEVICE uint64_t* address() { return &state_; }
 
-  // Arrives once this thread's cp.async copies have landed.
-  CUTE_DEVICE void arrive_after_copies() { cutlass::arch::cpasync_barrier_arrive_noinc(&state_); }
-
   // Waits until phase number `phase` is over. It must be the current phase or the one before.
   CUTE_DEVICE void wait(unsigned phase) {
     Hardware::wait(&state_, phase & 1);
