@@ -162,13 +162,19 @@ CUTE_DEVICE auto load_rows(const View& view, int first) {
   return fragment;
 }
 
-// Rounds a warp's rows, and has TMA store them from a buffer that is the warp's own.
+// Has TMA store a warp's 16-bit rows, from a buffer that is the warp's own.
+template <class Tensor, class Tile>
+CUTE_DEVICE void store_rounded_rows_async(const Tensor& fragment, Tile& store_buffer,
+                                          const TensorMap& map, Origin at) {
+  store_rows(fragment, store_buffer.view(), 0);
+  publish_to_async();
+  if (elect_one_sync()) store_async(store_buffer, map, at);
+}
+
 template <class Tensor, class Tile>
 CUTE_DEVICE void store_rows_async(const Tensor& accumulator, Tile& store_buffer,
                                   const TensorMap& map, Origin at) {
-  store_rows(rounded<typename Tile::Element>(accumulator), store_buffer.view(), 0);
-  publish_to_async();
-  if (elect_one_sync()) store_async(store_buffer, map, at);
+  store_rounded_rows_async(rounded<typename Tile::Element>(accumulator), store_buffer, map, at);
 }
 
 // Does the same for `rows` of `columns` that follow each other in global memory and are narrower

@@ -101,13 +101,9 @@ struct HeldConsumer : unfused::EngineDefaults {
   template <class Tensor>
   CUTE_DEVICE void store(const Tensor& fragment, int, const unfused::Source&,
                          unfused::Source::Index at) {
-    auto& buffer = shared.store_buffer[warp];
     await_stores();
-    store_rows(fragment, buffer.view(), 0);
-    publish_to_async();
-    at.row += warp * kWarpRows;
-    if (elect_one_sync())
-      store_async(buffer, params.output_maps[0], {at.batch, at.head, at.row, at.column});
+    store_rounded_rows_async(fragment, shared.store_buffer[warp], params.output_maps[0],
+                             {at.batch, at.head, at.row + int(warp) * kWarpRows, at.column});
   }
 
   CUTE_DEVICE void drain() const { await_stores(); }
