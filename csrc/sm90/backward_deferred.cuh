@@ -9,6 +9,7 @@
 #pragma once
 
 #include "attention/gradient.cuh"
+#include "sm90/atoms.cuh"
 #include "sm90/backward_loads.cuh"
 #include "sm90/deferred_grad_q.cuh"
 

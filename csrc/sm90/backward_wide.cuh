@@ -9,6 +9,7 @@
 
 #include "attention/gradient.cuh"
 #include "schedule/accumulate.cuh"
+#include "sm90/atoms.cuh"
 #include "sm90/backward_loads.cuh"
 #include "sm90/backward_wide.h"
 #include "sm90/gemm.cuh"

@@ -1,6 +1,7 @@
 // The two policies by which a warp's 16 rows of one step's dQ reach the gradient.
 #pragma once
 
+#include "sm90/atoms.cuh"
 #include "sm90/backward.h"
 #include "sm90/backward_loads.cuh"
 #include "sm90/dq_releases.cuh"

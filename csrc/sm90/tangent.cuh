@@ -7,6 +7,7 @@
 
 #include "attention/gradient.cuh"
 #include "schedule/tangent_rows.cuh"
+#include "sm90/atoms.cuh"
 #include "sm90/gemm.cuh"
 #include "sm90/tangent_loads.cuh"
 
