@@ -1,7 +1,7 @@
 // The terms from which kernels estimate their time: rules over sizes, with no table of shapes.
 //
-// Times are in microseconds, from the card's own rates. Only their order matters, so
-// they leave out what all kernels of a pass do alike.
+// Times are in microseconds, from the card's own rates. Only their order matters, so they leave out
+// what all kernels of a pass do alike.
 #pragma once
 
 #include <cmath>
@@ -14,8 +14,8 @@ namespace cute_attn::cost {
 
 constexpr double kReferenceSms = 132;  // The rates of variants are those of an H100's SMs together.
 
-constexpr double kLastResort =
-    1e9;  // It is the time of a kernel that only a lack of others justifies.
+// This is the time of a kernel that only a lack of others justifies.
+constexpr double kLastResort = 1e9;
 
 // A forward's step has two products, and a backward's five. A mask's gradient needs S and dP.
 constexpr int kForwardProducts = 2, kBackwardProducts = 5, kMaskGradientProducts = 2;

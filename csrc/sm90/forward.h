@@ -31,9 +31,8 @@ struct ForwardConfig {
   bool packed = false;               // It takes packed sequences even as a plain variant.
   PlainMask mask = PlainMask::none;
   PlainTransform transform = PlainTransform::none;
-  bool sinks =
-      false;  // It takes sinks even as a plain variant, which costs each work tile a little.
-  bool invariant = false;               // It serves batch-invariant calls, and only those.
+  bool sinks = false;      // It takes sinks even as a plain variant, at a small cost a work tile.
+  bool invariant = false;  // It serves batch-invariant calls, and only those.
   bool segment_sums_in_shared = false;  // Otherwise they are in global memory.
 
   constexpr int consumers() const { return queries / kWarpgroupRows; }

@@ -68,8 +68,7 @@ struct Params {
   Source inputs[4];
   int input_count;
   Magnitudes* magnitudes;  // It is null in 16 bits, and if an fp32 call takes fp64 from the start.
-  bool has_stand_by;  // If the parts fail, another kernel starts over, and the fp64 engine does not
-                      // run.
+  bool has_stand_by;       // If the parts fail, another kernel takes the fp64 engine's place.
 
   // The phase of the scores uses these.
   Source scores[2];

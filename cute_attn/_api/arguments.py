@@ -121,9 +121,8 @@ def longest(name: str, number: Any, tokens: Tensor, may_be_loose: bool = True) -
         return tokens.shape[0]
     bound: int = integer(name, number)
     if torch.compiler.is_compiling():
-        _torch.check_at_run_time(
-            bound >= 0
-        )  # A number from `.item()` is known only when the graph runs.
+        # A number from `.item()` is known only when the graph runs.
+        _torch.check_at_run_time(bound >= 0)
     elif bound < 0:
         raise ValueError(f"cute_attn: {name} is {bound}; 0 or more is accepted")
     return bound
