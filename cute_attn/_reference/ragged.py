@@ -11,6 +11,8 @@ from torch import Tensor
 from cute_attn._call import Call, Packing, working_dtype
 from cute_attn._reference import dense, tangents
 
+_LEAD = len(Packing._fields)
+
 
 def spans(offsets: Tensor, longest: int, tokens: int) -> list[slice]:
     starts = accumulate(offsets.clamp(0, tokens).tolist(), max)
@@ -38,9 +40,9 @@ def results_of_no_key(call: Call) -> tuple[Tensor, Tensor]:
 
 
 def packed_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    call = Call(*arguments[4:])
+    call = Call(*arguments[_LEAD:])
     out, lse = results_of_no_key(call)
-    for q, _, sequence in _sequences(Packing(*arguments[:4]), call):
+    for q, _, sequence in _sequences(Packing(*arguments[:_LEAD]), call):
         out[:, :, q], lse[:, :, q] = dense.forward(*sequence)
     return out, lse
 
@@ -51,8 +53,8 @@ def _on_each_sequence(
     """`takes` has a letter for each argument between the Packing and the Call, and `returns` one
     for each result: "q" or "k" for a row for each query or key, and "-" for neither.
     """
-    start = len(Packing._fields)
-    own, call = arguments[start : start + len(takes)], Call(*arguments[start + len(takes) :])
+    start = _LEAD + len(takes)
+    own, call = arguments[_LEAD:start], Call(*arguments[start:])
 
     def run(rows: dict[str, slice], sequence: Call) -> Any:
         pairs = zip(own, takes, strict=True)
@@ -68,7 +70,7 @@ def _on_each_sequence(
         x.new_zeros(*x.shape[:2], tokens[side], *x.shape[3:]) if x.dim() else x
         for x, side in run({"q": slice(0), "k": slice(0)}, nothing)
     )
-    for q, k, sequence in _sequences(Packing(*arguments[:start]), call):
+    for q, k, sequence in _sequences(Packing(*arguments[:_LEAD]), call):
         rows = {"q": q, "k": k}
         for whole, (part, side) in zip(results, run(rows, sequence), strict=True):
             if part.dim():

@@ -123,20 +123,17 @@ class Workload:
     def inputs(self, device: str) -> Inputs:
         generator = torch.Generator(device).manual_seed(0)
 
-        def normal(*shape: int, is_bias: bool = False) -> Tensor:
-            batch, dtype = 1 if is_bias else self.batch, DTYPES.get(self.dtype, torch.float32)
+        def drawn(*sizes: int) -> Tensor:
+            dtype = DTYPES.get(self.dtype, torch.float32)
+            values = torch.randn(sizes, dtype=dtype, device=device, generator=generator)
+            return values.to(self.torch_dtype)
+
+        def normal(heads: int, rows: int, dim: int) -> Tensor:
             if self.packed_lengths:  # (1, heads, tokens, dim), as a view of (tokens, heads, dim).
-                sizes = (1, sum(self.packed_lengths), shape[0], shape[2])
-                return torch.randn(
-                    sizes, dtype=dtype, device=device, generator=generator
-                ).transpose(1, 2)
-            if self.rows_first and not is_bias:
-                sizes = (batch, shape[1], shape[0], shape[2])
-                return torch.randn(
-                    sizes, dtype=dtype, device=device, generator=generator
-                ).transpose(1, 2)
-            drawn = torch.randn(batch, *shape, dtype=dtype, device=device, generator=generator)
-            return drawn.to(self.torch_dtype)
+                return drawn(1, sum(self.packed_lengths), heads, dim).transpose(1, 2)
+            if self.rows_first:
+                return drawn(self.batch, rows, heads, dim).transpose(1, 2)
+            return drawn(self.batch, heads, rows, dim)
 
         options: dict[str, Any] = {"is_causal": self.causal}
         if self.heads != self.kv_heads:
@@ -145,7 +142,7 @@ class Workload:
             dtype = DTYPES[self.dtype]
             options["attn_mask"] = masks.dense(self.mask, self.mask_sizes, device, dtype)
         if self.has_bias:  # By itself it is passed as the mask, which torch takes too.
-            bias = normal(self.heads, self.seq_q, self.seq_k, is_bias=True).requires_grad_()
+            bias = drawn(1, self.heads, self.seq_q, self.seq_k).requires_grad_()
             options["bias" if self.hides_scores else "attn_mask"] = bias
         if self.dropout:
             options["dropout_p"] = self.dropout
