@@ -25,6 +25,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("hopper") and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
 
 
 def pytest_runtest_teardown():
@@ -39,15 +41,14 @@ def _seed():
 
 
 def _on_gpu(names):
-    return [pytest.param(name, marks=pytest.mark.gpu) for name in names]
+    marks = {"sm90": [pytest.mark.gpu, pytest.mark.hopper]}
+    return [pytest.param(name, marks=marks.get(name, pytest.mark.gpu)) for name in names]
 
 
 def _use(name, kernels=None):
     if name == "cpu":
         yield "cpu"
         return
-    if name == "sm90" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
     with library.restricted(**(kernels or KERNEL_SETS[name])):
         yield "cuda"
 

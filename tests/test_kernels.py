@@ -196,12 +196,11 @@ def test_short_backward(sizes, mask, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("leading", [(1, 4), (1, 1), (70, 1), (70, 4)], ids=str)
 @pytest.mark.parametrize("dim", [24, 64])
 def test_a_bias_gradient_on_wgmma_sums_many_terms(leading, dim):
     """The other family's tiles of statistics may be smaller than its own."""
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
     inputs = operands("cuda", 70, 4, 150, dim, 200, kv_heads=2)
     bias = torch.randn(*leading, 150, 200).to(inputs[0]).requires_grad_()
     mask = torch.rand(70, 1, 1, 200, device="cuda") < 0.8

@@ -243,14 +243,15 @@ def test_splits_of_unlike_magnitude(gpu):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["sm80_decode", "sm80_block_decode", "sm90_decode"])
+@pytest.mark.parametrize(
+    "kernel",
+    ["sm80_decode", "sm80_block_decode", pytest.param("sm90_decode", marks=pytest.mark.hopper)],
+)
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize(
     ("queries", "group"), [(1, 16), (1, 71), (2, 128), (3, 24), (5, 12), (8, 33)]
 )
 def test_heads_that_share_a_warp(kernel, queries, group, dim):
-    if "sm90" in kernel and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
     inputs = operands("cuda", 3, 2 * group, queries, dim, 704, kv_heads=2)
     sinks = 3 * torch.randn(2 * group, device="cuda")
     with library.restricted(f"{kernel}|backward"):

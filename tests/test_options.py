@@ -172,10 +172,8 @@ def test_explain_on_the_cpu(capsys):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["auto", "sm80", "sm90"])
+@pytest.mark.parametrize("kernel", ["auto", "sm80", pytest.param("sm90", marks=pytest.mark.hopper)])
 def test_explain_names_the_kernels_that_run(capsys, kernel):
-    if kernel == "sm90" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
     query, key, value = operands("cuda", 2, 4, 1000, 64)
     inputs = [query, key.mT.contiguous().mT, value]
     options = {"attn_mask": torch.randn(1000, 1000).cuda().requires_grad_(), "kernel": kernel}

@@ -135,9 +135,9 @@ def test_backward_is_reproducible(in_fp64):
     assert len(first) == 5 and all(map(torch.equal, first, second))
 
 
+@pytest.mark.hopper
 def test_inference_need_not_suit_a_backward():
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("the sizes are Hopper's")
+    """The sizes are those at which Hopper's plans differ."""
     inputs = floats(8, 8, 32, 64, 4096)
     assert "fp64" in cute_attn.explain(*inputs).forward.kernel
     assert_within_rule({"out": cute_attn.sdpa(*inputs)}, inputs, None)

@@ -55,8 +55,6 @@ def without_the_output(*inputs, **options):
 
 
 def assert_sums_delta(inputs, scratch_kib=0):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
     grad_out = torch.randn(*inputs[0].shape[:3], inputs[2].shape[3]).to(inputs[0])
     with new_memory_is_nan(), library.restricted("forward|k256", scratch_kib=scratch_kib):
         found = accuracy.results(without_the_output, inputs, grad_out, enable_gqa=True)
@@ -64,6 +62,7 @@ def assert_sums_delta(inputs, scratch_kib=0):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("keys", [1, 77, 256, 257, 600, 1024])
 def test_few_keys_sum_their_delta(dtype, keys):
@@ -73,6 +72,7 @@ def test_few_keys_sum_their_delta(dtype, keys):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.sanitize
 @pytest.mark.parametrize("scratch_kib", [0, 700, 2000])
 def test_summed_delta_in_chunks(scratch_kib):
@@ -81,13 +81,12 @@ def test_summed_delta_in_chunks(scratch_kib):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize(("dim", "dim_v"), [(40, 264), (264, 8), (456, 392), (1024, 1024)])
 @pytest.mark.parametrize("keys", [43, 256, 257, 449, 512])
 def test_the_fused_forward_of_few_keys(dtype, dim, dim_v, keys):
     """A block takes several work tiles. Rising scores make it rescale its first keys' weights."""
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
     query, key, value = inputs = operands("cuda", 3, 20, 601, dim, keys, dim_v, 5, dtype)
     rising = [query.clone(), key.clone(), value]
     rising[0][:, :, ::3, 0], rising[1][..., 0] = dim**0.5, torch.linspace(-9, 9, keys)
@@ -203,11 +202,9 @@ def test_fp32_mask_gradient_of_many_heads(mask, scratch_kib):
 
 @pytest.mark.parametrize(("dtype", "dim"), KINDS, ids=str)
 @pytest.mark.parametrize("scratch_kib", [300, 2000, 9000, 40000])
-@pytest.mark.parametrize("family", ["sm80", "sm90"])
+@pytest.mark.parametrize("family", ["sm80", pytest.param("sm90", marks=pytest.mark.hopper)])
 @pytest.mark.gpu
 def test_in_many_chunks(family, dtype, dim, scratch_kib):
-    if family == "sm90" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
     inputs = operands("cuda", 2, 8, 400, dim, 700, kv_heads=2, dtype=dtype)
     bias = additive(patchy_mask((8, 400, 700), "cuda"), dtype) + 8 * torch.randn(8, 400, 700).to(
         inputs[0]
