@@ -5,6 +5,8 @@
 // live row are left out.
 #pragma once
 
+#include <cute/arch/mma_sm90.hpp>
+
 #include "fp64/tile.h"
 #include "tile/fragment.cuh"
 

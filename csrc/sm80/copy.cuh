@@ -1,6 +1,8 @@
 // Copies by a block, or by one warp, between global memory and tiles.
 #pragma once
 
+#include <cute/arch/copy_sm80.hpp>
+
 #include "attention/lengths.h"
 #include "tile/swizzled_tile.cuh"
 

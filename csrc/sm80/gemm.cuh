@@ -1,6 +1,9 @@
 // Block-wide products on mma.sync, with operands read by ldmatrix.
 #pragma once
 
+#include <cute/algorithm/gemm.hpp>
+#include <cute/arch/copy_sm75.hpp>
+
 #include "tile/fragment.cuh"
 #include "tile/swizzled_tile.cuh"
 

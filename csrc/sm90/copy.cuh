@@ -1,6 +1,8 @@
 // TMA between global memory and tiles, and ldmatrix and stmatrix between tiles and registers.
 #pragma once
 
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm80.hpp>
 #include <cute/arch/copy_sm90.hpp>
 
 #include "attention/lengths.h"

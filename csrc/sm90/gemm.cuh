@@ -4,12 +4,15 @@
 #include <cute/arch/mma_sm90_desc.hpp>
 #include <cute/arch/mma_sm90_gmma.hpp>
 #include <cute/arch/mma_sm90_gmma_ext.hpp>
+#include <cute/arch/util.hpp>
 
 #include "sm90/hardware.h"
 #include "tile/fragment.cuh"
 #include "tile/swizzled_tile.cuh"
 
 namespace cute_attn::sm90 {
+
+namespace GMMA = SM90::GMMA;
 
 // Selects CUTLASS's instruction for a width. CUTLASS's own selector and traits for the less common
 // widths would triple the time to compile a kernel.

@@ -1,6 +1,8 @@
 // Widens e4m3 to 16 bits, which hold each such value exactly.
 #pragma once
 
+#include <cute/arch/copy_sm80.hpp>
+
 #include "tile/swizzled_tile.cuh"
 
 namespace cute_attn {

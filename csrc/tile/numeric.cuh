@@ -4,7 +4,9 @@
 #include <cutlass/array.h>
 #include <cutlass/numeric_conversion.h>
 
-#include <cute/tensor.hpp>
+// cute/tensor.hpp would add the atoms of every architecture, and a second to each compilation.
+#include <cute/arch/mma_sm80.hpp>
+#include <cute/tensor_impl.hpp>
 
 #include "tile/element.cuh"
 #include "tile/integer.h"

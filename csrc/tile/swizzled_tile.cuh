@@ -1,6 +1,8 @@
 // Row-major tiles in shared memory, swizzled against bank conflicts.
 #pragma once
 
+#include <cute/swizzle.hpp>
+
 #include "tile/dtype.h"
 #include "tile/numeric.cuh"
 
