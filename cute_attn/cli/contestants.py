@@ -53,6 +53,7 @@ def _flex(workload: Workload) -> Attention:
 
     blocks = masks.for_flex(workload.mask, workload.mask_sizes, "cuda")
     aot_config.donated_buffer = False  # The backward is timed on a kept graph.
+    torch.compiler.reset()  # After eight shapes, torch would run it uncompiled.
     compiled = torch.compile(flex_attention, dynamic=False)
     return lambda query, key, value, **options: compiled(query, key, value, block_mask=blocks)
 
