@@ -64,6 +64,8 @@ CUTE_DEVICE void produce(const WideForwardParams& params,
       load_async(buffer, map, at, full.arrive_expecting(sizeof(buffer)), 0, hint);
     __syncwarp();
   };
+  const int64_t start = clock64() + int64_t{params.clocks_apart} * blockIdx.x;
+  while (clock64() < start) __nanosleep(200);
   unsigned count = 0;
   for (int item = 0, index = blockIdx.x;; ++item) {
     const Work work = WorkQueue::work_at<false>(params.schedule, index);

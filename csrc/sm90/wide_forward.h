@@ -9,6 +9,7 @@ namespace cute_attn::sm90 {
 
 struct WideForwardParams : QueryTileParams {
   TensorMap q_map, k_map, v_map, out_map;
+  int clocks_apart;  // Each block starts so much later than the one before.
 };
 
 struct WideForwardConfig {
