@@ -1,5 +1,7 @@
 """Output and gradients of the CUDA kernels, over head dims, dtypes and lengths."""
 
+import re
+
 import pytest
 import torch
 from support import (
@@ -306,7 +308,10 @@ def test_enough_heads_to_fuse_pre_post(variant, queries, keys, band):
 
 @pytest.mark.gpu
 @pytest.mark.sanitize
-@pytest.mark.parametrize("variant", FUSING_PRE_POST[::3])
+@pytest.mark.parametrize(
+    "variant",
+    [x for x in FUSING_PRE_POST if re.search("(d64|turns_general|pair_d128|d192_128|d256)$", x.id)],
+)
 def test_pre_post_of_ragged_heads(variant):
     inputs = operands("cuda", 1, 40, 19, variant["dim"] - 8, 777, variant["dim_v"] - 16)
     with only(variant):

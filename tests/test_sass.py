@@ -70,6 +70,9 @@ def test_sm90_instructions(listings, kernel, variant):
     store = "UBLKCP.G.S" if variant["defers"] else "UTMASTG"  # dS is contiguous: it has no map.
     of_8_bits = {"int8": {"H", "I", "Q"}, "e4m3": {"Q"}}.get(variant["arithmetic"])
     assert set(re.findall(r"(\w)GMMA", code)) == (of_8_bits or {"H"})
+    if variant["kernel"] == "sm90_backward_pair":  # Of its results, only dQ leaves by TMA.
+        store = "UBLKRED"
+        assert "MULTICAST" in code and "STAS.128" in code
     stores_from_registers = variant["decodes"] or variant["pass"] not in ("forward", "backward")
     assert "UTMALDG" in code and (store in code or stores_from_registers)
     roles = 2 + (variant["pass"] == "backward" and variant["threads"] == 512)

@@ -13,6 +13,7 @@ KERNELS = (
     "sm80_backward",
     "sm80_fp32_backward",
     "sm90_backward",
+    "sm90_backward_pair",
     "sm90_backward_wide",
     "sm90_backward_deferred",
 )

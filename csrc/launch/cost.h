@@ -42,7 +42,7 @@ inline double time_of_flop(const Job& job, double flop) {
   const double speed =
       variant.arithmetic == Arithmetic::fp64 ? job.card.fp64_speed : job.card.tensor_speed;
   const double starving = std::max(slowness_alone(variant) / job.blocks_per_sm(), 1.0);
-  return flop * kReferenceSms / (variant.tflops * 1e6 * speed) * starving *
+  return flop * kReferenceSms / (variant.tflops * 1e6 * speed * variant.cluster) * starving *
          (variant.general ? model.general_slowdown : 1);
 }
 
@@ -124,7 +124,7 @@ inline double work_tile(const Job& job, const WorkEstimate& work, double overhea
 
 // Returns the time of all work tiles, if memory were free.
 inline double all_work_tiles(const Job& job, const WorkEstimate& work, double mean_time) {
-  return mean_time * std::max(work.waves(work.count(), job.card.sms),
+  return mean_time * std::max(work.waves(work.count(), job.sms()),
                               std::min<double>(slowness_alone(job.variant), job.blocks_per_sm()) *
                                   work.unevenness);
 }
@@ -199,7 +199,8 @@ inline double storing_backward(const Job& job, double busy) {
 }
 
 // Returns that of one which adds dQ to accumulators. Two passes clear those, and round them.
-inline double accumulating_backward(const Job& job, double busy) {
+// Semaphores slow the products down only if the warps that start those wait for them.
+inline double accumulating_backward(const Job& job, double busy, bool consumers_add = true) {
   const Problem& problem = job.problem;
   const double tiles = Workspace::make(problem, job.variant.queries, 0, 0).tiles_of_a_copy;
   double bytes = 4 * tiles * job.variant.queries * job.variant.dim;
@@ -209,7 +210,7 @@ inline double accumulating_backward(const Job& job, double busy) {
     if (job.variant.family == Family::sm90) return kLastResort + busy;
     bytes = 4.0 * problem.query_count() * problem.dim;
   }
-  if (problem.deterministic) busy *= model.semaphore_slowdown;
+  if (problem.deterministic && consumers_add) busy *= model.semaphore_slowdown;
   return overlapped(busy, backward_traffic(job, 2 * bytes)) + time_to_start_and_end_backward(job) +
          model.time_of_a_pass + time_of_bytes(job.card, 3 * bytes);
 }

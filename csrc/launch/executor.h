@@ -15,6 +15,7 @@ struct Kernel {
   int shared_bytes = 0;
   // On Hopper it starts with follow_previous_launch(), so it may be launched before that one ends.
   bool follows_closely = false;
+  int cluster = 1;  // So many blocks run together, and reach each other's shared memory.
 };
 
 class Executor {

@@ -64,6 +64,7 @@ struct KernelSpec {
   int threads;
   int shared_bytes;
   int blocks_per_sm = 1;  // It caps the registers, so that this many fit.
+  int cluster = 1;        // So many blocks, each on an SM of its own, share a work tile.
   // It cannot beat a variant of its family that is this many times narrower. The planner then saves
   // the time of an estimate.
   int hopeless_width = 2;

@@ -46,7 +46,8 @@ struct Plan {
 
   bool needs_statistics = false;  // A pass of tangents has to follow Pass::tangent_statistics.
 
-  // make_params(bindings) returns the kernel's argument. It must capture by value.
+  // make_params(bindings) returns the kernel's argument. It must capture by value. A cluster counts
+  // as one of the `blocks`.
   template <class MakeParams>
   void launch(const Kernel& kernel, int64_t blocks, MakeParams make_params) {
     auto submit = [make_params = std::move(make_params)](const Launch& launch,

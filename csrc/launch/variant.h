@@ -40,13 +40,16 @@ struct Job {
   int blocks_per_sm() const {
     return min(variant.blocks_per_sm, card.blocks_that_fit(variant.shared_bytes));
   }
-  int resident_blocks() const { return card.sms * blocks_per_sm(); }
+  // A cluster plans as one block, on one SM that is so many times as fast.
+  int sms() const { return card.sms / variant.cluster; }
+  int resident_blocks() const { return sms() * blocks_per_sm(); }
 
   Kernel kernel() const {
     // An early launch costs the unfused products of wide heads up to a fifth of their speed.
     const bool follows_closely = variant.family == Family::sm90 && problem.dim <= 256;
     return {variant.name,    variant.name,         name_of(problem.dtypes.query),
-            variant.threads, variant.shared_bytes, follows_closely};
+            variant.threads, variant.shared_bytes, follows_closely,
+            variant.cluster};
   }
 };
 

@@ -26,7 +26,7 @@ bool takes_dtypes(Arithmetic arithmetic, const Dtypes& dtypes) {
 bool spec_allows(const Variant& variant, const Problem& problem, const Card& card) {
   return variant.dim >= problem.dim && variant.dim_v >= problem.dim_v &&
          takes_dtypes(variant.arithmetic, problem.dtypes) &&
-         variant.shared_bytes <= card.shared_bytes &&
+         variant.shared_bytes <= card.shared_bytes && variant.cluster <= card.sms &&
          (variant.family == Family::sm80 || card.capability == 90) &&
          (variant.general || problem.is_plain_with(variant.mask, variant.transform)) &&
          (variant.invariant || !problem.batch_invariant || variant.pass != Pass::forward) &&

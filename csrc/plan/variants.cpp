@@ -18,6 +18,7 @@
 #include "sm80/unfused.h"
 #include "sm90/backward.h"
 #include "sm90/backward_deferred.h"
+#include "sm90/backward_pair.h"
 #include "sm90/backward_wide.h"
 #include "sm90/decode.h"
 #include "sm90/forward.h"

@@ -83,14 +83,17 @@ int* Stream::tile_counter(int* spare) {
 
 void Stream::launch(const Kernel& kernel, int64_t blocks, const void* params, size_t /*bytes*/) {
   void* arguments[] = {const_cast<void*>(params)};
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(blocks),
-                                  dim3(kernel.threads),
-                                  size_t(kernel.shared_bytes),
-                                  stream_,
-                                  &early,
-                                  kernel.follows_closely && can_launch_early(device_)};
+  cudaLaunchAttribute attributes[2];
+  cudaLaunchConfig_t config{dim3(blocks * kernel.cluster), dim3(kernel.threads),
+                            size_t(kernel.shared_bytes), stream_, attributes};
+  if (kernel.follows_closely && can_launch_early(device_)) {
+    attributes[config.numAttrs++] = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                     .val = {.programmaticStreamSerializationAllowed = 1}};
+  }
+  if (kernel.cluster > 1) {
+    attributes[config.numAttrs++] = {.id = cudaLaunchAttributeClusterDimension,
+                                     .val = {.clusterDim = {unsigned(kernel.cluster), 1, 1}}};
+  }
   check_cuda(cudaLaunchKernelExC(&config, loaded(kernel, device_), arguments),
              "launching a kernel");
 }

@@ -50,6 +50,11 @@ struct PrePost {
   struct Owner {
     int kv_head, tile;
     int packed_tiles = 0;  // How many there are, if packed. Only the device knows that.
+
+    // Each block of a cluster owns a part.
+    CUTE_ATTN_HOST_DEVICE constexpr Owner of_block(int rank, int cluster) const {
+      return {kv_head, tile * cluster + rank, packed_tiles * cluster};
+    }
   };
 
   static constexpr PrePost make(const Problem& problem, const Workspace& workspace, int group) {
@@ -61,12 +66,12 @@ struct PrePost {
 
   // `in_flight` is how many work tiles may be drawn while one of them runs. A distance that covers
   // them makes the wait rare.
-  constexpr void fuse(const Schedule& schedule, int in_flight) {
+  constexpr void fuse(const Schedule& schedule, int in_flight, int cluster) {
     const int heads =
         max(ceil_div(in_flight, schedule.tiles) + schedule.bundle, schedule.tail_heads);
     if (heads >= kv_heads) return;
     distance = heads;
-    warp_tiles_per_tile = ceil_div(warp_tiles_per_kv_head, schedule.tiles);
+    warp_tiles_per_tile = ceil_div(warp_tiles_per_kv_head, schedule.tiles * cluster);
   }
 
   CUTE_ATTN_HOST_DEVICE constexpr int warp_tiles() const {

@@ -23,20 +23,23 @@ CUTE_DEVICE void store_atoms(const Tensor& accumulator, Atom* atoms) {
     atoms[i].lanes[lane_index()] = values_of_atom(accumulator, i);
 }
 
+// One thread has TMA add kAtoms of `shared` to global memory.
+template <int kAtoms>
+CUTE_DEVICE void reduce_add_async(const Atom* shared, float* global) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+               :
+               : "l"(global), "r"(cast_smem_ptr_to_uint(shared)), "n"(kAtoms * sizeof(Atom))
+               : "memory");
+  tma_store_arrive();
+}
+
 // Adds a warp's rows of an accumulator to consecutive atoms in global memory, through
 // `store_buffer`.
 template <class Tensor>
 CUTE_DEVICE void reduce_add_async(const Tensor& accumulator, Atom* store_buffer, float* global) {
-  constexpr int kAtoms = sizeof(Tensor) / sizeof(float4);
   store_atoms(accumulator, store_buffer);
   publish_to_async();
-  if (elect_one_sync()) {
-    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
-                 :
-                 : "l"(global), "r"(cast_smem_ptr_to_uint(store_buffer)), "n"(kAtoms * sizeof(Atom))
-                 : "memory");
-    tma_store_arrive();
-  }
+  if (elect_one_sync()) reduce_add_async<sizeof(Tensor) / sizeof(float4)>(store_buffer, global);
 }
 
 // Adds them from registers, which holds the warp up until the memory system has taken them.

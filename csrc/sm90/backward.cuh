@@ -1,14 +1,13 @@
 // Backward on wgmma, for head dims up to 128. A block takes tiles of keys from the schedule and
 // walks the queries that see them.
 //
-// Each consumer warpgroup owns 64 keys. It computes S and dP transposed, so that P and dS feed dV
-// and dK from registers. dQ needs both warpgroups' dS. Where registers allow, a third warpgroup
-// computes it and nothing else. Otherwise the two consumers alternate at it, which also keeps them
-// out of step, so that one's exponentials run behind the other's products. For the small
-// blocks of a sparse mask, a block has one consumer, which does it all.
+// Each consumer warpgroup owns 64 keys, and dQ needs both warpgroups' dS. Where registers allow, a
+// third warpgroup computes it and nothing else. Otherwise the two consumers alternate at it, which
+// also keeps them out of step, so that one's exponentials run behind the other's products. For the
+// small blocks of a sparse mask, a block has one consumer, which does it all.
 #pragma once
 
-#include "attention/gradient.cuh"
+#include "sm90/backward_step.cuh"
 #include "sm90/grad_q.cuh"
 
 namespace cute_attn::sm90 {
@@ -64,15 +63,6 @@ template <BackwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void release_previous(const BackwardParams& params, DqReleases& releases,
                                   unsigned count, unsigned first_count) {
   if (is_ordered<kConfig, kGeneral>(params) && count != first_count) releases.post(count - 1);
-}
-
-template <bool kFetches, class Scores, class Stats>
-CUTE_DEVICE decltype(auto) stats_for(const Scores& scores, const Stats& stats) {
-  if constexpr (kFetches) {
-    return FetchedStats(scores, stats);
-  } else {
-    return stats;
-  }
 }
 
 // The loop of the third warpgroup, which computes dQ alone.
@@ -144,35 +134,8 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
     const unsigned first_count = count;
     CUTE_NO_UNROLL
     for (auto step = tile.walk.first(); tile.walk.has(step); ++count) {
-      const unsigned stage = rings.q.stage(count);
-      auto &sQ = tiles.q[stage], &sdO = tiles.grad_out[stage];
-      Accumulator<kQueries> tSrP, tSrdS;  // ((2, 2), 1, queries)
-
-      rings.q.wait(count);
-      start_multiply(tSrP, k, operand(sQ.view()));
-      const auto& stats =
-          stats_for<kConfig.fetches_stats>(rule.by_query(matrix(tSrP, warp)), rings.stats[stage]);
-      start_multiply(tSrdS, v, operand(sdO.view()));
-      const TileCoord coord = tile.coord(step);
-      step = tile.walk.after(step);
-      const auto mask_tile =
-          rule.fetch(matrix(tSrP, warp), coord,
-                     rings.mask.template adder<true, kGeneral>(stage, problem.mask, warp));
-
-      if constexpr (!kGeneral) finish<1>(tSrP);
-      auto await_grads = [&] {
-        if constexpr (kConfig.awaits_grads_late) pin(tSrP), ds_ring.acquire(count);
-        if constexpr (kGeneral) {
-          finish<0>(tSrP, tSrdS);
-        } else {
-          finish<0>(tSrdS);
-        }
-      };
-      differentiate(problem, rule, coord, stats, matrix(tSrP, warp), matrix(tSrdS, warp),
-                    await_grads, mask_tile);
-      const Tensor ds = rounded<Element>(tSrdS);
-      start_multiply_add(tVrdV, rounded<Element>(tSrP), operand(sdO.transposed()));
-      start_multiply_add(tKrdK, ds, operand(sQ.transposed()));
+      const auto [ds, coord] = start_step(problem, tile, step, rule, tiles, rings, k, v, tKrdK,
+                                          tVrdV, count, warp, [&] { ds_ring.acquire(count); });
 
       Barrier& written = kConfig.awaits_grads_late ? ds_ring.full(count) : ds_ring.acquire(count);
       constexpr bool kIsShortOfRegisters =

@@ -3,6 +3,7 @@
 
 #include "schedule/dq_semaphore.cuh"
 #include "schedule/key_tile.h"
+#include "sm90/cluster.cuh"
 #include "sm90/gemm.cuh"
 #include "sm90/mask_tiles.cuh"
 #include "sm90/pre_post.cuh"
@@ -15,19 +16,20 @@ CUTE_DEVICE Origin key_origin(const KeyTile<kConfig, kGeneral>& tile, int row = 
 }
 
 // Returns a warpgroup's rows of K or V, as operand A of its products.
-template <bool kInRegisters, class Tile>
+template <bool kInRegisters, int kCluster = 1, class Tile>
 CUTE_DEVICE auto left_operand(Tile& keys, unsigned warp) {
   if constexpr (kInRegisters) {
     return load_rows(keys.view(), warp * kWarpRows);
   } else {
-    return operand(keys.view(), warp / 4 * kWarpgroupRows);
+    return operand<kCluster>(keys.view(), warp / 4 * kWarpgroupRows);
   }
 }
 
+// The blocks of a cluster divide the keys, but dQ takes all of K.
 template <class Element, auto kConfig>
 struct BackwardTiles {
   SwizzledTile<Element, kConfig.keys, kConfig.dim> k[kConfig.kv_stages];
-  SwizzledTile<Element, kConfig.keys, kConfig.dim_v> v[kConfig.kv_stages];
+  SwizzledTile<Element, kConfig.keys / kConfig.spec().cluster, kConfig.dim_v> v[kConfig.kv_stages];
   SwizzledTile<Element, kConfig.queries, kConfig.dim> q[kConfig.stages];
   SwizzledTile<Element, kConfig.queries, kConfig.dim_v> grad_out[kConfig.grad_out_stages()];
 };
@@ -35,7 +37,10 @@ struct BackwardTiles {
 // An item of the rings `k` and `v` is a work tile. An item of `q` and `grad_out` is a step.
 template <class Element, auto kConfig>
 struct BackwardRings {
+  static constexpr int kCluster = kConfig.spec().cluster;
+
   MaskTiles<Element, kConfig> mask;
+  Draws<kCluster> draws;
   // Mask and statistics use Q's stage and barrier.
   QueryStats<kConfig.queries> stats[kConfig.stages];
   Ring<kConfig.kv_stages> k, v;
@@ -45,13 +50,18 @@ struct BackwardRings {
   Ring<1> finished;
   WorkQueue queue;
 
-  CUTE_DEVICE void init(int consumer_warps = kBackwardConsumerWarps, int dq_warps = 0) {
+  // `dq_warps` compute dQ and nothing else. `adding_warps` only add it to the accumulators.
+  CUTE_DEVICE void init(int consumer_warps = kBackwardConsumerWarps, int dq_warps = 0,
+                        int adding_warps = 0) {
+    const int warps = consumer_warps + dq_warps + adding_warps;
+    draws.init();
     k.init(1, consumer_warps + dq_warps);
     v.init(1, consumer_warps);
-    q.init(1, 32 * consumer_warps);
+    // The block's own lanes arrive, and the warps of another that multicasts with it.
+    q.init(1, (32 + kCluster - 1) * consumer_warps);
     grad_out.init(1, consumer_warps);
-    finished.init(consumer_warps + dq_warps, 1);
-    queue.init(consumer_warps + dq_warps + 1 + kConfig.can_fuse_pre_post());
+    finished.init(warps, 1);
+    queue.init(warps + 1 + kConfig.can_fuse_pre_post());
   }
 };
 
@@ -80,7 +90,7 @@ CUTE_DEVICE void produce_queries(const BackwardLoadParams& params,
   unsigned count = 0;
   const Schedule& schedule = params.schedule;
   const int run = kConfig.whole_heads ? ceil_div(params.problem.keys, kConfig.keys) : 1;
-  for (int item = 0, rank = 0, index = WorkQueue::first(schedule);; ++item) {
+  for (int item = 0, rank = 0, index = rings.draws.first(schedule);; ++item) {
     Work work = WorkQueue::work_at<Tile::kListed, Tile::kOrdered>(schedule, index);
     work.tile += rank;
     if (fuses_pre_post<kConfig>(params) && !WorkQueue::is_end(work)) {
@@ -109,8 +119,14 @@ CUTE_DEVICE void produce_queries(const BackwardLoadParams& params,
       uint64_t* barrier = rings.q.acquire(count).arrive_expecting(
           sizeof(sQ) + sizeof(stats) + rings.mask.bytes(mask, coord) +
           (kConfig.grad_out_with_q ? sizeof(sdO) : 0));
-      load_async(sQ, params.q_map, origin, barrier);
-      if constexpr (kConfig.grad_out_with_q) load_async(sdO, params.grad_out_map, origin, barrier);
+      if constexpr (kConfig.spec().cluster > 1) {
+        const bool takes_q = block_rank_in_cluster() == 0;
+        multicast_async(takes_q ? sQ : sdO, takes_q ? params.q_map : params.grad_out_map, origin,
+                        barrier);
+      } else {
+        load_async(sQ, params.q_map, origin, barrier);
+        if (kConfig.grad_out_with_q) load_async(sdO, params.grad_out_map, origin, barrier);
+      }
       SM90_BULK_COPY_G2S::copy(tile_stats, barrier, &stats, sizeof(stats));
       rings.mask.load(rings.q.stage(count), mask, params.mask_map, coord, barrier);
       if constexpr (!kConfig.grad_out_with_q) {
@@ -125,7 +141,8 @@ CUTE_DEVICE void produce_queries(const BackwardLoadParams& params,
       // Waits until the tile has started, and until it has ended.
       rings.k.wait(item), rings.k.acquire(item + kConfig.kv_stages);
     }
-    if (!kConfig.whole_heads || ++rank == run) rank = 0, index = WorkQueue::draw(schedule, index);
+    if (!kConfig.whole_heads || ++rank == run)
+      rank = 0, index = rings.draws.after(schedule, index, item);
   }
 }
 
@@ -139,7 +156,9 @@ CUTE_DEVICE void produce_keys(const BackwardLoadParams& params,
   Work running = WorkQueue::kEnd;
   for (int item = 0;; ++item) {
     const Work work = rings.queue.pop(item);
-    auto origin = [&] { return key_origin(KeyTile<kConfig, kGeneral>(params, work)); };
+    auto origin = [&](int row = 0) {
+      return key_origin(KeyTile<kConfig, kGeneral>(params, work), row);
+    };
     if (prefetches && item > 0 && !WorkQueue::is_end(work) && elect_one_sync()) {
       prefetch_to_l2(tiles.k[0], params.k_map, origin());
       prefetch_to_l2(tiles.v[0], params.v_map, origin());
@@ -148,7 +167,8 @@ CUTE_DEVICE void produce_keys(const BackwardLoadParams& params,
       FusedPrePost<Element, kConfig>(params, running).prefetch(tiles.grad_out[0]);
     if (WorkQueue::is_end(work)) return;
     if (elect_one_sync()) {
-      load_item(tiles.v, rings.v, item, params.v_map, origin());
+      load_item(tiles.v, rings.v, item, params.v_map,
+                origin(rank_in<kConfig.spec().cluster>() * tiles.v[0].kRows));
       load_item(tiles.k, rings.k, item, params.k_map, origin());
     }
     running = work;

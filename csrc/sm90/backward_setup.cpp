@@ -21,7 +21,8 @@ void fuse_pre_post(const Job& job, passes::BackwardSetup& setup, const WorkEstim
   if (keys_of_a_query < (workspace.dim > 64 ? 768 : 512)) return;
   setup.pre_post.fuse(
       setup.schedule->layout,
-      kMargin * job.resident_blocks() * std::min(work.unevenness / mean_over_longest, 1e3));
+      kMargin * job.resident_blocks() * std::min(work.unevenness / mean_over_longest, 1e3),
+      job.variant.cluster);
 }
 
 }  // namespace
@@ -46,7 +47,7 @@ BackwardLoadParams load_params(const KernelSpec& spec, const passes::BackwardSet
           setup.bound_pre_post(bind),
           q.map(bind, call.q, spec.queries),
           k.map(bind, call.k, spec.keys),
-          v.map(bind, call.v, spec.keys),
+          v.map(bind, call.v, spec.keys / spec.cluster),
           setup.pre_post.distance > 0 ? out.map(bind, call.out, spec.queries) : TensorMap{},
           out.map(bind, call.grad_out, spec.queries),
           mask_map(bind, spec.queries, spec.keys)};

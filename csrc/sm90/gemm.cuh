@@ -101,8 +101,10 @@ class SharedOperand {
   static constexpr auto kMajor = View::kTransposed ? GMMA::Major::MN : GMMA::Major::K;
   static_assert(sizeof(Element) == kHalfBytes || !View::kTransposed, "only 16 bits transpose");
 
-  CUTE_DEVICE SharedOperand(const View& view, unsigned first)
-      : start_(cast_smem_ptr_to_uint(view.tile.data) / 16 + units(first, 0)) {}
+  // In a cluster, an address has the block's rank above the bits that a descriptor takes.
+  CUTE_DEVICE SharedOperand(const View& view, unsigned first, bool in_cluster)
+      : start_((cast_smem_ptr_to_uint(view.tile.data) / 16 + units(first, 0)) &
+               (in_cluster ? 0x3fff : ~0u)) {}
 
   CUTE_DEVICE uint64_t descriptor(int depth) const {
     // All offsets count 16 bytes.
@@ -128,9 +130,9 @@ class SharedOperand {
   uint32_t start_;
 };
 
-template <class View>
+template <int kCluster = 1, class View>
 CUTE_DEVICE auto operand(const View& view, unsigned first = 0) {
-  return SharedOperand<View>(view, first);
+  return SharedOperand<View>(view, first, kCluster > 1);
 }
 
 template <class Value, class A, class B, size_t... kIndices>

@@ -40,12 +40,19 @@ class Barrier {
     if (elect_one_sync()) arrive();
   }
 
+  // Arrives on the barrier that lies at this place in a block of the cluster.
+  CUTE_DEVICE void arrive_in(unsigned rank) {
+    compiler_fence();
+    cutlass::arch::ClusterBarrier::arrive(&state_, rank, true);
+  }
+
   // Arrives, and makes the phase also wait for TMA copies of so many bytes. Those copies must name
   // the returned address.
   CUTE_DEVICE uint64_t* arrive_expecting(int bytes) {
     Hardware::arrive_and_expect_tx(&state_, bytes);
     return address();
   }
+  CUTE_DEVICE void expect(int bytes) { Hardware::expect_transaction(&state_, bytes); }
   CUTE_DEVICE uint64_t* address() { return &state_; }
 
   // Waits until phase number `phase` is over. It must be the current phase or the one before.
@@ -88,6 +95,7 @@ class Ring {
   CUTE_DEVICE bool is_full(unsigned item) { return full_[stage(item)].is_over(item / kStages); }
   CUTE_DEVICE void release(unsigned item) { empty_[stage(item)].arrive_as_warp(); }
   CUTE_DEVICE void release_as_lanes(unsigned item) { empty_[stage(item)].arrive(); }
+  CUTE_DEVICE void release_in(unsigned rank, unsigned item) { empty_[stage(item)].arrive_in(rank); }
 
  private:
   Barrier full_[kStages], empty_[kStages];
@@ -121,19 +129,25 @@ class WorkQueue {
 
   CUTE_DEVICE static bool is_end(Work work) { return work.batch < 0; }
 
-  // These return the block's first index in the schedule, and the one that follows `index`.
+  // These return the block's first index in the schedule, and the one that follows `index`. One
+  // block draws for a whole cluster.
+  template <int kCluster = 1>
   CUTE_DEVICE static int first(const Schedule& schedule) {
-    return schedule.deals_first_tiles ? blockIdx.x : draw(schedule, int(blockIdx.x - gridDim.x));
+    const unsigned own = blockIdx.x / kCluster;
+    return schedule.deals_first_tiles ? own
+                                      : draw<kCluster>(schedule, int(own - gridDim.x / kCluster));
   }
+  template <int kCluster = 1>
   CUTE_DEVICE static int draw(const Schedule& schedule, int index) {
-    return draw(schedule, index, schedule.size());
+    return draw(schedule, index, schedule.size(), gridDim.x / kCluster);
   }
-  CUTE_DEVICE static int draw(const Schedule& schedule, int index, int size) {
-    if (!schedule.tile_counter) return index + gridDim.x;
+  CUTE_DEVICE static int draw(const Schedule& schedule, int index, int size,
+                              unsigned blocks = gridDim.x) {
+    if (!schedule.tile_counter) return index + blocks;
     // Each block draws one index past the end, and the last of those wraps the counter to 0.
-    const int dealt = schedule.deals_first_tiles ? gridDim.x : 0;
-    return dealt + atomicInc(reinterpret_cast<unsigned*>(schedule.tile_counter),
-                             size + gridDim.x - dealt - 1);
+    const int dealt = schedule.deals_first_tiles ? blocks : 0;
+    return dealt +
+           atomicInc(reinterpret_cast<unsigned*>(schedule.tile_counter), size + blocks - dealt - 1);
   }
 
   CUTE_DEVICE void init(int reader_warps) { ring_.init(1, 32 * reader_warps); }

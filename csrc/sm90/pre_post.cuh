@@ -10,26 +10,28 @@
 
 #include "schedule/pre_post.cuh"
 #include "sm90/backward_loads.h"
-#include "sm90/copy.cuh"
+#include "sm90/cluster.cuh"
 
 namespace cute_attn::sm90 {
 
 template <class Element, auto kConfig>
 class FusedPrePost {
   static constexpr bool kPacked = kConfig.packed;
+  static constexpr int kCluster = kConfig.spec().cluster;
   using Counter = cuda::atomic_ref<int, cuda::thread_scope_device>;
 
  public:
   CUTE_DEVICE FusedPrePost(const BackwardLoadParams& params, Work work)
       : params_(params),
         pre_post_(params.pre_post),
-        owner_(pre_post_.owner_of<kPacked>(params.problem, work)) {}
+        owner_(pre_post_.owner_of<kPacked>(params.problem, work)
+                   .of_block(rank_in<kCluster>(), kCluster)) {}
 
   // The thread that draws a work tile calls this before it hands the tile out.
   CUTE_DEVICE void await_earlier_head() const {
     if (owner_.kv_head < pre_post_.distance) return;
     const Counter finished(pre_post_.finished[owner_.kv_head - pre_post_.distance]);
-    while (finished.load(cuda::memory_order_acquire) < params_.schedule.tiles) {
+    while (finished.load(cuda::memory_order_acquire) < params_.schedule.tiles * kCluster) {
     }
     // TMA will read statistics, and add to accumulators, that other blocks wrote by ordinary
     // stores.

@@ -21,11 +21,12 @@ struct TileView {
 
 // The tile is stored as panels of its whole height, side by side. Each panel has the 128, 64 or
 // 32-byte swizzle that TMA and wgmma know, which also suits cp.async, ldmatrix and stmatrix.
-template <class Element_, int kRows_, int kColumns_>
+template <class Element_, int kRows_, int kColumns_,
+          int kPanelBytes_ = panel_bytes(kColumns_ * sizeof(Element_))>
 struct SwizzledTile {
   using Element = Element_;
   static constexpr int kRows = kRows_, kColumns = kColumns_;
-  static constexpr int kPanelBytes = panel_bytes(kColumns * sizeof(Element));
+  static constexpr int kPanelBytes = kPanelBytes_;
   static constexpr int kPanel = kPanelBytes / sizeof(Element);  // This counts columns.
   static constexpr int kPanelSize = kRows * kPanel;
   static_assert(kRows % 8 == 0 && kColumns % kPanel == 0, "a tile holds whole swizzle atoms");

@@ -18,11 +18,11 @@ using sm90::DeferredScores;
 
 // With one block, tiles finish in the order of the schedule, and none may have to wait.
 template <bool kPacked>
-void check_pre_post(const Problem& problem, const Schedule& schedule, int in_flight,
+void check_pre_post(const Problem& problem, const Schedule& schedule, int in_flight, int cluster,
                     const int* tile_ends = nullptr) {
   const Workspace workspace = Workspace::make(problem, 64, 8, 4);
   PrePost pre_post = PrePost::make(problem, workspace, problem.heads / schedule.heads);
-  pre_post.fuse(schedule, in_flight);
+  pre_post.fuse(schedule, in_flight, cluster);
   pre_post.tile_ends = tile_ends;
 
   enum Stage { untouched, preprocessed, postprocessed };
@@ -49,8 +49,10 @@ void check_pre_post(const Problem& problem, const Schedule& schedule, int in_fli
     if (pre_post.distance > 0) {
       EXPECT(kv_head < pre_post.distance ||
              finished[kv_head - pre_post.distance] == schedule.tiles);
-      advance(pre_post.preprocessed_by(owner), preprocessed);
-      advance(pre_post.postprocessed_by(owner), postprocessed);
+      for (int rank = 0; rank < cluster; ++rank) {
+        advance(pre_post.preprocessed_by(owner.of_block(rank, cluster)), preprocessed);
+        advance(pre_post.postprocessed_by(owner.of_block(rank, cluster)), postprocessed);
+      }
     }
     const Range own = tile_range(kv_head, pre_post.warp_tiles_per_kv_head);
     for (int warp_tile = own.begin; warp_tile < own.end; ++warp_tile)
@@ -79,7 +81,7 @@ void check_packed_pre_post(std::array<int, 4> queries, std::array<int, 4> keys, 
   list.resize(schedule.tiles, {2, tiles});
   for (int i = schedule.tiles - 1; i >= 0; --i) list.push_back(list[i]);
   schedule.packed_tiles = list.data();
-  check_pre_post<true>(problem, schedule, in_flight, ends);
+  for (int cluster : {1, 2}) check_pre_post<true>(problem, schedule, in_flight, cluster, ends);
 }
 
 // The second launch finds its tiles by queries, and the first wrote them by keys.
@@ -156,9 +158,9 @@ int main() {
           for (int of_group : {1, int{problem.group}}) {
             Schedule schedule = Schedule::make(3, problem.kv_heads() * of_group,
                                                ceil_div(keys, 128), flags & 2, false, 4);
-            check_pre_post<false>(problem, schedule, in_flight);
+            for (int cluster : {1, 2}) check_pre_post<false>(problem, schedule, in_flight, cluster);
             schedule.stagger(5);
-            check_pre_post<false>(problem, schedule, in_flight);
+            for (int cluster : {1, 2}) check_pre_post<false>(problem, schedule, in_flight, cluster);
           }
         }
       }

@@ -90,8 +90,8 @@ void check_grid(const Variant& variant, const Problem& problem, const Card& card
     EXPECT(!has(variant, "defers") ||
            plan.workspace.stats.offset <= kScratchLimit + accumulator_bytes);
   }
-  EXPECT(plan.report.blocks == problem.batch * work_tiles ||
-         plan.report.blocks == Job{variant, problem, card}.resident_blocks());
+  EXPECT(plan.report.blocks == variant.cluster * problem.batch * work_tiles ||
+         plan.report.blocks == variant.cluster * Job{variant, problem, card}.resident_blocks());
 }
 
 // Chunks tile the scores, keep groups whole or evenly cut, and stay within the memory bound.
@@ -146,6 +146,17 @@ void check_ways_to_grad_q() {
   EXPECT(takes("whole_heads", 385, 64, false) && !takes("whole_heads", 512, 96, false));
   EXPECT(takes("defers", 385, 128, false) && takes("defers", 512, 128, true));
   EXPECT(takes("fuses_pre_post", 1024, 128, false));
+}
+
+// As measured on an H100, pairs win on long walks, and lose what their wide tiles waste of a band.
+void check_pairs() {
+  auto cluster_of = [](int length, Window window, Card card = kH100) {
+    const Problem problem{Dtype::bf16, 4, 16, 1, length, length, 128, 128, 1, window};
+    return Planner{card, all_variants()}.choose(problem, {Pass::backward}).main->cluster;
+  };
+  EXPECT(cluster_of(4096, {}) == 2 && cluster_of(8192, {.right = 0}) == 2);
+  EXPECT(cluster_of(1024, {.right = 0}) == 1 && cluster_of(8192, {.left = 1024, .right = 0}) == 1);
+  EXPECT(cluster_of(4096, {}, {90, 1, kH100.shared_bytes}) == 1);
 }
 
 // The passes of an fp32 call agree on their products, and those are in fp64 where they must be.
@@ -329,10 +340,12 @@ void check_plain_masks(const Card& card, std::set<const Variant*>& picked) {
 }
 
 // Plain variants take softcap or ALiBi, but not both.
-void check_plain_transforms(const Card& card, std::set<const Variant*>& picked) {
+void check_long_calls(const Card& card, std::set<const Variant*>& picked) {
   for (int dim : {128, 256}) {
-    for (int options = 1; options < 4; ++options) {
+    for (int options = 0; options < 16; ++options) {
       Problem problem{Dtype::bf16, 2, 16, 2, 8192, 8192, dim, dim, 1};
+      if (options & 4) problem.window = {.left = 128, .right = 0};
+      problem.deterministic = options & 8;
       if (options & 1) problem.softcap = Softcap::make(50, problem.scale);
       if (options & 2) problem.alibi.slopes = reinterpret_cast<const float*>(kOnDevice);
       check_choices(problem, card, picked);
@@ -451,7 +464,7 @@ void check_every_variant_is_picked() {
     check_rarer_calls(card, picked);
     check_sparse_masks(card, picked);
     check_plain_masks(card, picked);
-    check_plain_transforms(card, picked);
+    check_long_calls(card, picked);
     check_serving(card, picked);
     check_8_bits(card, picked);
     check_tangents(card, picked);
@@ -528,6 +541,7 @@ void check_targets() {
 int main() {
   check_every_variant_is_picked();
   check_ways_to_grad_q();
+  check_pairs();
   check_given_summary();
   check_summed_delta();
   for (const Variant* variant : all_variants()) {
