@@ -86,7 +86,7 @@ class DqInboxes {
     has_grad_q_[count / 2 % 2].wait(count / 4);
     publish_to_async();
     if (elect_one_sync()) {
-      // TMA works in order, and the next Q and dO should not wait behind all of dQ.
+      // Small additions leave TMA gaps in which to load the next Q and dO.
       constexpr int kAtomsAtOnce = 8;
       CUTE_NO_UNROLL
       for (int atom = 0; atom < kAtoms; atom += kAtomsAtOnce) {
