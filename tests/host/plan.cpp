@@ -339,7 +339,8 @@ void check_plain_masks(const Card& card, std::set<const Variant*>& picked) {
   }
 }
 
-// Plain variants take softcap or ALiBi, but not both.
+// Plain variants take softcap or ALiBi, but not both. Under a narrow window, single blocks take
+// the place of pairs.
 void check_long_calls(const Card& card, std::set<const Variant*>& picked) {
   for (int dim : {128, 256}) {
     for (int options = 0; options < 16; ++options) {
