@@ -2,6 +2,7 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
+#include "api/forms.h"
 #include "api/gradients.h"
 #include "api/run.h"
 #include "passes/summarize.h"
@@ -82,13 +83,26 @@ Gradients differentiate(Call call, const Tensor& grad_out, const std::optional<T
   return backward.finish();
 }
 
+template <class... Leading>
+struct After {
+  template <class... Arguments>
+  struct OpsOver {
+    static OutputAndLse forward(Leading... leading, Arguments... arguments) {
+      return attend_with_lse(with({std::move(arguments)...}, leading...));
+    }
+
+    static AllGradients backward(Leading... leading, Tensor grad_out,
+                                 std::optional<Tensor> grad_lse, Tensor out, Tensor lse,
+                                 bool mask_needs_grad, Arguments... arguments) {
+      return as_results(differentiate(with({std::move(arguments)...}, leading...), grad_out,
+                                      grad_lse, out, lse, mask_needs_grad));
+    }
+  };
+};
+
 template <class... Arguments>
 struct OpsOver {
   using Optional = std::optional<Tensor>;
-
-  static OutputAndLse forward(Arguments... arguments) {
-    return attend_with_lse({std::move(arguments)...});
-  }
 
   static Tensor infer(Arguments... arguments) {
     Call call{std::move(arguments)...};
@@ -96,39 +110,6 @@ struct OpsOver {
   }
 
   static Tensor summarize(Arguments... arguments) { return summary_of({std::move(arguments)...}); }
-
-  static AllGradients backward(Tensor grad_out, Optional grad_lse, Tensor out, Tensor lse,
-                               bool mask_needs_grad, Arguments... arguments) {
-    return as_results(
-        differentiate({std::move(arguments)...}, grad_out, grad_lse, out, lse, mask_needs_grad));
-  }
-
-  static OutputAndLse varlen_forward(Tensor query_offsets, Tensor key_offsets,
-                                     int64_t longest_query, int64_t longest_key,
-                                     Arguments... arguments) {
-    return attend_with_lse(
-        {std::move(arguments)..., Packing{query_offsets, key_offsets, longest_query, longest_key}});
-  }
-
-  static AllGradients varlen_backward(Tensor query_offsets, Tensor key_offsets,
-                                      int64_t longest_query, int64_t longest_key, Tensor grad_out,
-                                      Optional grad_lse, Tensor out, Tensor lse,
-                                      bool mask_needs_grad, Arguments... arguments) {
-    return as_results(differentiate(
-        {std::move(arguments)..., Packing{query_offsets, key_offsets, longest_query, longest_key}},
-        grad_out, grad_lse, out, lse, mask_needs_grad));
-  }
-
-  static OutputAndLse sparse_forward(Tensor blocks, Tensor patterns, Arguments... arguments) {
-    return attend_with_lse({std::move(arguments)..., {}, {}, Sparsity{blocks, patterns}});
-  }
-
-  static AllGradients sparse_backward(Tensor blocks, Tensor patterns, Tensor grad_out,
-                                      Optional grad_lse, Tensor out, Tensor lse,
-                                      bool mask_needs_grad, Arguments... arguments) {
-    return as_results(differentiate({std::move(arguments)..., {}, {}, Sparsity{blocks, patterns}},
-                                    grad_out, grad_lse, out, lse, mask_needs_grad));
-  }
 
   static OutputAndLse fp8_forward(Optional query_descale, Optional key_descale,
                                   Optional value_descale, Arguments... arguments) {
@@ -203,11 +184,13 @@ using Ops = Call::WithAllTypes<OpsOver>;
 
 STABLE_TORCH_LIBRARY(cute_attn, library) {
   const std::string call = std::string(Call::kSchema) + ", " + Call::kLaterSchema;
-  const std::string packing = std::string(Packing::kSchema) + ", ";
   const std::string forward = call + ") -> (Tensor out, Tensor lse)";
   const std::string backward = std::string(Call::kBackwardSchema) + ", " + call +
                                ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)";
-  library.def(("forward(" + forward).c_str());
+  for_each_form([&]<class...>(const std::string& prefix, const std::string& leading) {
+    library.def((prefix + "forward(" + leading + forward).c_str());
+    library.def((prefix + "backward(" + leading + backward).c_str());
+  });
   library.def(("infer(" + call + ") -> Tensor").c_str());
   library.def(("summarize(" + call + ") -> Tensor").c_str());
   const std::string plain = "Tensor query, Tensor key, Tensor value, float scale, bool is_causal";
@@ -216,12 +199,6 @@ STABLE_TORCH_LIBRARY(cute_attn, library) {
   library.def(("plain_backward(Tensor grad_out, Tensor out, Tensor lse, " + plain +
                ", bool deterministic) -> (Tensor, Tensor, Tensor)")
                   .c_str());
-  library.def(("backward(" + backward).c_str());
-  library.def(("varlen_forward(" + packing + forward).c_str());
-  library.def(("varlen_backward(" + packing + backward).c_str());
-  const std::string sparsity = std::string(Sparsity::kSchema) + ", ";
-  library.def(("sparse_forward(" + sparsity + forward).c_str());
-  library.def(("sparse_backward(" + sparsity + backward).c_str());
   library.def(
       ("fp8_forward(Tensor? q_descale, Tensor? k_descale, Tensor? v_descale, " + forward).c_str());
   const std::string cached =
@@ -239,17 +216,16 @@ STABLE_TORCH_LIBRARY(cute_attn, library) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(cute_attn, CUDA, library) {
-  library.impl("forward", TORCH_BOX(&Ops::forward));
+  for_each_form([&]<class... Leading>(const std::string& prefix, const std::string&) {
+    using OfForm = Call::WithAllTypes<After<Leading...>::template OpsOver>;
+    library.impl((prefix + "forward").c_str(), TORCH_BOX(&OfForm::forward));
+    library.impl((prefix + "backward").c_str(), TORCH_BOX(&OfForm::backward));
+  });
   library.impl("infer", TORCH_BOX(&Ops::infer));
   library.impl("summarize", TORCH_BOX(&Ops::summarize));
   library.impl("plain", TORCH_BOX(&plain));
   library.impl("plain_forward", TORCH_BOX(&plain_forward));
   library.impl("plain_backward", TORCH_BOX(&plain_backward));
-  library.impl("backward", TORCH_BOX(&Ops::backward));
-  library.impl("varlen_forward", TORCH_BOX(&Ops::varlen_forward));
-  library.impl("varlen_backward", TORCH_BOX(&Ops::varlen_backward));
-  library.impl("sparse_forward", TORCH_BOX(&Ops::sparse_forward));
-  library.impl("sparse_backward", TORCH_BOX(&Ops::sparse_backward));
   library.impl("fp8_forward", TORCH_BOX(&Ops::fp8_forward));
   library.impl("cached", TORCH_BOX(&Ops::cached));
   library.impl("paged", TORCH_BOX(&Ops::paged));

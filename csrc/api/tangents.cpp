@@ -1,6 +1,7 @@
 // The ops for the tangents of a forward and of a backward. cute_attn/_ops adds the rest.
 #include <torch/csrc/stable/library.h>
 
+#include "api/forms.h"
 #include "api/gradients.h"
 #include "api/run.h"
 #include "schedule/tangent_params.h"
@@ -132,18 +133,6 @@ SecondOrder tangent_of_backward(Direction direction, const Tensor& grad_out,
   return std::tuple_cat(as_results(backward.finish()), tangents.finish());
 }
 
-// The arguments that may lead those of an op, as in attention.cpp.
-Call with(Call call) { return call; }
-Call with(Call call, Tensor blocks, Tensor patterns) {
-  call.sparsity = Sparsity{blocks, patterns};
-  return call;
-}
-Call with(Call call, Tensor query_offsets, Tensor key_offsets, int64_t longest_query,
-          int64_t longest_key) {
-  call.packing = Packing{query_offsets, key_offsets, longest_query, longest_key};
-  return call;
-}
-
 template <class... Leading>
 struct After {
   template <class... Arguments>
@@ -163,19 +152,12 @@ struct After {
                                  mask_needs_grad, with({std::move(arguments)...}, leading...));
     }
   };
-
-  template <class Library>
-  static void implement(Library& library, const std::string& prefix) {
-    using Ops = Call::WithAllTypes<OpsOver>;
-    library.impl((prefix + "tangent").c_str(), TORCH_BOX(&Ops::tangent));
-    library.impl((prefix + "backward_tangent").c_str(), TORCH_BOX(&Ops::backward_tangent));
-  }
 };
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(cute_attn, library) {
-  auto define = [&](const std::string& prefix, const std::string& leading) {
+  for_each_form([&]<class...>(const std::string& prefix, const std::string& leading) {
     const std::string first = leading + Direction::kSchema + ", ";
     const std::string call = std::string(Call::kSchema) + ", " + Call::kLaterSchema;
     library.def((prefix + "tangent(" + first + "Tensor out, Tensor lse, " + call +
@@ -185,16 +167,15 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cute_attn, library) {
     library.def((prefix + "backward_tangent(" + first + Call::kBackwardSchema + ", " + call +
                  ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor out, Tensor lse)")
                     .c_str());
-  };
-  define("", "");
-  define("varlen_", std::string(Packing::kSchema) + ", ");
-  define("sparse_", std::string(Sparsity::kSchema) + ", ");
+  });
 }
 
 STABLE_TORCH_LIBRARY_IMPL(cute_attn, CUDA, library) {
-  After<>::implement(library, "");
-  After<Tensor, Tensor, int64_t, int64_t>::implement(library, "varlen_");
-  After<Tensor, Tensor>::implement(library, "sparse_");
+  for_each_form([&]<class... Leading>(const std::string& prefix, const std::string&) {
+    using Ops = Call::WithAllTypes<After<Leading...>::template OpsOver>;
+    library.impl((prefix + "tangent").c_str(), TORCH_BOX(&Ops::tangent));
+    library.impl((prefix + "backward_tangent").c_str(), TORCH_BOX(&Ops::backward_tangent));
+  });
 }
 
 }  // namespace cute_attn::api
