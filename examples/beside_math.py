@@ -5,6 +5,8 @@ double backward.
 """
 
 import copy
+import itertools
+import statistics
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -45,7 +47,7 @@ def _train(
     loss_of: Callable[[nn.Module], Tensor],
     attention: AbstractContextManager[object],
 ) -> tuple[list[float], str]:
-    """The losses, and what a step after the first took."""
+    """The losses, and what the median step after the first took."""
     model = copy.deepcopy(model).to(DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     torch.manual_seed(1)
@@ -62,7 +64,8 @@ def _train(
             losses.append(loss.item())
             times.append(time.perf_counter())
     peak = f", {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB" if DEVICE == "cuda" else ""
-    return losses, f"{(times[-1] - times[0]) / (STEPS - 1) * 1e3:.0f} ms a step{peak}"
+    step = statistics.median(end - start for start, end in itertools.pairwise(times))
+    return losses, f"{step * 1e3:.0f} ms a step{peak}"
 
 
 def compare(model: nn.Module, loss_of: Callable[[nn.Module], Tensor]) -> None:
