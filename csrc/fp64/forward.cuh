@@ -58,6 +58,8 @@ CUTE_DEVICE void forward_tile(const DecodeParams& params, const DecodeWork& work
   const RowsByLane q =
       rows_by_lane(params.q, span.entry, tile.head, span.first_row + tile.first_query,
                    span.first_row + span.length, kQueries, problem.dim);
+  q.prefetch<kConfig.slice>(0);
+  rule.prefetch(work.batch, tile.head, work.tiles.end * kConfig.keys);
 
   // An output that is wider than the registers hold takes several walks.
   CUTE_NO_UNROLL

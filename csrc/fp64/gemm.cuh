@@ -14,6 +14,10 @@ namespace cute_attn::fp64 {
 
 using ScoreTile = Fragment<float, 1, kTileColumns / 8>;
 
+// What does not exist is read from here. Under a condition, ptxas may pass all loads through the
+// same registers, and each then waits for the one before.
+__device__ const float4 kZeros = {};
+
 // A tile's rows of a tensor, of which each lane has looked up one. A null row reads as zeros.
 struct RowsByLane {
   const float* own;
@@ -26,7 +30,7 @@ struct RowsByLane {
 
   CUTE_DEVICE void load(float (&values)[4], int column) const {
     const float4 x =
-        own && column < columns ? __ldg(reinterpret_cast<const float4*>(own + column)) : float4{};
+        __ldg(own && column < columns ? reinterpret_cast<const float4*>(own + column) : &kZeros);
     values[0] = x.x, values[1] = x.y, values[2] = x.z, values[3] = x.w;
   }
 
@@ -128,9 +132,10 @@ CUTE_DEVICE void add_rows(Output& output, const Weights& weights, int rows, Rows
         row.load(values[k][run], output.first + 32 * run + lane_index() / kQuad * 4);
       }
     }
+    // Columns that do not exist are multiplied too, because behind a branch each load would be
+    // awaited alone.
     CUTE_UNROLL
     for (int run = 0; run < Output::kColumns / 8; ++run) {
-      if (run > 0 && output.first + 32 * run >= tile.columns) break;
       CUTE_UNROLL
       for (int i = 0; i < 2 * 4; ++i) {
         const int atom = i % 4, k = i / 4, c = 8 * run + atom;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 
 #include "schedule/gqa_packing.h"
 #include "schedule/schedule.h"
@@ -39,7 +40,9 @@ class WorkEstimate {
                                int resident_blocks) {
     const WorkEstimate work = gqa_packed(problem, tile_queries, tile_keys);
     if (!may_split(problem)) return work;
-    return work.with_splits(work.splits_that_fill(resident_blocks));
+    // A step in fp64 takes several times as long as one in 16 bits.
+    const double steps_to_combine = problem.dtypes.is_fp32() ? 0.5 : 2;
+    return work.with_splits(work.splits_that_fill(resident_blocks, steps_to_combine));
   }
 
   // The same with all of the keys.
@@ -136,16 +139,17 @@ class WorkEstimate {
   }
 
   // Split-KV takes as many splits as fill a few whole waves, if that pays for combining them.
-  int splits_that_fill(int resident_blocks) const {
-    constexpr int kMostWaves = 4, kStepsToCombine = 2;
+  int splits_that_fill(int resident_blocks, double steps_to_combine) const {
+    constexpr int kMostWaves = 4;
     const int tiles = steps + 0.5;
     auto cost = [&](int splits) {
       return int64_t{ceil_div(count() * splits, resident_blocks)} * (ceil_div(tiles, splits) + 1) +
-             (splits > 1 ? kStepsToCombine : 0);
+             (splits > 1 ? steps_to_combine : 0);
     };
     int best = 1;
     for (int waves = 1; waves <= kMostWaves; ++waves) {
-      const int splits = min(waves * resident_blocks / count(), tiles / 2);
+      const int splits =
+          min(waves * resident_blocks / count(), tiles / int(std::ceil(steps_to_combine)));
       if (splits > best && cost(splits) < 0.9 * cost(best)) best = splits;
     }
     return best;
