@@ -70,7 +70,22 @@ class Fp32Softmax {
         [&](int r, int c) { output(r, c) = fmaf(output(r, c), high[r], output(r, c) * low[r]); });
   }
 
-  CUTE_DEVICE SplitLse lse(int r) const { return precise_lse(shift(r), log(sum_[r])); }
+  // This is store_lse, but a logarithm in fp64 is so long that a quad's lanes take a row each.
+  template <class Output>
+  CUTE_DEVICE void store_lse(SplitLse* first, const Output& output, int rows) const {
+    static_assert(kRows <= kQuad, "a lane takes one row");
+    int row = rows;
+    float own_shift = 0;
+    double own_sum = 0;
+    CUTE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const bool is_own = lane_index() % kQuad == r;
+      const float row_shift = shift(r);
+      const double row_sum = sum_[r];
+      if (is_own) row = output.row(r), own_shift = row_shift, own_sum = row_sum;
+    }
+    if (row < rows) first[row] = precise_lse(own_shift, log(own_sum));
+  }
 
  private:
   CUTE_DEVICE float shift(int r) const { return peak_[r] == -kInfinity ? 0 : peak_[r]; }

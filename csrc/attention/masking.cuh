@@ -107,7 +107,7 @@ CUTE_DEVICE void add_mask(const Scores& scores, float scale, const Mask& mask,
   const int64_t first = mask.offset(coord.batch, coord.head, query, key);
   const auto* elements = static_cast<const Element*>(mask.data) + first;
   const auto* floats = static_cast<const float*>(mask.data) + first;
-  const bool is_fp32 = mask.type == Mask::Type::fp32;
+  const bool is_fp32 = !kIsCoarse<Element> || mask.type == Mask::Type::fp32;
   const bool overhangs = scores.column_offset(Scores::kColumns - 1) >= columns;
   if (mask.key_stride == 0) {
     CUTE_UNROLL

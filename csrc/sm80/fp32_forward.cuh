@@ -130,7 +130,7 @@ CUTE_DEVICE void fp32_forward(const QueryTileParams& params, char* shared_memory
   }
   softmax.normalize(output, problem.dropout.gain);
   if (params.lse)
-    store_lse(softmax, params.lse + tile.first_index(problem), output, tile.live_rows());
+    softmax.store_lse(params.lse + tile.first_index(problem), output, tile.live_rows());
   store_pairs(output, query_rows(params.out, problem.dim_v));
 }
 
