@@ -56,6 +56,7 @@ def required_options(variant, inputs):
     """Those without which the variant serves no call."""
     by_feature = {
         "only_invariant": {"batch_invariant": True},
+        "only_dropout": {"dropout_p": 0.2},
         "only_softcap": {"softcap": 30.0},
         "only_alibi": {
             "alibi_slopes": torch.logspace(-1, -3, inputs[0].shape[1]).to(inputs[0].device)

@@ -33,8 +33,8 @@ CUTE_DEVICE void zero_saturated(const Problem& problem, const Tile& p, const Til
 // Turns `products` into the weights that multiplied V, without dropout's gain, and `grads` into the
 // gradient of scale * q . k. If `through_transforms` is false, `grads` becomes the gradient of an
 // additive mask. It is not touched before await_grads(), so its product may still be running.
-// In a general variant, that holds for `products` too.
-template <class Element, bool kGeneral, bool kRowsAreKeys, PlainMask kMask,
+// In a general variant, that holds for `products` too. A plain one has dropout only if kDrops.
+template <bool kDrops = false, class Element, bool kGeneral, bool kRowsAreKeys, PlainMask kMask,
           PlainTransform kTransform, class Tile, class Stats, class Await,
           class MaskTile = NoMaskTile>
 CUTE_DEVICE void differentiate(
@@ -58,23 +58,38 @@ CUTE_DEVICE void differentiate(
     recompute_probabilities<Element>(p, stats, scale);
     multiply();
   };
+  // A weight is used as it is drawn, which saves packing the draws into bits.
+  auto finish_dropped = [&] {
+    draw_dropout(p, problem.dropout, coord, [&](int r, int c, bool kept) {
+      center(r, c, kept ? problem.dropout.gain : 0);
+      ds(r, c) *= p(r, c);
+      if (!kept) p(r, c) = 0;
+    });
+    zero_saturated<Element>(problem, p, ds);
+  };
 
   if constexpr (!std::remove_cvref_t<decltype(rule)>::kChains) {
     recompute_probabilities<Element>(p, stats, rule.apply(products, coord, add_mask_tile));
     await_grads();
+    if constexpr (kDrops) return finish_dropped();
     center_all(), multiply();
   } else if constexpr (!kGeneral) {
     await_grads();
     center_all(), finish_centered();
   } else {
-    const DroppedWeights dropped(p, problem.dropout, coord);
-    await_grads();
     // With no branch between them, the exponentials hide the rest. Only the 16-bit kernels that
-    // walk the queries gain enough for a second copy of the code.
-    if (kIsCoarse<Element> && kRowsAreKeys && rule.has_band_alone(coord) & !problem.dropout.seed) {
+    // walk the queries gain enough for further copies of the code.
+    const bool is_bare = kIsCoarse<Element> && kRowsAreKeys && rule.has_band_alone(coord);
+    const DroppedWeights dropped(p, is_bare ? Dropout{} : problem.dropout, coord);
+    await_grads();
+    if (is_bare) {
       rule.apply_band(products, coord);
+      if (!problem.dropout.seed) {
+        recompute_probabilities<Element>(p, stats, problem.scale);
+        return center_all(), multiply();
+      }
       recompute_probabilities<Element>(p, stats, problem.scale);
-      return center_all(), multiply();
+      return finish_dropped();
     }
 
     if (problem.dropout.seed) {

@@ -145,9 +145,9 @@ struct Problem {
   }
 
   // Returns whether a plain variant that takes these can compute the scores.
-  constexpr bool is_plain_with(PlainMask plain, PlainTransform transform) const {
-    return softmax_can_scale() && !dropout.seed && !cache.drafts.data && mask.is(plain) &&
-           softcap.is_on() == (transform == PlainTransform::softcap) &&
+  constexpr bool is_plain_with(PlainMask plain, PlainTransform transform, bool drops) const {
+    return softmax_can_scale() && (dropout.seed != nullptr) == drops && !cache.drafts.data &&
+           mask.is(plain) && softcap.is_on() == (transform == PlainTransform::softcap) &&
            alibi.is_on() == (transform == PlainTransform::alibi);
   }
 

@@ -70,6 +70,7 @@ struct KernelSpec {
   int hopeless_width = 2;
   PlainMask mask = PlainMask::none;  // As a plain variant, it serves only calls with such a mask.
   PlainTransform transform = PlainTransform::none;
+  bool dropout = false;    // As a plain variant, it serves only calls with dropout.
   bool decodes = false;    // Its work tiles are DecodeWork: it has GQA packing and split-KV.
   bool invariant = false;  // It can be batch-invariant.
 

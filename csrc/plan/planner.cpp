@@ -28,7 +28,8 @@ bool spec_allows(const Variant& variant, const Problem& problem, const Card& car
          takes_dtypes(variant.arithmetic, problem.dtypes) &&
          variant.shared_bytes <= card.shared_bytes && variant.cluster <= card.sms &&
          (variant.family == Family::sm80 || card.capability == 90) &&
-         (variant.general || problem.is_plain_with(variant.mask, variant.transform)) &&
+         (variant.general ||
+          problem.is_plain_with(variant.mask, variant.transform, variant.dropout)) &&
          (variant.invariant || !problem.batch_invariant || variant.pass != Pass::forward) &&
          takes_lengths(variant, problem);
 }

@@ -176,7 +176,7 @@ CUTE_DEVICE void consume(const BackwardParams& params, BackwardShared<Element, k
     rings.v.release(item);
     rings.k.release(item);
 
-    if constexpr (kGeneral) matrix(tVrdV, warp).scale(problem.dropout.gain);
+    if constexpr (kGeneral || kConfig.dropout) matrix(tVrdV, warp).scale(problem.dropout.gain);
     matrix(tKrdK, warp).scale(problem.scale);
     await_stores();
     if (tile.is_split(params)) {

@@ -31,6 +31,7 @@ struct BackwardConfig {
   bool whole_heads = false;  // A block takes all of a head's tiles of keys, and stores dQ itself.
   PlainMask mask = PlainMask::none;  // A key mask takes whole heads of one tile of keys.
   PlainTransform transform = PlainTransform::none;
+  bool dropout = false;
   // It waits for dS's buffer before dP, and so keeps ptxas from moving the wait for dP up among the
   // exponentials.
   bool awaits_grads_late = false;
@@ -58,7 +59,8 @@ struct BackwardConfig {
                 elements * kHalfBytes + floats * int{sizeof(float)} + kBarrierBytes + kReleaseBytes,
             .blocks_per_sm = blocks_per_sm_with(consumers()),
             .mask = mask,
-            .transform = transform};
+            .transform = transform,
+            .dropout = dropout};
   }
 
   bool serves(const Job& job) const;
@@ -69,6 +71,7 @@ struct BackwardConfig {
             {"ordered", ordered},
             feature_of(mask),
             feature_of(transform),
+            {"only_dropout", dropout},
             {"whole_heads", whole_heads},
             {"fuses_pre_post", can_fuse_pre_post()}};
   }

@@ -51,8 +51,8 @@ CUTE_DEVICE auto start_step(const Problem& problem, const KeyTile<kConfig, kGene
       finish<0>(tSrdS);
     }
   };
-  differentiate(problem, rule, coord, stats, matrix(tSrP, warp), matrix(tSrdS, warp), await_grads,
-                mask_tile);
+  differentiate<kConfig.spec().dropout>(problem, rule, coord, stats, matrix(tSrP, warp),
+                                        matrix(tSrdS, warp), await_grads, mask_tile);
   const Tensor ds = rounded<Element>(tSrdS);
   start_multiply_add(tVrdV, rounded<Element>(tSrP), operand<kCluster>(sdO.transposed()));
   start_multiply_add(tKrdK, ds, operand<kCluster>(sQ.transposed()));

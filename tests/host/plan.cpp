@@ -51,6 +51,7 @@ void check_fit(const Variant& variant, const Problem& problem, const Card& card)
   EXPECT(variant.mask != PlainMask::bias || mask.is_tileable());
   EXPECT(variant.general || problem.softcap.is_on() == has(variant, "only_softcap"));
   EXPECT(variant.general || problem.alibi.is_on() == has(variant, "only_alibi"));
+  EXPECT(variant.general || (problem.dropout.seed != nullptr) == has(variant, "only_dropout"));
   EXPECT(variant.keys % Mask::kCellKeys == 0);
   EXPECT(!has(variant, "all_keys") || problem.keys <= variant.keys);
   EXPECT(!problem.is_cached() || has(variant, "decodes") || has(variant, "unfused"));
@@ -204,7 +205,7 @@ void check_sinks(Problem problem, const Card& card, std::set<const Variant*>& pi
   picked.insert(variant);
 }
 
-// A few variants serve only padded batches, a batch of 1, or long deterministic calls.
+// A few variants serve only padded batches, a batch of 1, dropout, or long deterministic calls.
 void check_rarer_calls(const Card& card, std::set<const Variant*>& picked) {
   for (int dim : {64, 128}) {
     for (int length : {128, 197, 4096}) {
@@ -213,6 +214,18 @@ void check_rarer_calls(const Card& card, std::set<const Variant*>& picked) {
       ordered.deterministic = true;
       const Problem small{Dtype::fp32, 1, 24, 1, length, length, dim, dim, 1};
       for (const Problem& problem : {padded, ordered, small}) check_choices(problem, card, picked);
+    }
+  }
+  for (int dim : {64, 96, 128, 192}) {
+    for (int queries : {1, 256, 512, 2048}) {
+      const int keys = max(queries, 256);
+      const Problem bare{Dtype::bf16, 1, 24, 1, queries, keys, dim, min(dim, 128), 1};
+      Problem padded = bare, biased = bare, dropping = bare;
+      padded.mask = sweep::mask_of(Mask::Type::element, {1, 1, 1, keys}, bare);
+      biased.mask = sweep::mask_of(Mask::Type::element, {1, 24, queries, keys}, bare);
+      dropping.dropout = Dropout::make(sweep::address<uint64_t>(24), 0.1);
+      for (const Problem& problem : {bare, padded, biased, dropping})
+        check_choices(problem, card, picked);
     }
   }
 }
