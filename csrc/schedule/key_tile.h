@@ -12,8 +12,8 @@ struct KeyTile {
   // Only such a kernel has dQ semaphores.
   static constexpr bool kOrdered = kGeneral || kConfig.ordered;
   static constexpr bool kRagged = kGeneral || kConfig.packed;
-  static constexpr bool kKeyMask = kConfig.spec().mask == PlainMask::keys;
-  static constexpr bool kSkips = kGeneral || (kConfig.spec().mask != PlainMask::none && !kKeyMask);
+  static constexpr bool kMasks = kConfig.spec().mask != PlainMask::none;
+  static constexpr bool kSkips = kGeneral || (kMasks && !kConfig.whole_heads);
   static constexpr bool kListed = kRagged || kSkips;
   static constexpr bool kSplits = !kConfig.whole_heads;
   static constexpr QueryOrder kOrder = kOrdered ? QueryOrder::heads_inside
@@ -39,7 +39,7 @@ struct KeyTile {
 
   CUTE_ATTN_HOST_DEVICE TileCoord coord(Step step) const {
     return {work.batch, step.head, step.visit.tile * kConfig.queries, keys.begin,
-            kKeyMask ? TileKind::keys : step.visit.kind};
+            kMasks && !kSkips ? TileKind::keys : step.visit.kind};
   }
 
   // Returns the accumulators of dQ that this tile adds to, from a row of the step on.

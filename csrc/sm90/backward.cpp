@@ -41,7 +41,7 @@ double cost_of_carrying(const BackwardConfig& config, const Job& job, const Work
 bool BackwardConfig::serves(const Job& job) const {
   const Problem& problem = job.problem;
   // A block that carries dQ cannot skip a hidden tile of keys.
-  if (mask == PlainMask::keys && problem.keys > keys) return false;
+  if (whole_heads && mask == PlainMask::keys && problem.keys > keys) return false;
   if (whole_heads) return problem.is_dense() && suits_whole_heads(problem, keys);
   return job.variant.general ||
          (problem.deterministic == ordered && (packed || !problem.is_packed()));

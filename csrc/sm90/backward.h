@@ -29,7 +29,7 @@ struct BackwardConfig {
   bool packed = false;   // It takes packed sequences as a plain variant, and fuses their PrePost.
   bool ordered = false;  // It is deterministic on request as a plain variant.
   bool whole_heads = false;  // A block takes all of a head's tiles of keys, and stores dQ itself.
-  PlainMask mask = PlainMask::none;  // A key mask takes whole heads of one tile of keys.
+  PlainMask mask = PlainMask::none;  // With whole heads, it must be a key mask of one tile.
   PlainTransform transform = PlainTransform::none;
   bool dropout = false;
   // It waits for dS's buffer before dP, and so keeps ptxas from moving the wait for dP up among the
