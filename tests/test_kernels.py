@@ -278,7 +278,21 @@ def test_deferred_grad_q_of_narrow_heads(variant):
         )
 
 
-FUSING_PRE_POST = [x for x in VARIANTS if x.values[0]["features"] == ["fuses_pre_post"]]
+FUSING_PRE_POST = [
+    x for x in VARIANTS if {*x.values[0]["features"]} - {"only_dropout"} == {"fuses_pre_post"}
+]
+
+
+@pytest.fixture
+def small_calls_fuse():
+    """Plans otherwise fuse the passes only into calls that take long to check."""
+    constants = library.build_info()["cost_model"]
+    names = ("least_steps_to_fuse", "least_waves_to_fuse")
+    for name in names:
+        torch.ops.cute_attn.set_cost(name, 0)
+    yield
+    for name in names:
+        torch.ops.cute_attn.set_cost(name, constants[name])
 
 
 def fuses_pre_post(inputs, **options):
@@ -296,10 +310,12 @@ def fuses_pre_post(inputs, **options):
     ],
 )
 @pytest.mark.parametrize("variant", FUSING_PRE_POST)
+@pytest.mark.usefixtures("small_calls_fuse")
 def test_enough_heads_to_fuse_pre_post(variant, queries, keys, band):
     dim, dim_v = variant["dim"] - 8, variant["dim_v"] - 16
     inputs = operands("cuda", 9, 20, queries, dim, keys, dim_v, kv_heads=10)
     options = band | {"enable_gqa": True, "sinks": torch.rand(20, device="cuda").requires_grad_()}
+    options |= required_options(variant, inputs)
     with only(variant):
         assert fuses_pre_post(inputs, **options)
         deterministic = variant["general"]
@@ -312,6 +328,7 @@ def test_enough_heads_to_fuse_pre_post(variant, queries, keys, band):
     "variant",
     [x for x in FUSING_PRE_POST if re.search("(d64|turns_general|pair_d128|d192_128|d256)$", x.id)],
 )
+@pytest.mark.usefixtures("small_calls_fuse")
 def test_pre_post_of_ragged_heads(variant):
     inputs = operands("cuda", 1, 40, 19, variant["dim"] - 8, 777, variant["dim_v"] - 16)
     with only(variant):
@@ -321,6 +338,7 @@ def test_pre_post_of_ragged_heads(variant):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", [x for x in FUSING_PRE_POST if x.values[0]["general"]])
+@pytest.mark.usefixtures("small_calls_fuse")
 def test_semaphores_of_tiles_that_take_a_step_or_two(variant):
     """Their blocks draw the next tile late, and must not wait for ever to do so."""
     inputs = operands("cuda", 8, 16, 1050, variant["dim"])

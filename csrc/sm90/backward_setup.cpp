@@ -1,5 +1,6 @@
 #include "sm90/backward_setup.h"
 
+#include "launch/cost_model.h"
 #include "sm90/tensor_maps.h"
 
 namespace cute_attn::sm90 {
@@ -19,6 +20,10 @@ void fuse_pre_post(const Job& job, passes::BackwardSetup& setup, const WorkEstim
                                  (work.splits.heads * workspace.tiles);
   // Where a query meets few keys, memory bounds the products too, and the passes use it better.
   if (keys_of_a_query < (workspace.dim > 64 ? 768 : 512)) return;
+  // Short work tiles wait for their fences, and few waves for the first heads.
+  const bool is_small = work.steps * workspace.dim < cost::model.least_steps_to_fuse * 64 ||
+                        work.count() < cost::model.least_waves_to_fuse * job.resident_blocks();
+  if (is_small && !problem.is_packed()) return;
   setup.pre_post.fuse(
       setup.schedule->layout,
       kMargin * job.resident_blocks() * std::min(work.unevenness / mean_over_longest, 1e3),

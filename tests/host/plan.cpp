@@ -149,6 +149,18 @@ void check_ways_to_grad_q() {
   EXPECT(takes("fuses_pre_post", 1024, 128, false));
 }
 
+// As measured on an H100, fusing the passes loses with short work tiles, and with few waves.
+void check_fusing() {
+  auto fuses = [](int batch, int queries) {
+    const Problem problem{Dtype::bf16, batch, 16, 1, queries, 2048, 64, 64, 1};
+    const Planner planner{kH100, all_variants()};
+    const Request request{Pass::backward};
+    return planner.plan(problem, request, planner.choose(problem, request))
+               .report.pre_post_distance > 0;
+  };
+  EXPECT(fuses(8, 2048) && !fuses(8, 256) && !fuses(2, 2048));
+}
+
 // As measured on an H100, pairs win on long walks, and lose what their wide tiles waste of a band.
 void check_pairs() {
   auto cluster_of = [](int length, Window window, Card card = kH100) {
@@ -555,6 +567,7 @@ void check_targets() {
 int main() {
   check_every_variant_is_picked();
   check_ways_to_grad_q();
+  check_fusing();
   check_pairs();
   check_given_summary();
   check_summed_delta();
