@@ -13,7 +13,11 @@ MIXED = [(150, 150), (1, 2500), (0, 0), (37, 1300), (5, 700), (1, 1), (0, 90), (
 KINDS = [{"dim": dim} for dim in (36, 64, 128, 256, 512)]
 KINDS += [{"dim": 192, "dim_v": 128, "dtype": torch.float16}, {"dtype": torch.float32}]
 MLA = {"dim": 576, "dim_v": 512, "heads": 16, "kv_heads": 1, "latent": True}
-DECODERS = [pytest.param(x, id=x["name"]) for x in VARIANTS if x["decodes"]]
+DECODERS = [
+    pytest.param(x, id=x["name"])
+    for x in VARIANTS
+    if x["decodes"] and "only_dense" not in x["features"]
+]
 
 
 def descales(device, sequences, kv_heads=2):

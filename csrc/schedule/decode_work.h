@@ -97,6 +97,16 @@ struct DecodeParams : ForwardCall {
   GqaPacking gqa;
   FastDivmod packs, splits;
 
+  // Returns the parameters of a dense call, in a form from which the compiler sees that they are.
+  // Even an absent option costs a short call a branch, and often a miss in the cache of constants.
+  CUTE_ATTN_HOST_DEVICE constexpr DecodeParams as_dense() const {
+    DecodeParams dense = *this;
+    dense.problem.query_lengths = dense.problem.key_lengths = {};
+    dense.problem.cache = {};
+    dense.list.queues = nullptr;
+    return dense;
+  }
+
   CUTE_ATTN_HOST_DEVICE constexpr DecodeWork work_at(int index, int tile_keys) const {
     if (list.queues) {
       const int kv_head = list.kv_heads.divmod(index);

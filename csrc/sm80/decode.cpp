@@ -26,7 +26,9 @@ double time_of(const DecodeConfig& config, const Job& job, const WorkEstimate& w
                 cost::time_of_bytes(job.card, cost::input_elements(job.problem, Pass::forward) *
                                                   bytes_of(job.problem.dtypes.key_value))
           : 0;
-  return rereading +
+  // Where there are lengths, all kernels take that time.
+  const double searching = job.problem.is_dense() && !config.dense ? model.time_to_find_lengths : 0;
+  return rereading + searching +
          cost::forward(job, work, cost::overlapped(products, (waves - (tail > 0)) * alone),
                        /*prefetches=*/true) +
          tail;
@@ -47,7 +49,7 @@ WorkEstimate work_of(const DecodeConfig& config, const Job& job) {
 }  // namespace
 
 bool DecodeConfig::serves(const Job& job) const {
-  return fp8 == job.problem.dtypes.has_fp8_cache();
+  return fp8 == job.problem.dtypes.has_fp8_cache() && (!dense || job.problem.is_dense());
 }
 
 double DecodeConfig::cost(const Job& job) const { return time_of(*this, job, work_of(*this, job)); }

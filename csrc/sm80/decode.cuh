@@ -88,6 +88,7 @@ CUTE_DEVICE void decode_tile(const DecodeParams& params, const DecodeWork& work,
   using Mma = conditional_t<kConfig.fp8, Fp8Mma<typename Types::Query>, BlockMma<KeyValue, 1, 1>>;
   using Tile = DecodeTile<kConfig, kGeneral>;
   constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys;
+  constexpr bool kMasks = kGeneral || kConfig.mask == PlainMask::keys;
   const int warp = uniform(warp_index());
   auto& [sK, sV] = shared.warps[warp].tiles;
 
@@ -107,7 +108,7 @@ CUTE_DEVICE void decode_tile(const DecodeParams& params, const DecodeWork& work,
   float term = 0;
   auto is_hidden = [&](Visit visit) {
     const Range keys = tile_range(visit.tile, kKeys);
-    if (visit.kind != TileKind::keys)
+    if (kGeneral && visit.kind != TileKind::keys)
       return mask.is_summarized() &&
              mask.hides(mask.bits.plane(work.batch, tile.head), tile.first_query, keys);
     term = key_mask.term_of_fetched(fetched);
@@ -117,13 +118,17 @@ CUTE_DEVICE void decode_tile(const DecodeParams& params, const DecodeWork& work,
     return true;
   };
   auto visible_from = [&](Visit visit) {
-    while (kGeneral && walk.has(visit) && is_hidden(visit)) visit.tile -= kConfig.warps;
-    return Visit{kGeneral ? uniform(visit.tile) : visit.tile, visit.kind};
+    while (kMasks && walk.has(visit) && is_hidden(visit)) visit.tile -= kConfig.warps;
+    return Visit{kMasks ? uniform(visit.tile) : visit.tile, visit.kind};
   };
   auto load = [&](auto& buffer, const Operand& operand, int dim, Visit visit) {
-    const int key = visit.tile * kKeys + lane_index() % kKeys;
-    if (walk.has(visit))
-      load_rows_async(buffer, tile.template key_row<Stored>(problem, operand, key), dim);
+    const int first = visit.tile * kKeys, own = first + lane_index() % kKeys;
+    if (walk.has(visit) && kConfig.dense) {
+      load_once_async<32>(buffer,
+                          head_rows<KeyValue>(operand, work.keys, work.kv_head, dim).from(first));
+    } else if (walk.has(visit)) {
+      load_rows_async(buffer, tile.template key_row<Stored>(problem, operand, own), dim);
+    }
     cp_async_fence();
   };
 
@@ -138,9 +143,9 @@ CUTE_DEVICE void decode_tile(const DecodeParams& params, const DecodeWork& work,
   // The first tile is seldom hidden, so its loads do not wait for the mask's.
   Visit visit = walk.first();
   visit.tile -= warp;
-  if (kGeneral && visit.kind == TileKind::keys) fetched = fetch(visit.tile);
+  if (kMasks && visit.kind == TileKind::keys) fetched = fetch(visit.tile);
   CUTE_NO_UNROLL
-  for (bool is_visible = !kGeneral;; is_visible = true) {
+  for (bool is_visible = !kMasks;; is_visible = true) {
     load(sK, params.k, problem.dim, visit);
     load(sV, params.v, problem.dim_v, visit);
     if (is_visible) break;
@@ -207,9 +212,15 @@ template <class Types, DecodeConfig kConfig, bool kGeneral>
 CUTE_DEVICE void decode(const DecodeParams& params, char* shared_memory) {
   using Shared = DecodeShared<Types, kConfig>;
   static_assert(sizeof(Shared) == kConfig.spec().shared_bytes, "the spec counts other bytes");
-  for_each_decode_work<kConfig>(params, shared_memory, [&](const DecodeWork& work) {
-    decode_tile<kGeneral>(params, work, *reinterpret_cast<Shared*>(shared_memory));
-  });
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
+  if constexpr (kConfig.dense) {
+    const DecodeParams dense = params.as_dense();
+    decode_tile<kGeneral>(dense, dense.work_at(blockIdx.x, kConfig.keys), shared);
+  } else {
+    for_each_decode_work<kConfig>(params, shared_memory, [&](const DecodeWork& work) {
+      decode_tile<kGeneral>(params, work, shared);
+    });
+  }
 }
 
 }  // namespace cute_attn::sm80

@@ -15,6 +15,9 @@ struct DecodeConfig {
   int keys;  // Each warp has tiles of its own, with so many.
   int blocks_per_sm;
   bool fp8 = false;  // It takes FP8 caches, and only those.
+  // It takes neither caches nor packed sequences, and so needs no lengths, pages or list.
+  bool dense = false;
+  PlainMask mask = PlainMask::none;
 
   constexpr KernelSpec spec() const {
     // A warp's output takes the place of its K and V at the end.
@@ -30,13 +33,16 @@ struct DecodeConfig {
                 queries * dim * kHalfBytes + warps * (of_warp + queries * int{sizeof(SplitLse)}),
             .blocks_per_sm = blocks_per_sm,
             .hopeless_width = 4,
+            .mask = mask,
             .decodes = true};
   }
 
   bool serves(const Job& job) const;
   double cost(const Job& job) const;
   Report launches(const Job& job, Plan& plan) const;
-  Features features() const { return {{"decodes"}, {"sinks"}, {"only_fp8", fp8}}; }
+  Features features() const {
+    return {{"decodes"}, {"sinks"}, {"only_fp8", fp8}, {"only_dense", dense}, feature_of(mask)};
+  }
 };
 
 }  // namespace cute_attn::sm80

@@ -55,6 +55,16 @@ void check_fit(const Variant& variant, const Problem& problem, const Card& card)
   EXPECT(variant.keys % Mask::kCellKeys == 0);
   EXPECT(!has(variant, "all_keys") || problem.keys <= variant.keys);
   EXPECT(!problem.is_cached() || has(variant, "decodes") || has(variant, "unfused"));
+  EXPECT(problem.is_dense() || !has(variant, "only_dense"));
+}
+
+// Only code that is compiled for Hopper itself waits for the launch before it.
+bool may_launch_early(const Variant& variant) {
+#define VARIANT(...)
+#define KERNEL(name, source, config, function, targets) \
+  if (variant.kernel == #name) return std::string_view(#targets) != "portable";
+#include "plan/variants.def"
+  return false;
 }
 
 // A grid has a block for each work tile, unless its blocks are persistent and fill the card.
