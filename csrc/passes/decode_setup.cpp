@@ -59,9 +59,10 @@ Report DecodeSetup::finish(const Job& job, Plan& plan) const {
   return {grid_.blocks, splits_};
 }
 
-Report plan_decode(const Job& job, Plan& plan, const Kernel& kernel, const WorkEstimate& work,
+Report plan_decode(const Job& job, Plan& plan, Kernel kernel, const WorkEstimate& work,
                    const DecodeTraits& traits) {
   const DecodeSetup setup(job, plan, work, traits);
+  if (job.problem.dropout.seed) kernel.follows_closely = true;  // A short launch has drawn it.
   plan.launch(kernel, setup.blocks(), [setup](const Bindings& bind) { return setup.params(bind); });
   return setup.finish(job, plan);
 }

@@ -34,7 +34,7 @@ class DecodeSetup {
 };
 
 // Plans a whole forward whose parameters are DecodeParams.
-Report plan_decode(const Job& job, Plan& plan, const Kernel& kernel, const WorkEstimate& work,
+Report plan_decode(const Job& job, Plan& plan, Kernel kernel, const WorkEstimate& work,
                    const DecodeTraits& traits);
 
 }  // namespace cute_attn::passes

@@ -48,8 +48,12 @@ QueryTileParams ForwardSetup::params(const Bindings& bind) const {
 
 Report plan_block_per_tile(const Job& job, Plan& plan) {
   const ForwardSetup setup(job, plan, /*is_persistent=*/false);
-  plan.launch(job.kernel(), setup.blocks(),
-              [setup](const Bindings& bind) { return setup.params(bind); });
+  Kernel kernel = job.kernel();
+  // A short launch has drawn the seed, or may have read the mask. More blocks than SMs would crowd
+  // onto those that a mask's passes leave first.
+  kernel.follows_closely = job.problem.mask.exists() ? setup.blocks() <= job.card.sms
+                                                     : job.problem.dropout.seed != nullptr;
+  plan.launch(kernel, setup.blocks(), [setup](const Bindings& bind) { return setup.params(bind); });
   return {setup.blocks()};
 }
 

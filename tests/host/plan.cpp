@@ -70,7 +70,11 @@ bool may_launch_early(const Variant& variant) {
 // A grid has a block for each work tile, unless its blocks are persistent and fill the card.
 void check_grid(const Variant& variant, const Problem& problem, const Card& card) {
   const Plan plan = plan_of(variant, problem, card);
-  for (const Launch& launch : plan.launches) EXPECT(launch.blocks > 0);
+  for (const Launch& launch : plan.launches) {
+    EXPECT(launch.blocks > 0);
+    if (launch.kernel.name == variant.name && launch.kernel.follows_closely)
+      EXPECT(may_launch_early(variant));
+  }
   int work_tiles = problem.heads * ceil_div(problem.queries, variant.queries);
   if (has(variant, "decodes")) {
     const GqaPacking gqa = GqaPacking::make(problem, problem.queries, variant.queries);
