@@ -8,7 +8,8 @@ namespace cute_attn::sm80 {
 bool BlockDecodeConfig::serves(const Job&) const { return true; }
 
 double BlockDecodeConfig::cost(const Job& job) const {
-  return cost::block_decode(job, /*prefetches=*/false);
+  return cost::block_decode(job, /*prefetches=*/false) +
+         cost::model.time_to_start_an_element * queries * dim;
 }
 
 Report BlockDecodeConfig::launches(const Job& job, Plan& plan) const {

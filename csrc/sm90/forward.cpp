@@ -34,14 +34,17 @@ double ForwardConfig::cost(const Job& job) const {
   const WorkEstimate work = cost::forward_work(job);
   const bool stores_split_sectors = !stores_contiguously && splits_sectors(problem.dim);
   double overhead = cost::forward_overhead(problem, work);
-  if (!overlaps_tiles) overhead += cost::model.steps_to_store_through_keys;
+  // No K or V waits behind a block's last work tile.
+  const double followed = std::max(1 - double(job.resident_blocks()) / work.count(), 0.0);
+  if (!overlaps_tiles) overhead += followed * cost::model.steps_to_store_through_keys;
   if (stores_split_sectors) overhead += cost::model.steps_to_store_split_sectors;
 
   double mean = cost::work_tile(job, work, overhead, cost::kForwardProducts, dim + dim_v);
   if (stores_split_sectors && panel_bytes(dim * kHalfBytes) < 128)
     mean *= cost::model.narrow_box_slowdown;
   return cost::forward(job, work, cost::all_work_tiles(job, work, mean), /*prefetches=*/true) +
-         cost::model.time_to_set_up_tma;
+         cost::model.time_to_set_up_a_forward +
+         (overlaps_tiles ? cost::model.time_to_end_an_overlap : 0);
 }
 
 Report ForwardConfig::launches(const Job& job, Plan& plan) const {

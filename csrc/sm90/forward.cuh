@@ -286,8 +286,8 @@ CUTE_DEVICE void forward(const ForwardParams& params, char* shared_memory) {
   specialize<kConfig.consumers(), kConfig.producer_registers()>(
       [&] { shared.init(); },
       [&](unsigned warp) {
+        if (warp == 1) return produce_v<kConfig, kGeneral>(params, shared);
         if (warp == 0 && elect_one_sync()) produce_q_and_k<kConfig, kGeneral>(params, shared);
-        if (warp == 1) produce_v<kConfig, kGeneral>(params, shared);
       },
       [&](unsigned warp) {
         ForwardConsumer<Types, kConfig, kGeneral> consumer(params, shared, warp);

@@ -16,7 +16,8 @@ struct ForwardShared {
   SwizzledTile<Query, kConfig.queries, kConfig.dim> q[kConfig.q_stages];
   SwizzledTile<KeyValue, kConfig.keys, kConfig.dim> k[kConfig.stages];
   SwizzledTile<KeyValue, kConfig.keys, kConfig.dim_v> v[kConfig.stages];
-  array<OutputRows, kConfig.overlaps_tiles ? kConsumerWarps : 0> out;
+  // Unlike an empty `array`, this takes no byte, which would shift the swizzle of the mask's tiles.
+  OutputRows out[kConfig.overlaps_tiles ? kConsumerWarps : 0];
   MaskTiles<Query, kConfig> mask;
   array<float4, kConfig.segment_sums_in_shared ? kConfig.queries * kConfig.dim_v / 4 : 0>
       segment_sums;
