@@ -11,6 +11,8 @@ namespace cute_attn {
 
 template <auto kConfig, bool kGeneral>
 struct DecodeTile {
+  static constexpr bool kMasks = kGeneral || kConfig.spec().mask != PlainMask::none;
+
   DecodeWork work;
   Sequence sequence;
   int head;
@@ -26,10 +28,8 @@ struct DecodeTile {
     head = work.head + min(level, work.heads - 1);
     first_query = work.first_query - (level << work.log_rows);
     is_spare = level >= work.heads;
-    walk = TileWalk::along < kGeneral ||
-           kConfig.spec().mask != PlainMask::none > (work.tiles, problem.mask, params.key_skip_list,
-                                                     work.batch, head,
-                                                     tile_of(work.first_query, kConfig.queries));
+    walk = TileWalk::along<kMasks>(work.tiles, problem.mask, params.key_skip_list, work.batch, head,
+                                   tile_of(work.first_query, kConfig.queries));
   }
 
   // This is for a kernel that always takes one step.

@@ -88,7 +88,7 @@ CUTE_DEVICE void decode_tile(const DecodeParams& params, const DecodeWork& work,
   using Mma = conditional_t<kConfig.fp8, Fp8Mma<typename Types::Query>, BlockMma<KeyValue, 1, 1>>;
   using Tile = DecodeTile<kConfig, kGeneral>;
   constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys;
-  constexpr bool kMasks = kGeneral || kConfig.mask == PlainMask::keys;
+  constexpr bool kMasks = Tile::kMasks;
   const int warp = uniform(warp_index());
   auto& [sK, sV] = shared.warps[warp].tiles;
 
