@@ -237,8 +237,15 @@ double cost(const Tiling& tiling, const Job& job, double family_overhead) {
   }
   const double output_bytes = double(problem.query_count()) * problem.dim_v * sizeof(uint16_t);
   const bool reads_output = backward && !is_fp32 && !suits_summed_delta(problem, tiling);
-  const double busy =
-      all_work_tiles(job, work, mean) + time_of_bytes(job.card, reads_output * 2 * output_bytes);
+  double products = all_work_tiles(job, work, mean);
+  if (backward && is_fp32 && max(problem.dim, problem.dim_v) > tiling.columns) {
+    // Few keys still spread over the card, but for each tile of columns of dK and dV. Narrower
+    // heads leave such calls to the fused kernels, which split their walks.
+    const double longest = 2.0 * tiling.columns / (kBackwardProducts * dims) * work.unevenness;
+    const double spread = double(work.count()) / job.sms() + 1 / (work.steps + overhead);
+    products = std::min(products, mean * (longest + spread));
+  }
+  const double busy = products + time_of_bytes(job.card, reads_output * 2 * output_bytes);
   return (backward ? time_to_start(job) + busy : forward(job, work, busy, /*prefetches=*/true)) +
          (is_fp32 ? 8 : 2) * model.time_of_a_pass + time_of_idle_chunks(job, work) +
          time_of_bytes(job.card,
