@@ -43,7 +43,11 @@ bool repays_bounding(const Job& job) {
       cost::input_elements(problem, Pass::forward) * bytes_of(problem.dtypes.query);
   const double time_to_bound =
       2 * cost::model.time_of_a_pass + cost::time_of_bytes(job.card, inputs * 2 / 3);
-  return job.variant.cost(job) >= (problem.mask.is_key_mask() ? 4 : 2.5) * time_to_bound;
+  // A backward's pre- and postprocess take as long as before.
+  const double times = !problem.mask.is_key_mask()          ? 2.5
+                       : job.variant.pass == Pass::backward ? 6.5
+                                                            : 4;
+  return job.variant.cost(job) >= times * time_to_bound;
 }
 
 void launch_summary(const Problem& problem, Plan& plan, PlannedFills fills) {
