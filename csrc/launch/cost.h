@@ -181,7 +181,10 @@ inline double block_decode(const Job& job, bool prefetches) {
 // The last dK and dV of a launch leave with nothing to hide them.
 inline double time_to_start_and_end_backward(const Job& job) {
   const Variant& variant = job.variant;
-  return time_to_start(job) +
+  const Mask& mask = job.problem.mask;
+  const bool loads_singly = variant.family == Family::sm90 && mask.is_additive() &&
+                            !mask.is_key_mask() && !mask.is_tileable();
+  return time_to_start(job) + (loads_singly ? model.time_to_start_an_unaligned_mask : 0) +
          model.time_to_store_a_register * variant.keys * variant.dim / variant.threads;
 }
 
