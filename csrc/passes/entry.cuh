@@ -10,5 +10,5 @@
     function(params);                                                           \
   }
 
-#define CUTE_ATTN_ENTRY(symbol, function, Params, threads) \
-  CUTE_ATTN_EARLY_ENTRY(symbol, follow_previous_launch(); function, Params, threads)
+#define CUTE_ATTN_ENTRY(symbol, function, Params, ...) \
+  CUTE_ATTN_EARLY_ENTRY(symbol, follow_previous_launch(); function, Params, __VA_ARGS__)

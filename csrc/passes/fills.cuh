@@ -17,64 +17,81 @@ CUTE_DEVICE bool has_many_fills(const Mask& mask, const Fills& fills) {
          kNormThreads / 10;
 }
 
-CUTE_DEVICE void find_anchored_rows(const Problem& problem, const Fills& fills) {
-  constexpr int kWarps = kNormThreads / 32;
+CUTE_DEVICE void find_anchored_rows(const Problem& problem, const Fills& fills, unsigned row) {
   const Mask& mask = problem.mask;
-  for (int64_t row = blockIdx.x * kWarps + warp_index(); row < mask.bits.planes() * mask.cell_rows;
-       row += gridDim.x * kWarps) {
-    uint32_t anchors = 0;
-    for (int column = lane_index(); column < mask.cell_columns; column += 32) {
-      anchors |= fills.anchors[row * mask.cell_columns + column];
-    }
-    const int queries = problem.queries - row % mask.cell_rows * Mask::kCellQueries;
-    fills.is_anchored[row] = __reduce_or_sync(kWholeWarp, anchors) == low_bits(queries);
+  uint32_t anchors = 0;
+#pragma unroll 4
+  for (int column = lane_index(); column < mask.cell_columns; column += 32) {
+    anchors |= fills.anchors[int64_t{row} * mask.cell_columns + column];
   }
+  const int queries = problem.queries - row % mask.cell_rows * Mask::kCellQueries;
+  fills.is_anchored[row] = __reduce_or_sync(kWholeWarp, anchors) == low_bits(queries);
 }
 
-// Eight lanes take a row, and a warp 16 rows of one head at a time.
+constexpr int kNormRows = 16;
+
+// Returns the largest in one of the operand's tiles of kNormRows. Eight lanes take a row.
 template <class Element>
-CUTE_DEVICE uint32_t largest_squared_norm(const Operand& operand, int batch, int heads, int rows,
-                                          int dim) {
-  constexpr int kLanes = 8, kRounds = 4, kRows = kRounds * 32 / kLanes, kWarps = kNormThreads / 32;
-  const int tiles = ceil_div(rows, kRows);
-  uint32_t largest = 0;
-  for (unsigned i = blockIdx.x * kWarps + warp_index(); i < batch * heads * tiles;
-       i += gridDim.x * kWarps) {
-    const unsigned head = i / tiles, first = i % tiles * kRows + lane_index() / kLanes;
-    const Element* top = operand.row<Element>(head / heads, head % heads, 0);
-    float sums[kRounds] = {};
-    for (int column = lane_index() % kLanes * kVector<Element>; column < dim;
-         column += kLanes * kVector<Element>) {
-      CUTE_UNROLL
-      for (int r = 0; r < kRounds; ++r) {
-        const int row = min(first + r * 32 / kLanes, rows - 1);
-        const uint4 vector =
+CUTE_DEVICE uint32_t largest_squared_norm(const Operand& operand, unsigned heads, int rows, int dim,
+                                          unsigned tile) {
+  constexpr int kLanes = 8, kRounds = kNormRows * kLanes / 32, kStep = kLanes * kVector<Element>;
+  constexpr int kStepsInFlight = 2;
+  const unsigned tiles = ceil_div(rows, kNormRows), head = tile / tiles;
+  const int first_row = tile % tiles * kNormRows + lane_index() / kLanes;
+  const Element* top = operand.row<Element>(head / heads, head % heads, 0);
+  float sums[kRounds] = {};
+  CUTE_NO_UNROLL
+  for (int first = lane_index() % kLanes * kVector<Element>; first < dim;
+       first += kStepsInFlight * kStep) {
+    uint4 vectors[kStepsInFlight][kRounds] = {};
+    CUTE_UNROLL
+    for (int i = 0; i < kStepsInFlight * kRounds; ++i) {
+      const int row = min(first_row + i % kRounds * 32 / kLanes, rows - 1);
+      const int column = first + i / kRounds * kStep;
+      if (column < dim) {
+        vectors[i / kRounds][i % kRounds] =
             __ldg(reinterpret_cast<const uint4*>(top + row * operand.row_stride + column));
-        CUTE_UNROLL
-        for (int j = 0; j < kVector<Element>; ++j) {
-          const float value = float(reinterpret_cast<const Element*>(&vector)[j]);
-          sums[r] = fmaf(value, value, sums[r]);
-        }
       }
     }
     CUTE_UNROLL
-    for (float sum : sums) largest = ::max(largest, __float_as_uint(lanes_sum<kLanes>(sum)));
+    for (int i = 0; i < kStepsInFlight * kRounds; ++i) {
+      const auto* values = reinterpret_cast<const Element*>(&vectors[i / kRounds][i % kRounds]);
+      CUTE_UNROLL
+      for (int j = 0; j < kVector<Element>; ++j)
+        sums[i % kRounds] = fmaf(float(values[j]), float(values[j]), sums[i % kRounds]);
+    }
   }
+  uint32_t largest = 0;
+  CUTE_UNROLL
+  for (float sum : sums) largest = ::max(largest, __float_as_uint(lanes_sum<kLanes>(sum)));
   return __reduce_max_sync(kWholeWarp, largest);
 }
 
+// Tiles of K, tiles of Q and rows of cells make one list, so that no warp of a small call waits for
+// one kind after another.
 template <class Element>
 CUTE_DEVICE void bound_scores(const BoundParams& params) {
   __shared__ SquaredNorms norms;
   const Problem& problem = params.problem;
   if (threadIdx.x == 0) norms = {};
   if (has_many_fills(problem.mask, params.fills)) {
-    find_anchored_rows(problem, params.fills);
-    const uint32_t key = largest_squared_norm<Element>(params.k, problem.batch, problem.kv_heads(),
-                                                       problem.keys, problem.dim);
-    const uint32_t query = largest_squared_norm<Element>(params.q, problem.batch, problem.heads,
-                                                         problem.queries, problem.dim);
-    if (lane_index() == 0) atomicMax(&norms.key, key), atomicMax(&norms.query, query);
+    const unsigned of_keys = problem.batch * problem.kv_heads() * ceil_div(problem.keys, kNormRows);
+    const unsigned of_both =
+        of_keys + problem.batch * problem.heads * ceil_div(problem.queries, kNormRows);
+    const unsigned count = of_both + problem.mask.bits.planes() * problem.mask.cell_rows;
+    CUTE_NO_UNROLL
+    for (unsigned i = warp_index() * gridDim.x + blockIdx.x; i < count;
+         i += gridDim.x * (kNormThreads / 32)) {
+      if (i >= of_both) {
+        find_anchored_rows(problem, params.fills, i - of_both);
+        continue;
+      }
+      const bool is_key = i < of_keys;
+      const uint32_t norm = largest_squared_norm<Element>(
+          is_key ? params.k : params.q, is_key ? problem.kv_heads() : int{problem.heads},
+          is_key ? problem.keys : problem.queries, problem.dim, is_key ? i : i - of_keys);
+      if (lane_index() == 0) atomicMax(is_key ? &norms.key : &norms.query, norm);
+    }
   } else if (threadIdx.x == 0) {
     norms.query = __float_as_uint(kInfinity);
   }

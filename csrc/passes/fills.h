@@ -16,7 +16,7 @@
 namespace cute_attn::passes {
 
 constexpr float kAnchor = -256;
-constexpr int kNormThreads = 512;
+constexpr int kNormThreads = 512, kNormBlocksPerSm = 2;
 
 // These are bits of floats, which order as integers do, with NaN above infinity.
 struct SquaredNorms {

@@ -20,16 +20,16 @@ extern "C" {
 __device__ int cute_attn_tile_counters[kStreamCounters];
 }
 
-#define CUTE_ATTN_PASS(name, Params, threads)               \
-  CUTE_ATTN_ENTRY(name##_fp16, name<fp16>, Params, threads) \
-  CUTE_ATTN_ENTRY(name##_bf16, name<bf16>, Params, threads)
+#define CUTE_ATTN_PASS(name, Params, ...)                       \
+  CUTE_ATTN_ENTRY(name##_fp16, name<fp16>, Params, __VA_ARGS__) \
+  CUTE_ATTN_ENTRY(name##_bf16, name<bf16>, Params, __VA_ARGS__)
 
 CUTE_ATTN_PASS(preprocess, PrePostParams, 32 * kPrePostWarps)
 CUTE_ATTN_PASS(postprocess, PrePostParams, 32 * kPrePostWarps)
 CUTE_ATTN_PASS(preprocess_wide, PrePostParams, 32 * kPrePostWarps)
 CUTE_ATTN_PASS(postprocess_wide, PrePostParams, 32 * kPrePostWarps)
 CUTE_ATTN_PASS(summarize, SummaryParams, kMaskThreads)
-CUTE_ATTN_PASS(bound_scores, BoundParams, kNormThreads)
+CUTE_ATTN_PASS(bound_scores, BoundParams, kNormThreads, kNormBlocksPerSm)
 CUTE_ATTN_PASS(build_skip_list, SkipListParams, kMaskThreads)
 CUTE_ATTN_PASS(append, AppendParams, 32 * kAppendWarps)
 CUTE_ATTN_PASS(merge, MergeParams, kMergeThreads)
@@ -40,7 +40,7 @@ CUTE_ATTN_PASS(transpose_values, QuantizeParams, kQuantizeThreads)
 CUTE_ATTN_ENTRY(transpose_values_e4m3, transpose_values<e4m3>, QuantizeParams, kQuantizeThreads)
 CUTE_ATTN_ENTRY(summarize_fp32, summarize<fp32>, SummaryParams, kMaskThreads)
 CUTE_ATTN_ENTRY(summarize_bool, summarize<uint8_t>, SummaryParams, kMaskThreads)
-CUTE_ATTN_ENTRY(bound_scores_fp32, bound_scores<fp32>, BoundParams, kNormThreads)
+CUTE_ATTN_ENTRY(bound_scores_fp32, bound_scores<fp32>, BoundParams, kNormThreads, kNormBlocksPerSm)
 CUTE_ATTN_ENTRY(append_fp32, append<fp32>, AppendParams, 32 * kAppendWarps)
 CUTE_ATTN_ENTRY(merge_fp32, merge<fp32>, MergeParams, kMergeThreads)
 CUTE_ATTN_ENTRY(merge_backward_fp32, merge_backward<fp32>, MergeParams, kMergeThreads)

@@ -6,7 +6,7 @@
 namespace cute_attn::passes {
 namespace {
 
-constexpr int kNormBlocksPerSm = 2, kMostNormBlocks = 512;
+constexpr int kMostNormBlocks = 512;
 
 // A summary has each cell's bits, a byte each for its flags, its depth and its row's anchoring, a
 // spare one, and its anchors. The norms follow. cute_attn/_ops/summary.py has the same size.
