@@ -22,26 +22,34 @@ CUTE_DEVICE void raise_peak(float& peak, float magnitude) {
 
 // One block chooses the units, each quarter of it from a sample of one tensor.
 CUTE_DEVICE void sample_units(const RepackParams& params) {
-  constexpr int kThreads = kSampleThreads / kUserRoles, kDraws = 8;
+  constexpr int kThreads = kSampleThreads / kUserRoles;
+  // Finding a row takes most of the time, so a thread draws several vectors from each.
+  constexpr int kRows = 2, kVectors = 4;
   constexpr int kMostExponents = 64;
   __shared__ float peaks[kUserRoles];
   const int role = threadIdx.x / kThreads;
   const Source& source = params.tensors[role].whole;
   if (threadIdx.x < kUserRoles) peaks[threadIdx.x] = 0;
   __syncthreads();
-  float peak = 0;
+  float4 drawn[kRows][kVectors] = {};
   CUTE_UNROLL
-  for (unsigned draw = 0; draw < kDraws; ++draw) {
+  for (unsigned i = 0; i < kRows; ++i) {
     if (!source.operand.data) break;
     // Multiples of irrational fractions of 2^32 spread evenly.
-    const unsigned n = draw * kThreads + threadIdx.x % kThreads;
+    const unsigned n = i * kThreads + threadIdx.x % kThreads;
     const int head = __umulhi(n * 0x9e3779b9, source.batch * source.heads);
-    const int row = __umulhi(n * 0x6a09e667, source.length(head));
-    const int column = __umulhi(n * 0xbb67ae85, source.columns / 4) * 4;
-    if (const float* found = source.find<float>({head, row, column})) {
-      const float4 x = *reinterpret_cast<const float4*>(found);
-      peak = fmaxf(peak, fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w))));
+    const auto* row = reinterpret_cast<const float4*>(
+        source.find<float>({head, int(__umulhi(n * 0x6a09e667, source.length(head))), 0}));
+    CUTE_UNROLL
+    for (unsigned j = 0; j < kVectors; ++j) {
+      if (row) drawn[i][j] = row[__umulhi((n * kVectors + j) * 0xbb67ae85, source.columns / 4)];
     }
+  }
+  float peak = 0;
+  CUTE_UNROLL
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    const float4& x = drawn[i / kVectors][i % kVectors];
+    peak = fmaxf(peak, fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w))));
   }
   raise_peak(peaks[role], peak);
   __syncthreads();
