@@ -84,6 +84,19 @@ def only(variant, **limits):
 
 
 @contextmanager
+def costs(**constants):
+    """Plans use these values for some constants of the cost model."""
+    before = library.build_info()["cost_model"]
+    try:
+        for name, value in constants.items():
+            torch.ops.cute_attn.set_cost(name, value)
+        yield
+    finally:
+        for name in constants:
+            torch.ops.cute_attn.set_cost(name, before[name])
+
+
+@contextmanager
 def new_memory_is_nan():
     """Fresh memory is often zero, which hides what a kernel never wrote."""
     torch.use_deterministic_algorithms(True, warn_only=True)  # Makes torch.empty fill with NaN.

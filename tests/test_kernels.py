@@ -9,6 +9,7 @@ from support import (
     additive,
     assert_accurate,
     assert_within_rule,
+    costs,
     judged,
     new_memory_is_nan,
     only,
@@ -155,7 +156,8 @@ def test_more_tiles_than_the_card_runs_at_once(variant):
     "variant",
     [x for x in VARIANTS if x.values[0]["general"] or plain_mask(x.values[0]) == "key_mask"],
 )
-def test_key_masks(variant):
+@pytest.mark.parametrize("least_time_to_skip", [0, 1e9], ids=["skipping", "visiting"])
+def test_key_masks(variant, least_time_to_skip):
     """Their tiles are open, mixed, hidden or filled, and start at odd addresses."""
     inputs = inputs_for(variant, 16, variant["queries"] + 9, 5 * variant["keys"] + 3, torch.half)
     dtype, keys = inputs[0].dtype, inputs[1].shape[2]
@@ -168,7 +170,7 @@ def test_key_masks(variant):
         additive(visible, dtype).clamp(min=-10000),
         (additive(visible[:1], torch.float32) + torch.randn(keys, device="cuda")).requires_grad_(),
     ]
-    with only(variant):
+    with only(variant), costs(least_time_to_skip=least_time_to_skip):
         for mask in masks[-1:] if variant["pass"] == "mask_gradient" else masks:
             assert_accurate(
                 inputs, attn_mask=mask, enable_gqa=True, **required_options(variant, inputs)
@@ -286,13 +288,8 @@ FUSING_PRE_POST = [
 @pytest.fixture
 def small_calls_fuse():
     """Plans otherwise fuse the passes only into calls that take long to check."""
-    constants = library.build_info()["cost_model"]
-    names = ("least_steps_to_fuse", "least_waves_to_fuse")
-    for name in names:
-        torch.ops.cute_attn.set_cost(name, 0)
-    yield
-    for name in names:
-        torch.ops.cute_attn.set_cost(name, constants[name])
+    with costs(least_steps_to_fuse=0, least_waves_to_fuse=0):
+        yield
 
 
 def fuses_pre_post(inputs, **options):

@@ -10,7 +10,7 @@ from cute_attn import accuracy
 from cute_attn._api.attention import bind
 from cute_attn._api.options import Options
 from cute_attn._ops import attention as ops
-from cute_attn._ops.summary import SUMMARIZE
+from cute_attn._ops.summary import SUMMARIZE, with_summary
 
 QUERIES, KEYS = 300, 592
 
@@ -48,6 +48,13 @@ def test_key_masks_and_inference_have_none(device):
         ours(inputs, inputs[0], attn_mask=mask[:1].expand(2, 3, QUERIES, KEYS))
         cute_attn.sdpa(*inputs, mask)
     assert len(calls) == 3 and "summarize" not in calls
+
+
+@pytest.mark.parametrize(("batch", "has_one"), [(1, False), (64, True)])
+def test_only_large_calls_of_a_few_hundred_keys_have_one_of_an_additive_mask(batch, has_one):
+    query = torch.empty(batch, 8, 400, 64, device="meta", requires_grad=True)
+    call, *_ = bind(query, query, query, torch.empty(400, 400, device="meta"), Options())
+    assert (with_summary(call).summary is not None) == has_one
 
 
 @pytest.mark.parametrize("leading", [(), (2, 1), (2, 3)], ids=str)

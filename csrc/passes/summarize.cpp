@@ -36,18 +36,36 @@ PlannedFills possible_fills(const Problem& problem, const Card& card) {
   return {min(kNormBlocksPerSm * card.sms, kMostNormBlocks)};
 }
 
+// Returns the time of a forward's products if they filled the card. Skipping saves a part of that,
+// and nothing of a kernel's start or of its longest walk. A backward has more products, but smaller
+// calls leave more of them to idle SMs, so it gains from the same size on.
+double time_of_products(const Job& job) {
+  const Problem& problem = job.problem;
+  const double flop = double(cost::kForwardProducts) * problem.query_count() * problem.keys *
+                      max(problem.dim + problem.dim_v, 128);
+  return cost::time_of_flop(job, flop) / job.sms();
+}
+
+double time_of_inputs(const Job& job) {
+  const Problem& problem = job.problem;
+  return cost::time_of_bytes(
+      job.card, cost::input_elements(problem, Pass::forward) * bytes_of(problem.dtypes.query));
+}
+
+// A small call would take longer to find the hidden tiles than to visit them. An additive mask then
+// saves its summary too.
+bool repays_skipping(const Job& job) {
+  const Mask& mask = job.problem.mask;
+  const int few_keys = !mask.is_additive() ? 256 : mask.is_key_mask() ? 2048 : 512;
+  const double least_time = cost::model.least_time_to_skip * (mask.is_additive() ? 3 : 1);
+  // Decoding is bound by memory, and saves the keys that it skips.
+  const double time = std::max(time_of_products(job), time_of_inputs(job) / 2);
+  return job.problem.keys > job.variant.keys && (job.problem.keys > few_keys || time >= least_time);
+}
+
 // Skipping fills takes a launch and a reading of Q and K, which only many scores repay.
 bool repays_bounding(const Job& job) {
-  const Problem& problem = job.problem;
-  const double inputs =
-      cost::input_elements(problem, Pass::forward) * bytes_of(problem.dtypes.query);
-  const double time_to_bound =
-      2 * cost::model.time_of_a_pass + cost::time_of_bytes(job.card, inputs * 2 / 3);
-  // A backward's pre- and postprocess take as long as before.
-  const double times = !problem.mask.is_key_mask()          ? 2.5
-                       : job.variant.pass == Pass::backward ? 6.5
-                                                            : 4;
-  return job.variant.cost(job) >= times * time_to_bound;
+  return time_of_products(job) >= 2 * cost::model.time_of_a_pass + time_of_inputs(job) * 2 / 3;
 }
 
 void launch_summary(const Problem& problem, Plan& plan, PlannedFills fills) {
@@ -124,15 +142,7 @@ SkipLists plan_mask(const Job& job, Plan& plan, Walks walks) {
   const Problem& problem = job.problem;
   const Mask& mask = problem.mask;
   if (!mask.exists()) return {};
-  // A small call would take longer to find the hidden tiles than to visit them. An additive mask
-  // then saves its summary too.
-  constexpr int kFewKeys = 512, kFewKeysOfAKeyMask = 2048;
-  constexpr double kLeastTimeToSkip = 30;
-  const bool is_small = problem.keys <= (mask.is_key_mask() ? kFewKeysOfAKeyMask : kFewKeys) &&
-                        job.variant.cost(job) < kLeastTimeToSkip;
-  if (problem.keys <= job.variant.keys ||
-      (is_small && (mask.is_additive() || problem.keys <= kFewKeys / 2)))
-    walks = {};
+  if (!repays_skipping(job)) walks = {};
   const PlannedFills fills = mask.is_sparse() ? PlannedFills{} : plan_dense_mask(job, plan, walks);
   SkipLists lists;
   if (walks.queries) lists.queries = plan_skip_list(job, plan, fills, /*rows_are_keys=*/true);

@@ -13,6 +13,8 @@ from cute_attn._sparse.layout import block_count
 
 SUMMARIZE = torch.ops.cute_attn.summarize.default
 _FEW_KEYS = 256  # With so few, another op would cost the host more than it saves the GPU.
+# Plans of such calls visit all tiles of an additive mask, and so need no summary.
+_FEW_KEYS_OF_SMALL_CALLS, _FEW_PRODUCTS = 512, 2e9
 
 
 def _fake(*arguments: Any) -> Tensor:
@@ -22,6 +24,13 @@ def _fake(*arguments: Any) -> Tensor:
     sizes = zip(mask.shape, mask.stride(), (1, 1, 32, 16), strict=True)
     cells = math.prod(block_count(size, cell) if stride else 1 for size, stride, cell in sizes)
     return mask.new_empty(36 * cells + 2048, dtype=torch.int16)
+
+
+def _is_small(query: Tensor, mask: Tensor) -> bool:
+    keys = mask.shape[3]
+    if mask.is_floating_point() and query.numel() * keys < _FEW_PRODUCTS:
+        return keys <= _FEW_KEYS_OF_SMALL_CALLS
+    return keys <= _FEW_KEYS
 
 
 def with_summary(call: Call) -> Call:
@@ -39,7 +48,7 @@ def with_summary(call: Call) -> Call:
         or _torch.is_transformed()
         or _torch.is_exporting()
         or _torch.is_jit_tracing()
-        or (not torch.compiler.is_compiling() and mask.shape[3] <= _FEW_KEYS)
+        or (not torch.compiler.is_compiling() and _is_small(call.query, mask))
     ):
         return call
     return call._replace(summary=SUMMARIZE(*call))
