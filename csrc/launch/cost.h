@@ -79,7 +79,8 @@ inline double time_of_options(const Job& job) {
     time += model.time_to_mask * (is_slow ? model.transposed_mask_slowdown : 1);
   }
   if (mask.is_sparse()) time += model.time_to_mask;
-  if (job.variant.family == Family::sm90) time *= model.wgmma_options_slowdown;
+  const bool drops_in_forward = job.variant.dropout && job.variant.pass == Pass::forward;
+  if (job.variant.family == Family::sm90 && !drops_in_forward) time *= model.wgmma_options_slowdown;
   return 1e-6 * time / job.card.tensor_speed;
 }
 

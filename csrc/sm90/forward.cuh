@@ -21,6 +21,7 @@ class ForwardConsumer {
   using Softmax = OnlineSoftmax<2, kConfig.invariant>;
   using Weight = typename Types::KeyValue;
   using Output = typename Types::Output;
+  static constexpr bool kDrops = kGeneral || kConfig.dropout;
   static constexpr int kThreads = kConfig.consumers() * kWarpgroupThreads;
   using Sums =
       conditional_t<kConfig.segment_sums_in_shared, SharedSums<kThreads>, GlobalSums<kThreads>>;
@@ -176,7 +177,7 @@ class ForwardConsumer {
     if constexpr (kConfig.mask_in_shared) k_ring.release(step_);
 
     softmax_.update(scores(), scale, rescale);
-    if constexpr (kGeneral) drop_weights(scores(), problem.dropout, coord);
+    if constexpr (kDrops) drop_weights(scores(), problem.dropout, coord);
     pin(tSrS_);  // Otherwise the wait for the output would move up among the exponentials.
   }
 
@@ -253,7 +254,7 @@ class ForwardConsumer {
     return Rule(params_.problem, tile_.sequence.band, tile_.queries(own_rows), kConfig.keys);
   }
 
-  CUTE_DEVICE float gain() const { return kGeneral ? params_.problem.dropout.gain : 1; }
+  CUTE_DEVICE float gain() const { return kDrops ? params_.problem.dropout.gain : 1; }
   CUTE_DEVICE auto scores() { return matrix(tSrS_, warp_); }
   CUTE_DEVICE auto output() { return matrix(tOrO_, warp_); }
 

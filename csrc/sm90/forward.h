@@ -31,6 +31,7 @@ struct ForwardConfig {
   bool packed = false;               // It takes packed sequences even as a plain variant.
   PlainMask mask = PlainMask::none;
   PlainTransform transform = PlainTransform::none;
+  bool dropout = false;
   bool sinks = false;      // It takes sinks even as a plain variant, at a small cost a work tile.
   bool invariant = false;  // It serves batch-invariant calls, and only those.
   bool segment_sums_in_shared = false;  // Otherwise they are in global memory.
@@ -55,6 +56,7 @@ struct ForwardConfig {
             .blocks_per_sm = blocks_per_sm_with(consumers()),
             .mask = mask,
             .transform = transform,
+            .dropout = dropout,
             .invariant = invariant};
   }
 
@@ -62,11 +64,8 @@ struct ForwardConfig {
   double cost(const Job& job) const;
   Report launches(const Job& job, Plan& plan) const;
   Features features() const {
-    return {{"packed", packed},
-            {"sinks", sinks},
-            feature_of(mask),
-            feature_of(transform),
-            {"only_invariant", invariant}};
+    return {{"packed", packed},    {"sinks", sinks},          feature_of(mask),
+            feature_of(transform), {"only_dropout", dropout}, {"only_invariant", invariant}};
   }
 };
 
