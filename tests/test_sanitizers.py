@@ -19,6 +19,7 @@ SANITIZER = shutil.which("compute-sanitizer")
         ("memcheck", "kvcache", ""),
         ("memcheck", "paged", ""),
         ("memcheck", "uneven_work", ""),
+        ("memcheck", "small_backward", ""),
         ("memcheck", "unfused", ""),
         ("memcheck", "8bit_kernels", ""),
         ("memcheck", "tangent_kernels", ""),
@@ -33,7 +34,8 @@ SANITIZER = shutil.which("compute-sanitizer")
         ("racecheck", "kernels", "sm90_unfused"),
         ("racecheck", "kernels", "sm80_unfused"),
         ("racecheck", "kernels", "sm80_decode or sm80_fp32"),
-        ("racecheck", "kernels", "not (sm90 or unfused or sm80_decode or sm80_fp32)"),
+        ("racecheck", "kernels", "sm80_small"),
+        ("racecheck", "kernels", "not (sm90 or unfused or sm80_decode or sm80_fp32 or sm80_small)"),
     ],
 )
 def test_clean(tool, file, subset):

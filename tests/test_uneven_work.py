@@ -11,6 +11,7 @@ pytestmark = pytest.mark.gpu
 
 KERNELS = (
     "sm80_backward",
+    "sm80_small_backward",
     "sm80_fp32_backward",
     "sm90_backward",
     "sm90_backward_pair",

@@ -79,7 +79,7 @@ Gradients differentiate(Call call, const Tensor& grad_out, const std::optional<T
 
   const auto plan = plan_call(call, problem, call.backward_request(mask_needs_grad));
   const ForwardTensors forward(call, out, lse);
-  run(*plan, backward.bind(forward.of(problem), *plan), call.query, scope.stream());
+  run(*plan, backward.bind(forward.of(problem)), call.query, scope.stream());
   return backward.finish();
 }
 

@@ -7,15 +7,6 @@ float* floats_of(const std::optional<Tensor>& tensor) {
   return tensor ? static_cast<float*>(tensor->data_ptr()) : nullptr;
 }
 
-// Adds up what a kernel left of a mask's gradient; see MaskPartials.
-void sum_mask_partials(const Tensor& partials, Tensor& grad_mask) {
-  std::vector<int64_t> unsummed{0};
-  if (grad_mask.size(2) == 1) unsummed.push_back(3);
-  if (grad_mask.size(3) == 1) unsummed.push_back(4);
-  const Tensor sum = allocating([&] { return torch::stable::sum(partials, unsummed); });
-  torch::stable::copy_(grad_mask, torch::stable::view(sum, grad_mask.sizes()));
-}
-
 }  // namespace
 
 AllGradients as_results(Gradients grads) {
@@ -47,21 +38,15 @@ BackwardTensors::BackwardTensors(const Call& call, const Problem& problem, const
   if (sink_terms_ && (call.packing || has_no_scores(problem))) torch::stable::zero_(*sink_terms_);
 }
 
-Tensors BackwardTensors::bind(const ForwardCall& forward, const Plan& plan) {
+Tensors BackwardTensors::bind(const ForwardCall& forward) {
   grad_out_.emplace(given_grad_out_);
   if (grad_lse_) grad_lse_ = as_contiguous(*grad_lse_);
-  if (plan.mask_partials) {
-    const auto [splits, rows, columns] = *plan.mask_partials;
-    mask_partials_ = empty_floats(*mask_, {splits, mask_->size(0), mask_->size(1), rows, columns});
-  }
-  const std::optional<Tensor>& grad_mask = mask_partials_ ? mask_partials_ : mask_;
   return {{forward, grad_out_->operand(), query_.operand(), key_.operand(), value_.operand(),
            floats_of(grad_lse_), floats_of(sink_terms_)},
-          grad_mask ? grad_mask->data_ptr() : nullptr};
+          mask_ ? mask_->data_ptr() : nullptr};
 }
 
 Gradients BackwardTensors::finish() {
-  if (mask_partials_) sum_mask_partials(*mask_partials_, *mask_);
   return {query_.finish(), key_.finish(), value_.finish(), mask_, sink_terms_};
 }
 

@@ -37,8 +37,8 @@ class BackwardTensors {
   BackwardTensors(const Call& call, const Problem& problem, const Tensor& grad_out,
                   const std::optional<Tensor>& grad_lse, bool mask_needs_grad);
 
-  // `plan` is the one that computes the mask's gradient, if there is any. Call this once.
-  Tensors bind(const ForwardCall& forward, const Plan& plan);
+  // Call this once.
+  Tensors bind(const ForwardCall& forward);
 
   Gradients finish();
   Gradients zeros();
@@ -48,7 +48,7 @@ class BackwardTensors {
   std::optional<Input> grad_out_;
   std::optional<Tensor> grad_lse_;
   Output query_, key_, value_;
-  std::optional<Tensor> mask_, mask_partials_, sink_terms_;
+  std::optional<Tensor> mask_, sink_terms_;
 };
 
 }  // namespace cute_attn::api

@@ -81,12 +81,13 @@ void add_passes(Json& passes, const Planner& planner, const Problem& problem,
                 const Request& request) {
   const Choice choice = planner.choose(problem, request);
   const Plan plan = planner.plan(problem, request, choice);
-  add_pass(passes, {*choice.main, problem, planner.card}, plan.report, plan.scratch.bytes());
+  const int64_t main_bytes =
+      planner.plan(problem, request, {.main = choice.main, .stand_by = choice.stand_by})
+          .scratch.bytes();
+  add_pass(passes, {*choice.main, problem, planner.card}, plan.report, main_bytes);
   if (!choice.mask_gradient) return;
-  const MaskShape shape = *request.mask_gradient;
-  const auto [splits, rows, columns] = plan.mask_partials.value_or(MaskPartials{});
   add_pass(passes, {*choice.mask_gradient, problem, planner.card}, plan.mask_gradient_report,
-           sizeof(float) * splits * shape.batch * shape.heads * rows * columns);
+           plan.scratch.bytes() - main_bytes);
 }
 
 std::string explained(const Call& call, bool mask_needs_grad, bool infers) {

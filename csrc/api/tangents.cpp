@@ -127,7 +127,7 @@ SecondOrder tangent_of_backward(Direction direction, const Tensor& grad_out,
 
   const auto plans = plan_passes(call, problem, mask_needs_grad);
   const ForwardTensors forward(call, out, lse);
-  Tensors tensors = backward.bind(forward.of(problem), *plans.back());
+  Tensors tensors = backward.bind(forward.of(problem));
   tensors.tangents = tangents.bind(problem, /*has_statistics=*/true);
   for (const auto& plan : plans) run(*plan, tensors, call.query, scope.stream());
   return std::tuple_cat(as_results(backward.finish()), tangents.finish());

@@ -10,7 +10,7 @@ namespace cute_attn {
 
 // A forward leaves the gradients null.
 struct Tensors : BackwardCall {
-  void* grad_mask;  // If the plan has `mask_partials`, it points to those.
+  void* grad_mask;
   Descales descales;
   Tangents tangents;
 };

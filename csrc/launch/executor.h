@@ -13,7 +13,7 @@ struct Kernel {
   std::string_view image, name, suffix;
   int threads;
   int shared_bytes = 0;
-  // On Hopper it starts with follow_previous_launch(), so it may be launched before that one ends.
+  // On Hopper it calls follow_previous_launch(), so it may be launched before that one ends.
   bool follows_closely = false;
   int cluster = 1;  // So many blocks run together, and reach each other's shared memory.
 };

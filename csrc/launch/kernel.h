@@ -73,6 +73,8 @@ struct KernelSpec {
   bool dropout = false;    // As a plain variant, it serves only calls with dropout.
   bool decodes = false;    // Its work tiles are DecodeWork: it has GQA packing and split-KV.
   bool invariant = false;  // It can be batch-invariant.
+  // It calls follow_previous_launch itself, where it first needs that launch's results.
+  bool follows_late = false;
 
   constexpr bool is_8bit() const { return arithmetic >= Arithmetic::int8; }
   // Returns whether a work tile is a tile of keys.

@@ -24,12 +24,6 @@ struct Clear {
   int64_t bytes;
 };
 
-// The kernel writes fp32 partial sums of the mask's gradient, which the caller adds up. They are
-// (splits, batch, heads, rows, columns); see MaskGradient.
-struct MaskPartials {
-  int splits, rows, columns;
-};
-
 struct Plan {
   Arena scratch;
   ProblemScratch derived;
@@ -41,7 +35,7 @@ struct Plan {
   // after the first `setup_launches`.
   PlannedWorkspace workspace;
   size_t setup_launches = 0;
-  std::optional<MaskPartials> mask_partials;
+  bool ends_with_postprocess = false;
   Report mask_gradient_report;
 
   bool needs_statistics = false;  // A pass of tangents has to follow Pass::tangent_statistics.

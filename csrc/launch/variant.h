@@ -44,12 +44,14 @@ struct Job {
   int sms() const { return card.sms / variant.cluster; }
   int resident_blocks() const { return sms() * blocks_per_sm(); }
 
-  Kernel kernel() const {
-    // An early launch costs the unfused products of wide heads up to a fifth of their speed.
-    const bool follows_closely = variant.family == Family::sm90 && problem.dim <= 256;
+  Kernel kernel(bool follows_closely) const {
     return {variant.name,    variant.name,         name_of(problem.dtypes.query),
             variant.threads, variant.shared_bytes, follows_closely,
             variant.cluster};
+  }
+  // An early launch costs the unfused products of wide heads up to a fifth of their speed.
+  Kernel kernel() const {
+    return kernel(variant.follows_late || (variant.family == Family::sm90 && problem.dim <= 256));
   }
 };
 

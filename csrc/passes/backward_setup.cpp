@@ -1,11 +1,13 @@
 #include "passes/backward_setup.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "launch/backward_work.h"
 #include "passes/image.h"
 #include "passes/pack.h"
 #include "passes/sort_work.h"
+#include "passes/sum_partials.h"
 
 namespace cute_attn::passes {
 namespace {
@@ -93,6 +95,7 @@ void BackwardSetup::postprocess(const Job& job, Plan& plan) const {
   const Problem& problem = job.problem;
   plan_pass(takes_wide_pass(problem, problem.dim) ? "postprocess_wide" : "postprocess", job, plan,
             2 * key_sums_.warp_tiles(), workspace.grad_q ? pre_post.warp_tiles_of_a_pass() : 0);
+  plan.ends_with_postprocess = true;
 }
 
 KeyTileParams BackwardSetup::params(const Bindings& bind) const {
@@ -145,21 +148,40 @@ MaskGradient mask_gradient_of(const Job& job) {
 MaskGradientSetup::MaskGradientSetup(const Job& job, Plan& plan)
     : layout_(mask_gradient_of(job)), workspace_(plan.workspace) {
   if (!layout_.is_final(*job.mask_gradient))
-    plan.mask_partials = {layout_.splits, layout_.rows, layout_.columns};
-  layout_.is_fp32 = plan.mask_partials || job.problem.mask.type == Mask::Type::fp32;
+    partials_ = plan.scratch.allocate<float>(layout_.splits * layout_.size_of_a_split());
+  layout_.is_fp32 = partials_ || job.problem.mask.type == Mask::Type::fp32;
 }
 
 MaskGradientParams MaskGradientSetup::params(const Bindings& bind) const {
   MaskGradientParams params{{bind.call, bind(workspace_)}, layout_};
-  params.gradient.data = bind.call.grad_mask;
+  params.gradient.data = partials_ ? bind(partials_) : bind.call.grad_mask;
   return params;
+}
+
+Report MaskGradientSetup::finish(const Job& job, Plan& plan) const {
+  if (partials_) {
+    const Problem& problem = job.problem;
+    const Dtype dtype = problem.mask.type == Mask::Type::fp32 ? Dtype::fp32 : problem.dtypes.query;
+    const SumParams sums = SumParams::make(layout_, *job.mask_gradient, job.card.sms);
+    plan.launch(pass_kernel("sum_partials", name_of(dtype), kSumThreads), sums.blocks(),
+                [sums, partials = partials_](const Bindings& bind) {
+                  SumParams params = sums;
+                  params.partials = bind(partials), params.gradient = bind.call.grad_mask;
+                  return params;
+                });
+  }
+  return {blocks(), layout_.splits};
 }
 
 Report plan_mask_gradient(const Job& job, Plan& plan) {
   const MaskGradientSetup setup(job, plan);
-  plan.launch(job.kernel(), setup.report().blocks,
+  // A backward that fuses the preprocess is still writing statistics.
+  const bool runs_beside = job.variant.follows_late && plan.report.pre_post_distance == 0;
+  plan.launch(job.kernel(runs_beside), setup.blocks(),
               [setup](const Bindings& bind) { return setup.params(bind); });
-  return setup.report();
+  if (runs_beside && plan.ends_with_postprocess)
+    std::iter_swap(plan.launches.end() - 2, plan.launches.end() - 1);
+  return setup.finish(job, plan);
 }
 
 }  // namespace cute_attn::passes

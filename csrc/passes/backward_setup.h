@@ -80,11 +80,15 @@ class MaskGradientSetup {
   MaskGradientSetup(const Job& job, Plan& plan);
 
   MaskGradientParams params(const Bindings& bind) const;
-  Report report() const { return {layout_.blocks(), layout_.splits}; }
+  int64_t blocks() const { return layout_.blocks(); }
+
+  // Plans the pass that sums the partial results, if there are any.
+  Report finish(const Job& job, Plan& plan) const;
 
  private:
   MaskGradient layout_;
   PlannedWorkspace workspace_;
+  Scratch<float> partials_;
 };
 
 // Plans the whole of such a kernel, if its parameters are MaskGradientParams.

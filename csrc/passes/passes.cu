@@ -10,6 +10,7 @@
 #include "passes/quantize.cuh"
 #include "passes/skip_list.cuh"
 #include "passes/sort_work.cuh"
+#include "passes/sum_partials.cuh"
 #include "passes/summarize.cuh"
 #include "passes/to_sparse.cuh"
 
@@ -28,6 +29,7 @@ CUTE_ATTN_PASS(preprocess, PrePostParams, 32 * kPrePostWarps)
 CUTE_ATTN_PASS(postprocess, PrePostParams, 32 * kPrePostWarps)
 CUTE_ATTN_PASS(preprocess_wide, PrePostParams, 32 * kPrePostWarps)
 CUTE_ATTN_PASS(postprocess_wide, PrePostParams, 32 * kPrePostWarps)
+CUTE_ATTN_PASS(sum_partials, SumParams, kSumThreads)
 CUTE_ATTN_PASS(summarize, SummaryParams, kMaskThreads)
 CUTE_ATTN_PASS(bound_scores, BoundParams, kNormThreads, kNormBlocksPerSm)
 CUTE_ATTN_PASS(build_skip_list, SkipListParams, kMaskThreads)
@@ -48,6 +50,7 @@ CUTE_ATTN_ENTRY(build_skip_list_fp32, build_skip_list<fp32>, SkipListParams, kMa
 CUTE_ATTN_ENTRY(preprocess_fp32, preprocess<fp32>, PrePostParams, 32 * kPrePostWarps)
 CUTE_ATTN_ENTRY(preprocess_bf16x3_fp32, preprocess_bf16x3, PrePostParams, 32 * kPrePostWarps)
 CUTE_ATTN_ENTRY(postprocess_fp32, postprocess<fp32>, PrePostParams, 32 * kPrePostWarps)
+CUTE_ATTN_ENTRY(sum_partials_fp32, sum_partials<fp32>, SumParams, kSumThreads)
 CUTE_ATTN_ENTRY(pack_sequences, pack, PackParams, kPackThreads)
 CUTE_ATTN_ENTRY(list_work, list_work, ListWorkParams, kPackThreads)
 CUTE_ATTN_ENTRY(to_sparse, to_sparse, ToSparseParams, 32 * kToSparseWarps)

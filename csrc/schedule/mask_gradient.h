@@ -13,9 +13,9 @@ struct MaskShape {
   bool operator==(const MaskShape&) const = default;
 };
 
-// The kernel writes (splits, batch, heads, rows, columns). torch then sums the little that is left:
-// the splits, which exist to fill the card, and one tile's rows or columns where the mask has only
-// one.
+// The kernel writes (splits, batch, heads, rows, columns). The `sum_partials` pass adds up the
+// little that is left: the splits, which exist to fill the card, and one tile's rows or columns
+// where the mask has only one.
 struct MaskGradient {
   void* data;
   bool is_fp32;  // Otherwise the data has Q's dtype.
@@ -43,18 +43,23 @@ struct MaskGradient {
         .summed_heads = problem.heads / shape.heads,
         .summed_query_tiles = shape.queries > 1 ? 1 : ceil_div(problem.queries, tile_queries),
         .summed_key_tiles = shape.keys > 1 ? 1 : ceil_div(problem.keys, tile_keys)};
-    // Two waves fill the card. Where terms are many, more waves keep the last from being half
-    // empty.
-    constexpr int kMostWaves = 8, kManyTerms = 64;
-    auto splits_for = [&](int waves) { return waves * resident_blocks / result.blocks(); };
-    const int wanted = max(splits_for(2), min(splits_for(kMostWaves), result.terms() / kManyTerms));
-    result.splits = min(max(wanted, 1), result.terms());
+    // One wave fills the card. More keep the last from being half empty, but each split's result
+    // costs as much as a term or two.
+    constexpr int kSomeTerms = 4, kMostWaves = 8, kManyTerms = 64;
+    auto splits_for = [&](int waves, int least_terms) {
+      return min(waves * resident_blocks / result.blocks(), result.terms() / least_terms);
+    };
+    const int wanted = max(max(splits_for(1, 1), splits_for(2, kSomeTerms)),
+                           max(splits_for(kMostWaves, kManyTerms), 1));
+    result.splits = ceil_div(result.terms(), ceil_div(result.terms(), wanted));
     return result;
   }
 
   constexpr int64_t blocks() const {
     return int64_t{splits} * batches * heads * query_tiles * key_tiles;
   }
+
+  constexpr int64_t size_of_a_split() const { return int64_t{batches} * heads * rows * columns; }
 
   CUTE_ATTN_HOST_DEVICE constexpr int terms() const {
     return repeat * summed_heads * summed_query_tiles * summed_key_tiles;

@@ -14,7 +14,7 @@ namespace cute_attn {
 // that of the transposed problem, which has no statistics.
 struct Workspace {
   static constexpr int kAtomRows = 16, kAtomColumns = 8, kAtomSize = kAtomRows * kAtomColumns;
-  static constexpr int kSemaphoresPerTile = 8;
+  static constexpr int kSemaphoresPerTile = 16;
 
   float* stats;   // (tile) of QueryStats<tile_queries>
   float* grad_q;  // (tile, tile_queries / 16, dim / 8, atom)

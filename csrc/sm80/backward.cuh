@@ -35,6 +35,7 @@ CUTE_DEVICE void backward(const KeyTileParams& params, char* shared_memory) {
   constexpr int kThreads = kConfig.spec().threads;
   using Shared = BackwardShared<Element, kConfig>;
   static_assert(sizeof(Shared) == kConfig.spec().shared_bytes, "the spec counts other bytes");
+  static_assert(kConfig.warps <= Workspace::kSemaphoresPerTile, "each warp has a dQ semaphore");
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
 
   const Problem& problem = params.problem;
@@ -54,6 +55,8 @@ CUTE_DEVICE void backward(const KeyTileParams& params, char* shared_memory) {
   auto load_queries = [&](decltype(step) at, int stage) {
     load_async<kThreads>(shared.q[stage], query_rows(params.q, problem.dim, at));
     load_async<kThreads>(shared.grad_out[stage], query_rows(params.grad_out, problem.dim_v, at));
+  };
+  auto load_stats = [&](decltype(step) at, int stage) {
     load_struct_async<kThreads>(
         shared.stats[stage], params.workspace.tile_stats(
                                  params.workspace.first_tile(sequence, at.head) + at.visit.tile));
@@ -64,6 +67,8 @@ CUTE_DEVICE void backward(const KeyTileParams& params, char* shared_memory) {
     load_async<kThreads>(shared.v, key_rows(params.v, problem.dim_v));
     load_queries(step, 0);
   }
+  if constexpr (kConfig.follows_late) follow_previous_launch();
+  if (walk.has(step)) load_stats(step, 0);
 
   using ScoreMma = BlockMma<Element, kConfig.warps, kConfig.score_warps>;
   using KeyMma = BlockMma<Element, kConfig.warps, kConfig.kv_warps>;
@@ -79,7 +84,8 @@ CUTE_DEVICE void backward(const KeyTileParams& params, char* shared_memory) {
     auto& sQ = shared.q[stage];
     auto& sdO = shared.grad_out[stage];
     await_loads();
-    if (kConfig.stages == 2 && walk.has(next)) load_queries(next, stage ^ 1);
+    if (kConfig.stages == 2 && walk.has(next))
+      load_queries(next, stage ^ 1), load_stats(next, stage ^ 1);
 
     Tensor tSrP = ScoreMma::template zeros<kKeys, kQueries>();  // ((2, 2), keys, queries)
     Tensor tSrdS = ScoreMma::template zeros<kKeys, kQueries>();
@@ -102,11 +108,11 @@ CUTE_DEVICE void backward(const KeyTileParams& params, char* shared_memory) {
       KeyMma::multiply_add(tKrdK, shared.grad_scores().view(), sQ.transposed());
       if constexpr (kConfig.stages == 1) __syncthreads();
     }
-    if (kConfig.stages == 1 && walk.has(next)) load_queries(next, 0);
+    if (kConfig.stages == 1 && walk.has(next)) load_queries(next, 0), load_stats(next, 0);
 
     Tensor tQrdQ = QueryMma::template zeros<kQueries, kDim>();  // ((2, 2), queries, dim)
     QueryMma::multiply_add(tQrdQ, shared.grad_scores().transposed(), shared.k.transposed());
-    if constexpr (kConfig.all_keys) {
+    if (kConfig.all_keys || (kGeneral && !params.workspace.grad_q)) {
       QueryMma::matrix(tQrdQ).scale(problem.scale);
       Tensor grad_q = rounded<Element>(tQrdQ);
       store_pairs(QueryMma::matrix(grad_q), query_rows(params.grad_q, problem.dim, step));

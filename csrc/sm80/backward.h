@@ -15,12 +15,15 @@ struct BackwardConfig {
   int queries, keys;
   int warps;
   // So many warps lie along the rows of each product. The rest divide its columns.
-  int score_warps;        // S and dP are (keys, queries).
-  int kv_warps;           // dK and dV are (keys, dim).
-  int q_warps;            // dQ is (queries, dim).
-  int stages = 2;         // Q and dO have so many buffers.
-  bool all_keys = false;  // One tile holds all keys, so dQ needs no accumulators.
+  int score_warps;  // S and dP are (keys, queries).
+  int kv_warps;     // dK and dV are (keys, dim).
+  int q_warps;      // dQ is (queries, dim).
+  int stages = 2;   // Q and dO have so many buffers.
+  // It serves only calls in which one tile holds all keys, so dQ needs no accumulators. Any general
+  // variant does without them in such a call.
+  bool all_keys = false;
   int blocks_per_sm = 1;
+  bool follows_late = false;  // It loads its first tiles while the preprocess is running.
 
   // A warp that owns whole keys throughout feeds P and dS to dV and dK from its registers.
   constexpr bool warps_own_keys() const { return score_warps == warps && kv_warps == warps; }
@@ -37,7 +40,8 @@ struct BackwardConfig {
             .keys = keys,
             .threads = 32 * warps,
             .shared_bytes = elements * kHalfBytes + stats_bytes,
-            .blocks_per_sm = blocks_per_sm};
+            .blocks_per_sm = blocks_per_sm,
+            .follows_late = follows_late};
   }
 
   bool serves(const Job& job) const;

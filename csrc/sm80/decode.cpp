@@ -56,10 +56,8 @@ double DecodeConfig::cost(const Job& job) const { return time_of(*this, job, wor
 
 Report DecodeConfig::launches(const Job& job, Plan& plan) const {
   const WorkEstimate work = work_of(*this, job);
-  Kernel kernel = job.kernel();
-  kernel.follows_closely = work.is_listed;
   return passes::plan_decode(
-      job, plan, kernel, work,
+      job, plan, job.kernel(/*follows_closely=*/work.is_listed), work,
       {.reads_skip_list = false, .steps_to_start = cost::model.steps_to_start_warps});
 }
 

@@ -3,6 +3,8 @@
 // A block owns one tile of that gradient. It recomputes dS for each tile of scores that the mask's
 // tile was broadcast to, and sums them in registers: no atomics, and no tensor of all the scores.
 // Q, K, dO and V stream through in slices of the head dim, so one kernel serves every width.
+//
+// It needs nothing of the backward but the preprocess, so on Hopper the two run side by side.
 #pragma once
 
 #include "attention/gradient.cuh"
@@ -123,6 +125,8 @@ CUTE_DEVICE void mask_gradient(const MaskGradientParams& params, char* shared_me
   }
 
   store_mask_gradient<Element>(gradient, block, sum);
+  // Later launches wait for this one alone, so it must not end before the backward.
+  if (blockIdx.x + 1 == gridDim.x) follow_previous_launch();
 }
 
 }  // namespace cute_attn::sm80

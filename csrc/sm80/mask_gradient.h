@@ -26,7 +26,8 @@ struct MaskGradientConfig {
             .keys = keys,
             .threads = 32 * warps,
             .shared_bytes = stages * stage_bytes,
-            .blocks_per_sm = blocks_per_sm};
+            .blocks_per_sm = blocks_per_sm,
+            .follows_late = true};
   }
 
   bool serves(const Job& job) const;

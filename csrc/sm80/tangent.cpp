@@ -17,12 +17,12 @@ Report TangentConfig::launches(const Job& job, Plan& plan) const {
   plan.needs_statistics = true;
   if (pass == Pass::tangent_of_mask_gradient) {
     const passes::MaskGradientSetup setup(job, plan);
-    plan.launch(job.kernel(), setup.report().blocks, [setup](const Bindings& bind) {
+    plan.launch(job.kernel(), setup.blocks(), [setup](const Bindings& bind) {
       TangentParams params = passes::tangent_params(bind);
       params.mask_gradient = setup.params(bind).gradient;
       return params;
     });
-    return setup.report();
+    return setup.finish(job, plan);
   }
   const passes::TangentSetup setup(job, plan, /*is_persistent=*/false);
   const int64_t blocks = int64_t{setup.blocks()} * blocks_of_a_tile(job.problem);

@@ -35,9 +35,7 @@ Report decode_launches(const Job& job, Plan& plan, SideColumns first, SideColumn
       job, plan, work,
       {.is_persistent = true, .steps_to_start = cost::model.steps_to_start_a_piece});
   const int box_rows = box_rows_of(job.problem, job.variant.keys);
-  Kernel kernel = job.kernel();
-  kernel.follows_closely = true;
-  plan.launch(kernel, setup.blocks(), [=](const Bindings& bind) {
+  plan.launch(job.kernel(/*follows_closely=*/true), setup.blocks(), [=](const Bindings& bind) {
     return TmaDecodeParams{setup.params(bind),
                            {side_of(bind, first, box_rows), side_of(bind, second, box_rows)},
                            box_rows};

@@ -20,7 +20,7 @@ double MaskGradientConfig::cost(const Job& job) const {
 
 Report MaskGradientConfig::launches(const Job& job, Plan& plan) const {
   const passes::MaskGradientSetup setup(job, plan);
-  plan.launch(job.kernel(), setup.report().blocks, [dim = dim, setup](const Bindings& bind) {
+  plan.launch(job.kernel(), setup.blocks(), [dim = dim, setup](const Bindings& bind) {
     const Tensors& call = bind.call;
     const auto [q, k, v, out] = Extents(call.problem, dim, dim);
     return Params{setup.params(bind),
@@ -30,7 +30,7 @@ Report MaskGradientConfig::launches(const Job& job, Plan& plan) const {
                   out.map(bind, call.grad_out, queries),
                   mask_map(bind, queries, keys)};
   });
-  return setup.report();
+  return setup.finish(job, plan);
 }
 
 }  // namespace cute_attn::sm90

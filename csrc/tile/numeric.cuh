@@ -155,7 +155,8 @@ CUTE_DEVICE auto as_floats(const Tensor<ArrayEngine<Value, kSize>, Layout>& sour
 
 // Programmatic dependent launch: waits until the stream's earlier work is complete, and lets the
 // next kernel's blocks take their places meanwhile. That hides most of the gap between two
-// launches. Every thread must call it before it touches global memory.
+// launches. Before this call, a thread may touch only what the previous launch leaves alone, and
+// only if that launch is one of ours: all work before that one is then complete.
 CUTE_DEVICE void follow_previous_launch() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
