@@ -62,6 +62,22 @@ def test_a_block_divides_a_long_walk_of_the_backward(lengths, dim):
     assert_accurate(inputs, attn_mask=mask, dropout_p=0.1, enable_gqa=True)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"deterministic": True}, {"is_causal": True, "causal_align": "bottom_right"}],
+    ids=str,
+)
+@pytest.mark.parametrize("dims", [(40, 24), (192, 128), (72, 256)], ids=str)
+def test_several_blocks_divide_the_queries_of_few_keys(dims, options):
+    inputs = floats(2, 14, 1000, dims[0], 13, dims[1], kv_heads=2)
+    options = options | {"enable_gqa": True}
+    plan = cute_attn.explain(*(x.detach().requires_grad_() for x in inputs), **options).backward
+    assert "fp64_backward_joint" in plan.kernel and plan.splits > 1
+    first = assert_accurate(inputs, grad_out := torch.randn(2, 14, 1000, dims[1]).cuda(), **options)
+    if "deterministic" in options:
+        assert all(map(torch.equal, first, ours(inputs, grad_out, **options)))
+
+
 def test_tiles_lower_than_the_cells_of_a_mask():
     inputs = floats(2, 4, 500, 8, 900)
     rows = torch.arange(500, device="cuda")[:, None]

@@ -33,9 +33,13 @@ struct BackwardConfig {
   using Params = KeyTileParams;
 
   int dim;
-  int slice = dim;  // One walk computes so many columns of a gradient.
+  int slice = dim;  // A block computes so many columns of a gradient.
   int warps = 1;    // If there are more, they divide the longer kind of walk.
   int blocks_per_sm;
+
+  CUTE_ATTN_HOST_DEVICE constexpr int slices(const Problem& problem) const {
+    return slice == dim ? 1 : ceil_div(max(problem.dim, problem.dim_v), slice);
+  }
 
   // Its walks run both ways, so statistics and skip lists have square tiles, each of two warps'
   // rows.

@@ -18,14 +18,14 @@ class WalkCost {
   WalkCost(const Job& job, int slice) : job_(job), slice_(slice) {}
 
   // Each slice of a result's `columns` takes a walk of its own, whose scores are products of
-  // `depth`.
+  // `depth`. Those walks run side by side, unless the work is listed.
   void add(const WorkEstimate& work, int depth, int columns) {
-    const double step_flop =
-        2.0 * work.height * work.width * ceil_div(columns, slice_) * (depth + slice_);
+    const int slices = ceil_div(columns, slice_);
+    const double step_flop = 2.0 * work.height * work.width * (depth + slice_);
     const double mean =
         cost::time_of_flop(job_, (work.steps + cost::model.steps_of_an_fp64_walk) * step_flop);
-    all_ += mean * work.count();
-    longest_ = std::max(longest_, mean * work.unevenness);
+    all_ += mean * slices * work.count();
+    longest_ = std::max(longest_, mean * work.unevenness * (work.is_listed ? slices : 1));
   }
 
   double time() const {

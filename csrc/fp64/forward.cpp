@@ -4,6 +4,14 @@
 #include "passes/decode_setup.h"
 
 namespace cute_attn::fp64 {
+namespace {
+
+WorkEstimate work_of(const ForwardConfig& config, const Job& job) {
+  return WorkEstimate::decoding(job.problem, config.queries, config.keys,
+                                max(job.resident_blocks() / config.slices(job.problem), 1));
+}
+
+}  // namespace
 
 bool ForwardConfig::serves(const Job& job) const {
   // No other fp32 kernel takes these calls.
@@ -12,15 +20,16 @@ bool ForwardConfig::serves(const Job& job) const {
 
 double ForwardConfig::cost(const Job& job) const {
   const Problem& problem = job.problem;
-  const auto work = cost::forward_work(job);
+  const auto work = work_of(*this, job);
   WalkCost walks(job, slice);
   walks.add(work, padded(problem.dim), padded(problem.dim_v));
   return cost::forward(job, work, walks.time(), /*prefetches=*/true);
 }
 
 Report ForwardConfig::launches(const Job& job, Plan& plan) const {
-  return passes::plan_decode(job, plan, job.kernel(), cost::forward_work(job),
-                             {.steps_to_start = cost::model.steps_to_start_a_piece});
+  return passes::plan_decode(job, plan, job.kernel(), work_of(*this, job),
+                             {.steps_to_start = cost::model.steps_to_start_a_piece,
+                              .blocks_of_a_tile = slices(job.problem)});
 }
 
 }  // namespace cute_attn::fp64

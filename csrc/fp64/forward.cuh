@@ -48,7 +48,8 @@ class PreciseSoftmax {
 };
 
 template <ForwardConfig kConfig, bool kGeneral>
-CUTE_DEVICE void forward_tile(const DecodeParams& params, const DecodeWork& work) {
+CUTE_DEVICE void forward_tile(const DecodeParams& params, const DecodeWork& work,
+                              unsigned blocks_of_a_tile) {
   constexpr int kQueries = kTileRows;
   const Problem& problem = params.problem;
   using Tile = DecodeTile<kConfig, kGeneral>;
@@ -61,9 +62,10 @@ CUTE_DEVICE void forward_tile(const DecodeParams& params, const DecodeWork& work
   q.prefetch<kConfig.slice>(0);
   rule.prefetch(work.batch, tile.head, work.tiles.end * kConfig.keys);
 
-  // An output that is wider than the registers hold takes several walks.
+  // An output that is wider than the registers hold takes several walks, or several blocks.
   CUTE_NO_UNROLL
-  for (int first = 0; first < problem.dim_v; first += kConfig.slice) {
+  for (int first = blockIdx.x % blocks_of_a_tile * kConfig.slice; first < problem.dim_v;
+       first += blocks_of_a_tile * kConfig.slice) {
     OutputTile<kConfig.slice> output{first};
     // A batch-invariant call is never split here, so it needs no segments.
     const float sink =
@@ -94,14 +96,16 @@ CUTE_DEVICE void forward_tile(const DecodeParams& params, const DecodeWork& work
 
 template <class, ForwardConfig kConfig, bool kGeneral>
 CUTE_DEVICE void forward(const DecodeParams& params, char*) {
-  for_each_decode_work<kConfig>(params, nullptr, [&](const DecodeWork& work) {
+  const unsigned blocks_of_a_tile = params.list.queues ? 1 : kConfig.slices(params.problem);
+  auto run = [&](const DecodeWork& work) {
     // The epilogue reads the work from there, so that it holds no registers during the walk.
     __shared__ DecodeWork kept;
     if (lane_index() == 0) kept = work;
     __syncwarp();
-    forward_tile<kConfig, kGeneral>(params, kept);
+    forward_tile<kConfig, kGeneral>(params, kept, blocks_of_a_tile);
     __syncwarp();
-  });
+  };
+  for_each_decode_work<kConfig>(params, nullptr, run, blocks_of_a_tile);
 }
 
 }  // namespace cute_attn::fp64

@@ -14,6 +14,10 @@ struct ForwardConfig {
   int slice = dim;  // One walk computes so many columns of the output.
   int blocks_per_sm;
 
+  CUTE_ATTN_HOST_DEVICE constexpr int slices(const Problem& problem) const {
+    return slice == dim ? 1 : ceil_div(problem.dim_v, slice);
+  }
+
   constexpr KernelSpec spec() const {
     KernelSpec spec = warp_spec(Pass::forward, dim, queries, blocks_per_sm);
     spec.hopeless_width = 4;

@@ -23,6 +23,7 @@ DecodeSetup::DecodeSetup(const Job& job, Plan& plan, const WorkEstimate& work,
     partial_rows = list_.limits.partial_rows;
   } else {
     grid_ = plan_grid(job, plan, work, bool(skip_list_.data), traits.is_persistent);
+    grid_.blocks *= traits.blocks_of_a_tile;
   }
   segment_sums_ = plan_segment_sums(job, plan, grid_.blocks);
   partial_out_ = plan.scratch.allocate<float>(partial_rows * problem.dim_v);

@@ -9,7 +9,8 @@ namespace cute_attn::passes {
 struct DecodeTraits {
   bool is_persistent = false;  // With a list, every kernel is.
   bool reads_skip_list = true;
-  double steps_to_start;  // A listed work tile costs so many beside its own.
+  double steps_to_start;     // A listed work tile costs so many beside its own.
+  int blocks_of_a_tile = 1;  // Without a list, so many blocks divide a work tile's columns.
 };
 
 class DecodeSetup {

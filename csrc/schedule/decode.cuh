@@ -28,11 +28,13 @@ CUTE_DEVICE int dealt_from(const WorkQueues& queues) {
 }
 
 // A whole block calls run(work) for each of its work tiles. Without a list it has one. `mailbox`
-// is a word of shared memory that holds nothing between work tiles.
+// is a word of shared memory that holds nothing between work tiles. Without a list,
+// `blocks_of_a_tile` neighbours get the same.
 template <auto kConfig, class Run>
-CUTE_DEVICE void for_each_decode_work(const DecodeParams& params, void* mailbox, Run run) {
+CUTE_DEVICE void for_each_decode_work(const DecodeParams& params, void* mailbox, Run run,
+                                      unsigned blocks_of_a_tile = 1) {
   WorkQueues* queues = params.list.queues;
-  int index = queues ? dealt_from(*queues) : blockIdx.x;
+  int index = queues ? dealt_from(*queues) : blockIdx.x / blocks_of_a_tile;
   CUTE_NO_UNROLL
   do {
     if (index >= 0) run(params.work_at(index, kConfig.keys));
