@@ -75,8 +75,9 @@ def test_real_magnitudes(way, change):
 
 
 @pytest.mark.parametrize("head", [0, 5, 15])
-def test_the_stand_by_takes_over_from_any_head(head):
-    inputs = floats(2, 8, 2048, 128, kv_heads=2)
+@pytest.mark.parametrize("dim", [128, 200])
+def test_the_stand_by_takes_over_from_any_head(head, dim):
+    inputs = floats(2, 8, 2048, dim, kv_heads=2)
     inputs[0][head // 8, head % 8, 7, 3] = 1e4
     inputs[1][..., 3] *= 1e-4
     with library.restricted("unfused|_fp32_", scratch_kib=64 << 10):
@@ -88,7 +89,7 @@ def test_the_stand_by_takes_over_from_any_head(head):
         assert_accurate(inputs, enable_gqa=True)
 
 
-@pytest.mark.parametrize("dim", [24, 64, 128])
+@pytest.mark.parametrize("dim", [24, 64, 128, pytest.param(200, marks=pytest.mark.hopper)])
 def test_a_key_with_all_the_weight_gives_its_value_and_no_gradient(fused, dim):
     inputs = peaked(floats(2, 8, 100, dim), 300)
     found = named_results(inputs, torch.randn_like(inputs[0]))

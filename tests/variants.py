@@ -7,7 +7,11 @@ from support import VARIANTS, has_fast_fp64, operands
 
 def with_test_dims(variant):
     """Those that loop over the head dim get one that takes a few steps."""
-    if variant["pass"] == "mask_gradient" and variant["dim"] > 128:
+    if (
+        variant["pass"] == "mask_gradient"
+        and variant["dim"] > 128
+        and variant["arithmetic"] != "bf16x3"
+    ):
         return variant | {"dim": 72, "dim_v": 40}
     if variant["decodes"] and not variant["fp32"]:
         return variant

@@ -46,15 +46,15 @@ QueryTileParams ForwardSetup::params(const Bindings& bind) const {
   return {bind.call, bind(grid_.schedule), bind(skip_list_)};
 }
 
-Report plan_block_per_tile(const Job& job, Plan& plan) {
+Report plan_block_per_tile(const Job& job, Plan& plan, int blocks_of_a_tile) {
   const ForwardSetup setup(job, plan, /*is_persistent=*/false);
-  Kernel kernel = job.kernel();
+  const int64_t blocks = int64_t{setup.blocks()} * blocks_of_a_tile;
   // A short launch has drawn the seed, or may have read the mask. More blocks than SMs would crowd
   // onto those that a mask's passes leave first.
-  kernel.follows_closely = job.problem.mask.exists() ? setup.blocks() <= job.card.sms
-                                                     : job.problem.dropout.seed != nullptr;
-  plan.launch(kernel, setup.blocks(), [setup](const Bindings& bind) { return setup.params(bind); });
-  return {setup.blocks()};
+  const Kernel kernel = job.kernel(job.problem.mask.exists() ? blocks <= job.card.sms
+                                                             : job.problem.dropout.seed != nullptr);
+  plan.launch(kernel, blocks, [setup](const Bindings& bind) { return setup.params(bind); });
+  return {blocks};
 }
 
 }  // namespace cute_attn::passes

@@ -32,7 +32,8 @@ class ForwardSetup {
   Grid grid_;
 };
 
-// Plans a whole forward that is not persistent, and whose parameters are QueryTileParams.
-Report plan_block_per_tile(const Job& job, Plan& plan);
+// Plans a whole forward that is not persistent, and whose parameters are QueryTileParams. So many
+// neighbouring blocks divide a work tile's columns.
+Report plan_block_per_tile(const Job& job, Plan& plan, int blocks_of_a_tile = 1);
 
 }  // namespace cute_attn::passes

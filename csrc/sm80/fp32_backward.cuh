@@ -57,7 +57,8 @@ CUTE_DEVICE void fp32_backward(const KeyTileParams& params, char* shared_memory)
     k.store(shared.k), v.store(shared.v);
   }
 
-  using ScoreMma = Fp32Mma<kConfig.warps, kConfig.score_warps>;
+  constexpr int kScoreWarps = min(kConfig.warps, kKeys / 16 * kQueries / 16);
+  using ScoreMma = Fp32Mma<kScoreWarps, kConfig.score_warps>;
   using KeyMma = Fp32Mma<kConfig.warps, kConfig.kv_warps>;
   using QueryMma = Fp32Mma<kConfig.warps, kConfig.q_warps>;
   const ScoreRule<float, kGeneral, true> rule(problem, sequence.band, tile.keys, kQueries);
@@ -69,14 +70,17 @@ CUTE_DEVICE void fp32_backward(const KeyTileParams& params, char* shared_memory)
     next_q.store(shared.q), next_grad_out.store(shared.grad_out);
     await_loads();
 
-    Tensor tSrP = ScoreMma::template zeros<kKeys, kQueries>();  // ((2, 2), keys, queries)
-    Tensor tSrdS = ScoreMma::template zeros<kKeys, kQueries>();
-    ScoreMma::template multiply_add</*kSwapped=*/true>(tSrP, shared.k.view(), shared.q.view());
-    ScoreMma::multiply_add(tSrdS, shared.v.view(), shared.grad_out.view());
-    differentiate(problem, rule, coord, shared.stats, ScoreMma::matrix(tSrP),
-                  ScoreMma::matrix(tSrdS), [] {});
-    ScoreMma::store(tSrP, shared.probabilities);
-    ScoreMma::store(tSrdS, shared.grad_scores);
+    // A warp takes at least 16 x 16 scores, which may leave none for some.
+    if (kScoreWarps == kConfig.warps || uniform(warp_index()) < kScoreWarps) {
+      Tensor tSrP = ScoreMma::template zeros<kKeys, kQueries>();  // ((2, 2), keys, queries)
+      Tensor tSrdS = ScoreMma::template zeros<kKeys, kQueries>();
+      ScoreMma::template multiply_add</*kSwapped=*/true>(tSrP, shared.k.view(), shared.q.view());
+      ScoreMma::multiply_add(tSrdS, shared.v.view(), shared.grad_out.view());
+      differentiate(problem, rule, coord, shared.stats, ScoreMma::matrix(tSrP),
+                    ScoreMma::matrix(tSrdS), [] {});
+      ScoreMma::store(tSrP, shared.probabilities);
+      ScoreMma::store(tSrdS, shared.grad_scores);
+    }
     __syncthreads();
 
     KeyMma::multiply_add(tVrdV, shared.probabilities.view(), shared.grad_out.transposed());

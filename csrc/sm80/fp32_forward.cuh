@@ -14,9 +14,11 @@ template <Fp32ForwardConfig kConfig>
 struct Fp32ForwardShared {
   using Queries = Fp32Tile<kConfig.queries, kConfig.dim>;
   using Keys = Fp32Tile<kConfig.keys, kConfig.dim>;
+  using Values = Fp32Tile<kConfig.keys, kConfig.slice>;
 
   struct OfTeam {
-    Keys k, v;
+    Keys k;
+    Values v;
   } teams[kConfig.teams];
 
   CUTE_DEVICE Queries& q() { return *reinterpret_cast<Queries*>(this + !kConfig.q_in_registers); }
@@ -61,7 +63,10 @@ CUTE_DEVICE void fp32_forward(const QueryTileParams& params, char* shared_memory
   using Mma = Fp32Mma<kConfig.warps, kConfig.warps>;
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
   const Problem& problem = params.problem;
-  const QueryTile<kConfig, kGeneral> tile(params, params.schedule.at<kGeneral>(blockIdx.x));
+  const unsigned slices = kConfig.slices(problem),
+                 first_column = blockIdx.x % slices * kConfig.slice;
+  const QueryTile<kConfig, kGeneral> tile(params,
+                                          params.schedule.at<kGeneral>(blockIdx.x / slices));
   if (problem.is_done(tile.sequence.batch, tile.head)) return;
   const TileWalk& walk = tile.walk;
   auto query_rows = [&](const Operand& operand, int dim) {
@@ -81,8 +86,8 @@ CUTE_DEVICE void fp32_forward(const QueryTileParams& params, char* shared_memory
   };
 
   Visit visit = skip(walk.first(), team);
-  TileInFlight<typename Shared::Keys, kThreads> in_flight;
-  in_flight.load(key_rows(params.k, problem.dim, visit));
+  TileInFlight<typename Shared::Keys, kThreads> next_k;
+  next_k.load(key_rows(params.k, problem.dim, visit));
   TileInFlight<typename Shared::Queries, kConfig.spec().threads>::copy(
       shared.q(), query_rows(params.q, problem.dim));
   const auto q = [&] {
@@ -100,23 +105,24 @@ CUTE_DEVICE void fp32_forward(const QueryTileParams& params, char* shared_memory
   const ScoreRule<float, kGeneral, false> rule(problem, tile.sequence.band,
                                                tile.queries({0, kQueries}), kKeys);
   rule.prefetch(tile.sequence.batch, tile.head, walk.tiles().end * kKeys);
-  Tensor tOrO = Mma::template zeros<kQueries, kConfig.dim>();  // ((2, 2), queries, dim)
+  Tensor tOrO = Mma::template zeros<kQueries, kConfig.slice>();  // ((2, 2), queries, slice)
   const Matrix output = Mma::matrix(tOrO);
   Fp32Softmax<decltype(output)::kRows> softmax(team == 0 ? tile.sink(params.problem) : -kInfinity);
 
   while (walk.has(visit)) {
     const TileCoord coord = tile.coord(visit);
-    in_flight.store(sK);
-    in_flight.load(key_rows(params.v, problem.dim_v, visit));
+    next_k.store(sK);
+    TileInFlight<typename Shared::Values, kThreads> v;
+    v.load(key_rows(params.v, problem.dim_v, visit).from_column(first_column));
     visit = skip(visit, kConfig.teams);
     sync_team();
 
     Tensor tSrS = Mma::template zeros<kQueries, kKeys>();  // ((2, 2), queries, keys)
     const Matrix scores = Mma::matrix(tSrS);
     Mma::multiply_add(tSrS, q, sK.view());
-    in_flight.store(sV);
+    v.store(sV);
     const float scale = rule.apply(scores, coord);
-    in_flight.load(key_rows(params.k, problem.dim, visit));
+    next_k.load(key_rows(params.k, problem.dim, visit));
     softmax.update(scores, scale, [&](const auto& factors) { output.scale_rows(factors); });
     drop_weights(scores, problem.dropout, coord);
     sync_team();
@@ -129,9 +135,9 @@ CUTE_DEVICE void fp32_forward(const QueryTileParams& params, char* shared_memory
     if (!merge_teams<kThreads>(softmax, tOrO, shared.teams[1])) return;
   }
   softmax.normalize(output, problem.dropout.gain);
-  if (params.lse)
+  if (params.lse && first_column == 0)
     softmax.store_lse(params.lse + tile.first_index(problem), output, tile.live_rows());
-  store_pairs(output, query_rows(params.out, problem.dim_v));
+  store_pairs(output, query_rows(params.out, problem.dim_v).from_column(first_column));
 }
 
 }  // namespace cute_attn::sm80

@@ -12,6 +12,7 @@ struct Fp32ForwardConfig {
   static constexpr int keys = 32;
 
   int dim;
+  int slice = dim;  // A block computes so many columns of the output.
   int queries;
   int warps = 4;
   // So many teams of `warps` take the tiles of keys in turn. A step takes several
@@ -20,9 +21,13 @@ struct Fp32ForwardConfig {
   bool q_in_registers = false;  // Q then passes through the buffers of K and V.
   int blocks_per_sm;
 
+  CUTE_ATTN_HOST_DEVICE constexpr int slices(const Problem& problem) const {
+    return slice == dim ? 1 : ceil_div(problem.dim_v, slice);
+  }
+
   constexpr KernelSpec spec() const {
-    const int elements =
-        (q_in_registers ? max(queries, 2 * keys) : queries + 2 * teams * keys) * dim;
+    const int of_q = queries * dim, of_keys = teams * keys * (dim + slice);
+    const int elements = q_in_registers ? max(of_q, of_keys) : of_q + of_keys;
     return {.pass = Pass::forward,
             .family = Family::sm80,
             .arithmetic = Arithmetic::bf16x3,

@@ -40,13 +40,19 @@ CUTE_DEVICE void fp32_mask_gradient(const MaskGradientParams& params, char* shar
     TileInFlight<Tile, kThreads> q, grad_out, k, v;
     q.load(of_queries(params.q, problem.dim)),
         grad_out.load(of_queries(params.grad_out, problem.dim_v));
-    k.load(of_keys(params.k, problem.dim)), v.load(of_keys(params.v, problem.dim_v));
+    auto load_keys = [&] {
+      k.load(of_keys(params.k, problem.dim)), v.load(of_keys(params.v, problem.dim_v));
+    };
+    constexpr bool kAllFitRegisters = kConfig.dim <= 128;
+    if constexpr (kAllFitRegisters) load_keys();
     __syncthreads();
     const Workspace& workspace = params.workspace;
     load_struct_async<kThreads>(shared.stats,
                                 workspace.tile_stats(workspace.first_tile(sequence, coord.head) +
                                                      tile_of(coord.first_query, kSide)));
-    q.store(shared.q), grad_out.store(shared.grad_out), k.store(shared.k), v.store(shared.v);
+    q.store(shared.q), grad_out.store(shared.grad_out);
+    if constexpr (!kAllFitRegisters) load_keys();
+    k.store(shared.k), v.store(shared.v);
     await_loads();
 
     Tensor tSrP = Mma::template zeros<kSide, kSide>(), tSrdS = tSrP;  // ((2, 2), queries, keys)
