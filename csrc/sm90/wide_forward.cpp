@@ -42,7 +42,7 @@ double WideForwardConfig::cost(const Job& job) const {
   const WorkEstimate work = cost::forward_work(job);
   const double busy =
       cost::all_work_tiles(job, work, cost::time_of_flop(job, flop_of_a_work_tile(job.problem)));
-  return cost::forward(job, work, busy, /*prefetches=*/true) + cost::model.time_to_set_up_a_forward;
+  return cost::forward(job, work, busy, /*prefetches=*/true) + cost::model.time_to_start_wide_heads;
 }
 
 Report WideForwardConfig::launches(const Job& job, Plan& plan) const {

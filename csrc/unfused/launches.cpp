@@ -225,8 +225,8 @@ double cost(const Tiling& tiling, const Job& job, double family_overhead) {
                    round_up(problem.dim_v, tiling.columns);
   const double overhead =
       family_overhead + (backward ? backward_overhead() : forward_overhead(problem, work));
-  double mean =
-      work_tile(job, work, overhead, backward ? kBackwardProducts : kForwardProducts, dims);
+  const int count = backward ? kBackwardProducts : kForwardProducts;
+  double mean = work_tile(job, work, overhead, count, dims);
   if (backward && tiling.differentiates_in_turn()) {
     // Only the scores pay for the keys that wider tiles waste, and only in their products.
     constexpr double kShareOfScores = 0.3;
@@ -238,12 +238,14 @@ double cost(const Tiling& tiling, const Job& job, double family_overhead) {
   const double output_bytes = double(problem.query_count()) * problem.dim_v * sizeof(uint16_t);
   const bool reads_output = backward && !is_fp32 && !suits_summed_delta(problem, tiling);
   double products = all_work_tiles(job, work, mean);
-  if (backward && is_fp32 && max(problem.dim, problem.dim_v) > tiling.columns) {
-    // Few keys still spread over the card, but for each tile of columns of dK and dV. Narrower
-    // heads leave such calls to the fused kernels, which split their walks.
-    const double longest = 2.0 * tiling.columns / (kBackwardProducts * dims) * work.unevenness;
+  if (is_fp32) {
+    // The scores of a few work tiles still spread over the card. Only a tile of a result's columns
+    // has to walk them all.
+    const double longest =
+        2.0 * tiling.columns / (count * dims) * work.unevenness / model.speedup_of_walks;
     const double spread = double(work.count()) / job.sms() + 1 / (work.steps + overhead);
     products = std::min(products, mean * (longest + spread));
+    if (problem.dim > 128) products /= model.speedup_of_deep_scores;
   }
   const double busy = products + time_of_bytes(job.card, reads_output * 2 * output_bytes);
   return (backward ? time_to_start(job) + busy : forward(job, work, busy, /*prefetches=*/true)) +
