@@ -1,24 +1,14 @@
 // Every problem gets a plan that fits every kind of card, and every variant is in some plan.
-#include <algorithm>
 #include <set>
 
-#include "../../tools/cards.h"
-#include "../../tools/sweep.h"
-#include "expect.h"
 #include "launch/work_estimate.h"
-#include "plan/planner.h"
-#include "plan/variants.h"
+#include "planning.h"
 #include "unfused/chunks.h"
 #include "unfused/magnitudes.h"
-
-using namespace cute_attn;
-
-using cards::kA100, cards::kH100;
 
 constexpr int kLengths[][2] = {{1, 4},     {4, 9000},    {24, 9000},    {40, 43},
                                {64, 65},   {129, 129},   {197, 197},    {256, 256},
                                {4096, 77}, {1024, 1027}, {20000, 20003}};
-constexpr int kOnDevice[1] = {};  // Plans do not read it.
 
 template <class Call>
 bool throws(std::string_view part, Call call) {
@@ -28,16 +18,6 @@ bool throws(std::string_view part, Call call) {
     return std::string_view(error.what()).find(part) != std::string_view::npos;
   }
   return false;
-}
-
-bool has(const Variant& variant, std::string_view name) {
-  return std::ranges::any_of(variant.features(), [&](const Feature& feature) {
-    return feature.is_on && feature.name == name;
-  });
-}
-
-Plan plan_of(const Variant& variant, const Problem& problem, const Card& card) {
-  return Planner{card}.plan(problem, {variant.pass}, {&variant});
 }
 
 void check_fit(const Variant& variant, const Problem& problem, const Card& card) {
@@ -89,22 +69,28 @@ void check_grid(const Variant& variant, const Problem& problem, const Card& card
     const int by_keys = 2 * ceil_div(problem.keys, 16),
               by_queries = problem.group * ceil_div(problem.queries, 16);
     const int warps = variant.threads / 32;
-    work_tiles = problem.kv_heads() * (problem.group * problem.queries > problem.keys
-                                           ? by_keys + ceil_div(by_queries, warps)
-                                           : ceil_div(by_keys, warps) + by_queries);
+    work_tiles =
+        problem.kv_heads() * (problem.group * problem.queries > problem.keys
+                                  ? by_keys * plan.report.splits + ceil_div(by_queries, warps)
+                                  : ceil_div(by_keys, warps) + by_queries);
     EXPECT(!plan.workspace.grad_q && !problem.is_packed());
   } else if (variant.pass == Pass::backward) {
     work_tiles = problem.kv_heads() *
                  (has(variant, "whole_heads") ? 1 : ceil_div(problem.keys, variant.keys)) *
                  plan.report.splits;
-    const bool stores_grad_q =
-        has(variant, "whole_heads") || has(variant, "all_keys") || has(variant, "defers");
+    const bool holds_all_keys = variant.family == Family::sm80 && problem.keys <= variant.keys;
+    const bool stores_grad_q = has(variant, "whole_heads") || has(variant, "defers") ||
+                               (holds_all_keys && !plan.workspace.grad_q);
     EXPECT(stores_grad_q || plan.workspace.layout.dim >= problem.dim);
     const int64_t accumulator_bytes = 4 * problem.query_count() * problem.dim;
     EXPECT(stores_grad_q || plan.scratch.bytes() >= accumulator_bytes);
     EXPECT(!has(variant, "defers") ||
            plan.workspace.stats.offset <= kScratchLimit + accumulator_bytes);
   }
+  if (problem.dtypes.is_fp32() && variant.pass == Pass::forward)
+    work_tiles *= ceil_div(problem.dim_v, 128);
+  if (variant.arithmetic == Arithmetic::fp64 && variant.pass == Pass::backward)
+    work_tiles *= ceil_div(max(problem.dim, problem.dim_v), 128);
   EXPECT(plan.report.blocks == variant.cluster * problem.batch * work_tiles ||
          plan.report.blocks == variant.cluster * Job{variant, problem, card}.resident_blocks());
 }
@@ -133,57 +119,6 @@ void check_chunks(const Variant& variant, const Problem& problem) {
            (chunk.heads.begin % problem.group == 0 && chunk.heads.end % problem.group == 0));
   });
   EXPECT(area == heads * problem.queries * problem.keys);
-}
-
-// test_packed.py counts on these sizes. A general variant fuses the passes for dense calls only.
-void check_packed_pre_post(const Variant& variant) {
-  auto check = [&](Problem problem, int query_tokens, int key_tokens) {
-    problem.query_lengths = {kOnDevice, query_tokens};
-    problem.key_lengths = {kOnDevice, key_tokens};
-    EXPECT((plan_of(variant, problem, kH100).report.pre_post_distance > 0) ==
-           has(variant, "packed"));
-  };
-  check({Dtype::bf16, 5, 80, 2, 333, 2500}, 753, 7000);
-  check({Dtype::bf16, 5, 80, 2, 333, 2500, 64, 64, 1, {.right = 0, .bottom_right = true}}, 753,
-        7000);
-  check({Dtype::bf16, 2, 20, 1, 70, 2000}, 200, 2600);
-}
-
-// As measured on an H100, whole heads lose where the dQ that they carry falls out of L2, and
-// deferring dQ loses where keys are many.
-void check_ways_to_grad_q() {
-  auto takes = [](std::string_view feature, int length, int dim, bool is_causal) {
-    Problem problem{Dtype::bf16, 64, 16, 1, length, length, dim, dim, 1};
-    if (is_causal) problem.window.right = 0;
-    return has(*Planner{kH100, all_variants()}.choose(problem, {Pass::backward}).main, feature);
-  };
-  EXPECT(takes("whole_heads", 128, 128, false) && takes("whole_heads", 200, 128, true));
-  EXPECT(takes("whole_heads", 385, 64, false) && !takes("whole_heads", 512, 96, false));
-  EXPECT(takes("defers", 385, 128, false) && takes("defers", 512, 128, true));
-  EXPECT(takes("fuses_pre_post", 1024, 128, false));
-}
-
-// As measured on an H100, fusing the passes loses with short work tiles, and with few waves.
-void check_fusing() {
-  auto fuses = [](int batch, int queries) {
-    const Problem problem{Dtype::bf16, batch, 16, 1, queries, 2048, 64, 64, 1};
-    const Planner planner{kH100, all_variants()};
-    const Request request{Pass::backward};
-    return planner.plan(problem, request, planner.choose(problem, request))
-               .report.pre_post_distance > 0;
-  };
-  EXPECT(fuses(8, 2048) && !fuses(8, 256) && !fuses(2, 2048));
-}
-
-// As measured on an H100, pairs win on long walks, and lose what their wide tiles waste of a band.
-void check_pairs() {
-  auto cluster_of = [](int length, Window window, Card card = kH100) {
-    const Problem problem{Dtype::bf16, 4, 16, 1, length, length, 128, 128, 1, window};
-    return Planner{card, all_variants()}.choose(problem, {Pass::backward}).main->cluster;
-  };
-  EXPECT(cluster_of(4096, {}) == 2 && cluster_of(8192, {.right = 0}) == 2);
-  EXPECT(cluster_of(1024, {.right = 0}) == 1 && cluster_of(8192, {.left = 1024, .right = 0}) == 1);
-  EXPECT(cluster_of(4096, {}, {90, 1, kH100.shared_bytes}) == 1);
 }
 
 // The passes of an fp32 call agree on their products, and those are in fp64 where they must be.
@@ -235,11 +170,14 @@ void check_sinks(Problem problem, const Card& card, std::set<const Variant*>& pi
 void check_rarer_calls(const Card& card, std::set<const Variant*>& picked) {
   for (int dim : {64, 128}) {
     for (int length : {128, 197, 4096}) {
-      Problem padded{Dtype::bf16, 16, 16, 1, length, length, dim, dim, 1}, ordered = padded;
+      Problem padded{Dtype::bf16, 16, 16, 1, length, length, dim, dim, 1}, ordered = padded,
+                                                                           dropping = padded;
+      dropping.dropout = Dropout::make(sweep::address<uint64_t>(24), 0.1);
       padded.mask = sweep::mask_of(Mask::Type::element, {padded.batch, 1, 1, length}, padded);
       ordered.deterministic = true;
       const Problem small{Dtype::fp32, 1, 24, 1, length, length, dim, dim, 1};
-      for (const Problem& problem : {padded, ordered, small}) check_choices(problem, card, picked);
+      for (const Problem& problem : {padded, ordered, dropping, small})
+        check_choices(problem, card, picked);
     }
   }
   for (int dim : {64, 96, 128, 192}) {
@@ -256,9 +194,18 @@ void check_rarer_calls(const Card& card, std::set<const Variant*>& picked) {
   }
 }
 
-bool launches(const Plan& plan, std::string_view name) {
-  return std::ranges::any_of(plan.launches,
-                             [&](const Launch& launch) { return launch.kernel.name == name; });
+// Masked calls of a few tiles have variants of their own.
+void check_small_calls(const Card& card, std::set<const Variant*>& picked) {
+  for (int dim : {64, 128, 192, 256}) {
+    for (int length : {48, 104, 200}) {
+      for (int batch : {1, 16}) {
+        Problem problem{Dtype::bf16, batch, 8, 1, length, length, dim, dim, 1};
+        problem.mask = sweep::mask_of(Mask::Type::boolean, {batch, 1, length, length}, problem);
+        problem.dropout = Dropout::make(sweep::address<uint64_t>(24), 0.1);
+        check_choices(problem, card, picked);
+      }
+    }
+  }
 }
 
 // A sparse mask goes with every option, and neither it nor a bias beside it is summarised.
@@ -285,27 +232,6 @@ void check_sparse_masks(const Card& card, std::set<const Variant*>& picked) {
       }
     }
   }
-}
-
-// A video's work tiles are sorted, and its scratch is within the bound of docs/api.md.
-void check_video(int block) {
-  Problem problem{Dtype::bf16, 1, 24, 1, 115200, 115200, 128, 128, 1};
-  problem.mask.bits = sweep::sparse_mask_of(problem, block);
-  const Planner planner{kH100, all_variants()};
-  for (Pass pass : {Pass::forward, Pass::backward}) {
-    const Choice choice = planner.choose(problem, {pass});
-    const Plan plan = planner.plan(problem, {pass}, choice);
-    const int64_t floats = pass == Pass::backward ? problem.query_count() * (problem.dim + 4) : 0;
-    const int64_t tiles = int64_t{problem.heads} * ceil_div(problem.queries, choice.main->queries) *
-                          ceil_div(problem.keys, choice.main->keys);
-    EXPECT(choice.main->mask == PlainMask::bits && launches(plan, "sort"));
-    EXPECT(plan.scratch.bytes() < 4 * (floats + tiles) + (1 << 20));
-  }
-  // Only whole blocks call for a tile as small as they are.
-  EXPECT(planner.choose(problem, {Pass::forward}).main->queries == block);
-  EXPECT(planner.choose(problem, {Pass::backward}).main->keys == block);
-  problem.mask.bits.pattern_count += 5;
-  EXPECT(planner.choose(problem.without_addresses(), {Pass::forward}).main->queries == 128);
 }
 
 Problem paged(Problem problem, int tokens) {
@@ -465,43 +391,11 @@ void check_tangents(const Card& card, std::set<const Variant*>& picked) {
   }
 }
 
-// The blocks of a row wait for each other's sums, so no wave may end inside a row. The LSE of ring
-// attention is over more keys than the call has, and so is its delta.
-void check_summed_delta() {
-  Card card = kH100;
-  card.sms = 131;
-  const Planner planner{card, all_variants()};
-  const Request request{Pass::backward};
-  for (int tiles : {2, 3, 4, 5}) {
-    for (bool has_own_lse : {false, true}) {
-      Problem problem{Dtype::bf16, 8, 8, 1, 1000, 256 * tiles, 1024, 1024, 1};
-      problem.has_own_lse = has_own_lse;
-      const Plan plan = planner.plan(problem, request, planner.choose(problem, request));
-      const bool sums = !plan.clears.empty();
-      EXPECT(sums == (has_own_lse && tiles <= 4));
-      EXPECT(!sums || plan.launches[plan.setup_launches].blocks % tiles == 0);
-    }
-  }
-}
-
-// A summary that the call brings is not made again.
-void check_given_summary() {
-  Problem problem{Dtype::bf16, 4, 32, 1, 4096, 4096, 128, 128, 1};
-  problem.mask = sweep::mask_of(Mask::Type::element, {4, 1, 4096, 4096}, problem);
-  const Planner planner{kH100, all_variants()};
-  for (bool is_given : {false, true}) {
-    if (is_given) problem.mask.place_summary(sweep::address(30));
-    const Request request{Pass::backward};
-    const Plan plan = planner.plan(problem, request, planner.choose(problem, request));
-    EXPECT(launches(plan, "summarize") != is_given && launches(plan, "bound_scores") != is_given);
-    EXPECT(launches(plan, "build_skip_list"));
-  }
-}
-
 void check_every_variant_is_picked() {
   std::set<const Variant*> picked;
   for (const Card& card : cards::kAll) {
     check_rarer_calls(card, picked);
+    check_small_calls(card, picked);
     check_sparse_masks(card, picked);
     check_plain_masks(card, picked);
     check_long_calls(card, picked);
@@ -541,21 +435,6 @@ void check_every_variant_is_picked() {
   EXPECT(picked.size() == all_variants().size());
 }
 
-// On a long call, an SM gets at least eight warps, however little shared memory it has.
-void check_occupancy() {
-  for (const Card& card : cards::kAll) {
-    for (Pass pass : {Pass::forward, Pass::backward}) {
-      for (int dim : {64, 128, 256}) {
-        if (pass == Pass::backward && dim == 256 && card.shared_bytes < kA100.shared_bytes)
-          continue;
-        const Problem problem{Dtype::bf16, 4, 16, 1, 8192, 8192, dim, dim, 1};
-        const Variant& variant = *Planner{card, all_variants()}.choose(problem, {pass}).main;
-        EXPECT(Job{variant, problem, card}.blocks_per_sm() * variant.threads >= 256);
-      }
-    }
-  }
-}
-
 void check_refusals() {
   const Problem problem{Dtype::bf16, 1, 1, 1, 1, 1, 64, 64, 1, {}};
   EXPECT(throws("no forward kernel", [&] { Planner{kA100}.choose(problem, {Pass::forward}); }));
@@ -580,13 +459,7 @@ void check_targets() {
 
 int main() {
   check_every_variant_is_picked();
-  check_ways_to_grad_q();
-  check_fusing();
-  check_pairs();
-  check_given_summary();
-  check_summed_delta();
   for (const Variant* variant : all_variants()) {
-    if (has(*variant, "fuses_pre_post")) check_packed_pre_post(*variant);
     if (!has(*variant, "unfused")) continue;
     const Dtype dtype = variant->arithmetic == Arithmetic::half ? Dtype::bf16 : Dtype::fp32;
     for (int queries : {1, 500, 3000, 8192, 163840}) {
@@ -598,8 +471,6 @@ int main() {
       }
     }
   }
-  for (int block : {64, 128}) check_video(block);
-  check_occupancy();
   check_refusals();
   check_targets();
 }
