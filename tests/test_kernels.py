@@ -118,13 +118,19 @@ def is_known_miss(error, variant):
 )
 def test_a_single_key_gives_its_value(variant, dtype):
     query, key, value = inputs = inputs_for(variant, 32, 200, 1, dtype)
+    options = required_options(variant, inputs)
+    if "dropout_p" in options:
+        options = {"dropout_p": 0.5}  # Its gain is exact.
     with only(variant):
-        out = cute_attn.sdpa(
-            query, key, value, enable_gqa=True, **required_options(variant, inputs)
-        )
+        out = cute_attn.sdpa(query, key, value, enable_gqa=True, **options)
+    values = value.repeat_interleave(2, dim=1).expand_as(out)
+    if "dropout_p" in options:
+        is_kept = out.any(-1, keepdim=True)
+        assert abs(is_kept.float().mean() - 0.5) < 0.02 and out.equal(2 * values * is_kept)
+        return
     assert_within_rule({"out": out}, [query, key, value], None, enable_gqa=True)
     # In 16 bits the rule's floor of one rounding would hide a weight that is off by as much.
-    assert variant["fp32"] or out.equal(value.repeat_interleave(2, dim=1).expand_as(out))
+    assert variant["fp32"] or out.equal(values)
 
 
 @pytest.mark.gpu
