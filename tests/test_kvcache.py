@@ -225,7 +225,9 @@ def test_short_queries_in_sdpa(gpu, queries, group):
     inputs = operands(gpu, 2, 2 * group, queries, 128, 5000, kv_heads=2)
     options = {"enable_gqa": True, "is_causal": True, "causal_align": "bottom_right"}
     plan = cute_attn.explain(*inputs, **options).forward
-    assert "decode" in plan.kernel and (plan.splits > 1 or plan.blocks > 200)
+    # Splitting the keys pays only where most SMs would have no block.
+    sms = torch.cuda.get_device_properties().multi_processor_count
+    assert "decode" in plan.kernel and (plan.splits > 1 or plan.blocks > sms / 2)
     assert_accurate(inputs, **options)
     for shape in [(2, 1, 1, 5000), (2 * group, queries, 5000)]:
         mask = patchy_mask(shape, gpu)
