@@ -69,11 +69,12 @@ struct PackedScores : Scores {
 // The ScoreRule of one warp, with the options of a cache. `tile` is seen from the warp's first row.
 template <class Element, auto kConfig, bool kGeneral>
 class DecodeRule : public ScoreRule<Element, kGeneral, false, kConfig.spec().mask> {
+  using Base = ScoreRule<Element, kGeneral, false, kConfig.spec().mask>;
+
  public:
   CUTE_DEVICE DecodeRule(const Problem& problem, const DecodeTile<kConfig, kGeneral>& tile,
                          int first_row)
-      : ScoreRule<Element, kGeneral, false, kConfig.spec().mask>(
-            problem, tile.sequence.band, queries(tile, first_row), kConfig.keys),
+      : Base(problem, tile.sequence.band, queries(tile, first_row), kConfig.keys),
         problem_(problem),
         sequence_(tile.sequence),
         rows_(1 << tile.work.log_rows),
@@ -93,8 +94,7 @@ class DecodeRule : public ScoreRule<Element, kGeneral, false, kConfig.spec().mas
     }
     if (problem_.cache.key_descale.data) scores.scale(descale_);
     const PackedScores<Scores> packed(scores, rows_);
-    const float scale =
-        ScoreRule<Element, kGeneral, false, kConfig.spec().mask>::apply(packed, coord, mask_tile);
+    const float scale = Base::apply(packed, coord, mask_tile);
     const Band& band = sequence_.band;
     if (kGeneral && problem_.cache.drafts.data &&
         coord.first_key + kConfig.keys > band.columns - band.rows) {
