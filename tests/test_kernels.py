@@ -93,7 +93,8 @@ def test_one_key_dominates(variant, dtype):
                 misses += [x for x in accuracy.errors(*judged(inputs, **options)) if not x.ok]
     assert all(is_known_miss(x, variant) for x in misses), misses
     if misses:
-        pytest.xfail(f"docs/api.md lists this miss of the accuracy rule: {misses[0]}")
+        worst = max(misses, key=lambda x: x.measured / x.allowed)
+        pytest.xfail(f"docs/api.md lists this miss of the accuracy rule: {worst}")
 
 
 def is_known_miss(error, variant):
