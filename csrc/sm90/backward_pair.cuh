@@ -51,6 +51,18 @@ CUTE_DEVICE void add_grad_q(const BackwardLoadParams& params,
   }
 }
 
+// Returns a warpgroup's rows of K. Reading them again at every step costs energy.
+template <PairBackwardConfig kConfig, class Tile>
+CUTE_DEVICE auto own_keys(Tile& k, unsigned warp) {
+  const auto whole = left_operand<false, kConfig.cluster>(k, warp);
+  if constexpr (kConfig.held_columns == 0) {
+    return whole;
+  } else {
+    auto held = load_rows(k.view(), not_hoisted(warp) * kWarpRows, Int<kConfig.held_columns>{});
+    return PartlyHeld<decltype(held), decltype(whole)>{held, whole};
+  }
+}
+
 // `warp` counts through the pair.
 template <class Element, PairBackwardConfig kConfig>
 CUTE_DEVICE void consume(const BackwardLoadParams& params,
@@ -58,7 +70,6 @@ CUTE_DEVICE void consume(const BackwardLoadParams& params,
   constexpr int kWarps = kBackwardConsumerWarps;
   const Problem& problem = params.problem;
   auto& [tiles, inboxes, rings] = shared;
-  const auto k = left_operand<false, kConfig.cluster>(tiles.k[0], warp);
   const auto v = left_operand<false, kConfig.cluster>(tiles.v[0], warp % kWarps);
 
   unsigned count = 0;  // It counts steps, over all work tiles.
@@ -74,6 +85,7 @@ CUTE_DEVICE void consume(const BackwardLoadParams& params,
     set_zero(tKrdK);
     set_zero(tVrdV);
     rings.v.wait(item), rings.k.wait(item);
+    const auto k = own_keys<kConfig>(tiles.k[0], warp);
 
     // dQ comes a step late, by when the other three consumers have posted their dS.
     const unsigned first_count = count;

@@ -23,6 +23,7 @@ struct PairBackwardConfig {
   bool fetches_stats = true;
 
   int producer_registers = 24;  // With 40, the consumers get 232.
+  int held_columns = 0;         // A consumer keeps so many of K's in its spare registers.
 
   constexpr int grad_out_stages() const { return stages; }
   constexpr bool can_fuse_pre_post() const { return true; }

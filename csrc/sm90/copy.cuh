@@ -133,14 +133,14 @@ CUTE_DEVICE void await_landing() {
 
 // Calls move(registers, address) for each 16 x 16 block of a warp's 16-bit fragment, whose first
 // row lies at `first` in a view of a tile.
-template <class Registers, class View, class Move>
+template <int kColumns, class Registers, class View, class Move>
 CUTE_DEVICE void for_each_block(Registers* registers, const View& view, int first, Move move) {
   const unsigned lane = lane_index() % 8, down = lane_index() / 8 % 2 * 8,
                  across = lane_index() / 16 * 8;
   const auto cursor = View::kTransposed ? view.tile.cursor(across + lane, first + down)
                                         : view.tile.cursor(first + down + lane, across);
   CUTE_UNROLL
-  for (int k = 0; k < View::kDepth; k += 16) {
+  for (int k = 0; k < kColumns; k += 16) {
     move(registers + k / 4, View::kTransposed ? cursor.at(k, 0) : cursor.at(0, k));
   }
 }
@@ -149,16 +149,16 @@ template <class Tensor, class View>
 CUTE_DEVICE void store_rows(const Tensor& fragment, const View& view, int first) {
   using Store = conditional_t<View::kTransposed, SM90_U16x8_STSM_T, SM90_U32x4_STSM_N>;
   compiler_fence();
-  for_each_block(registers(fragment), view, first, [](const uint32_t* r, uint128_t& address) {
-    Store::copy(r[0], r[1], r[2], r[3], address);
-  });
+  for_each_block<View::kDepth>(
+      registers(fragment), view, first,
+      [](const uint32_t* r, uint128_t& address) { Store::copy(r[0], r[1], r[2], r[3], address); });
 }
 
-template <class View>
-CUTE_DEVICE auto load_rows(const View& view, int first) {
+template <class View, int kColumns = View::kDepth>
+CUTE_DEVICE auto load_rows(const View& view, int first, Int<kColumns> = {}) {
   using Load = conditional_t<View::kTransposed, SM75_U16x8_LDSM_T, SM75_U32x4_LDSM_N>;
-  Fragment<typename View::Tile::Element, 1, View::kDepth / 8> fragment;
-  for_each_block(
+  Fragment<typename View::Tile::Element, 1, kColumns / 8> fragment;
+  for_each_block<kColumns>(
       reinterpret_cast<uint32_t*>(fragment.data()), view, first,
       [](uint32_t* r, uint128_t& address) { Load::copy(address, r[0], r[1], r[2], r[3]); });
   return fragment;

@@ -153,8 +153,23 @@ CUTE_DEVICE void issue(Value* sum, const A& a, const B& b, bool accumulate,
   }
 }
 
-// Starts sum (64, N) += A (64, K) B (N, K). B is an operand(); A is one too, or a rounded Fragment.
-// Nothing may touch the sum or A's registers until `finish`.
+// An operand A whose first columns are in registers, so that only the rest is read again.
+template <class Held, class Shared>
+struct PartlyHeld {
+  Held held;
+  Shared whole;
+};
+
+template <class Value, class Held, class Shared, class B, size_t... kIndices>
+CUTE_DEVICE void issue(Value* sum, const PartlyHeld<Held, Shared>& a, const B& b, bool accumulate,
+                       std::index_sequence<kIndices...> indices) {
+  constexpr int kHeldColumns = 2 * kValues<Held>;
+  issue(sum, a.held, b, accumulate, indices, {0, kHeldColumns});
+  issue(sum, a.whole, b, true, indices, {kHeldColumns, B::kDepth});
+}
+
+// Starts sum (64, N) += A (64, K) B (N, K). B is an operand(); A is one too, a rounded Fragment, or
+// PartlyHeld. Nothing may touch the sum or A's registers until `finish`.
 template <bool kAccumulate = true, class Sum, class A, class B>
 CUTE_DEVICE void start_multiply_add(Sum& sum, const A& a, const B& b) {
   if constexpr (kAccumulate) pin(sum);
