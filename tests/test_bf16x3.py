@@ -75,7 +75,7 @@ def test_real_magnitudes(way, change):
 
 
 @pytest.mark.parametrize("head", [0, 5, 15])
-@pytest.mark.parametrize("dim", [128, 200])
+@pytest.mark.parametrize("dim", [128, 160, 200])
 def test_the_stand_by_takes_over_from_any_head(head, dim):
     inputs = floats(2, 8, 2048, dim, kv_heads=2)
     inputs[0][head // 8, head % 8, 7, 3] = 1e4
@@ -89,7 +89,9 @@ def test_the_stand_by_takes_over_from_any_head(head, dim):
         assert_accurate(inputs, enable_gqa=True)
 
 
-@pytest.mark.parametrize("dim", [24, 64, 128, pytest.param(200, marks=pytest.mark.hopper)])
+@pytest.mark.parametrize(
+    "dim", [24, 64, 128, *(pytest.param(x, marks=pytest.mark.hopper) for x in (160, 200))]
+)
 def test_a_key_with_all_the_weight_gives_its_value_and_no_gradient(fused, dim):
     inputs = peaked(floats(2, 8, 100, dim), 300)
     found = named_results(inputs, torch.randn_like(inputs[0]))

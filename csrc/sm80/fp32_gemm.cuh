@@ -1,6 +1,8 @@
 // Tiles of fp32 values in three bf16 parts, and block-wide products of them.
 #pragma once
 
+#include <numeric>
+
 #include "sm80/copy.cuh"
 #include "sm80/gemm.cuh"
 #include "tile/bf16x3.cuh"
@@ -86,7 +88,7 @@ class Fp32Mma : BlockMma<bf16, kWarps, kRowWarps> {
   CUTE_DEVICE static void multiply_add(Sum& sum, const Bf16x3<A>& a, const Bf16x3<B>& b) {
     constexpr int kAcross = 2 * B::kSize / Base::kColumnStep, kSteps = B::kDepth / Base::kDepthStep;
     constexpr int kDown = sizeof(Sum) / sizeof(float) / 4 / kAcross;
-    constexpr int kAtoms = min(is_tensor<A>::value ? max(4 / kDown, 2) : 4, kAcross);
+    constexpr int kAtoms = std::gcd(is_tensor<A>::value ? max(4 / kDown, 2) : 4, kAcross);
     CUTE_UNROLL
     for (int first = 0; first < kAcross; first += kAtoms) {
       Tensor large = Base::template zeros<kDown * Base::kRowStep, kAtoms / 2 * Base::kColumnStep>();

@@ -87,8 +87,13 @@ void check_grid(const Variant& variant, const Problem& problem, const Card& card
     EXPECT(!has(variant, "defers") ||
            plan.workspace.stats.offset <= kScratchLimit + accumulator_bytes);
   }
-  if (problem.dtypes.is_fp32() && variant.pass == Pass::forward)
-    work_tiles *= ceil_div(problem.dim_v, 128);
+  if (problem.dtypes.is_fp32() && variant.pass == Pass::forward) {
+    const std::string_view name = variant.name;
+    const int slice = name == "sm80_fp32_forward_d192_general"         ? 192
+                      : name == "sm80_fp32_forward_d256_teams_general" ? 64
+                                                                       : 128;
+    work_tiles *= ceil_div(problem.dim_v, slice);
+  }
   if (variant.arithmetic == Arithmetic::fp64 && variant.pass == Pass::backward)
     work_tiles *= ceil_div(max(problem.dim, problem.dim_v), 128);
   EXPECT(plan.report.blocks == variant.cluster * problem.batch * work_tiles ||
